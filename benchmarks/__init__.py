@@ -1,0 +1,1 @@
+"""chunkflow against its peers. docs/performance.md has the method and the figures."""

@@ -1,0 +1,162 @@
+"""Run the benchmarks and print their tables: python -m benchmarks --help."""
+
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import click
+
+import chunkflow
+from benchmarks import trial
+from benchmarks.contenders import BUDGET, CONVERTERS, LOADERS
+from benchmarks.trial import Trial, in_new_process
+from benchmarks.workloads import WORKLOADS
+from chunkflow.storage.files import folder_nbytes
+
+MiB = 2**20
+
+
+@dataclass
+class Case:
+    name: str
+    scale: float
+    folder: Path
+    runs: int
+
+    @property
+    def batch_size(self) -> int:
+        return WORKLOADS[self.name].batch_size
+
+    @cached_property
+    def source(self) -> Path:
+        path = self.folder / f"{self.name}-{self.scale:g}.h5"
+        if not path.exists():
+            WORKLOADS[self.name].write(path, self.scale)
+        return path
+
+    @cached_property
+    def store(self) -> Path:
+        return chunkflow.convert(
+            self.source, self.source.with_suffix(".zarr"), overwrite=True
+        ).target
+
+    @cached_property
+    def expected(self) -> tuple[int, int]:
+        return in_new_process(trial.digest_source, self.source, self.batch_size)
+
+    def check(self, what: str, digest: tuple[int, int]) -> None:
+        if digest != self.expected:
+            raise click.ClickException(f"{what} differs from {self.source}.")
+
+    def race(self, contenders: Iterable[str], run: Callable[[str], Trial]) -> None:
+        """Have the contenders take turns, and print each one's median."""
+        rounds = [{name: run(name) for name in contenders} for _ in range(self.runs)]
+        times = {name: [trials[name].seconds for trials in rounds] for name in contenders}
+        nbytes = chunkflow.open_dataset(self.source).nbytes
+        for name, seconds in times.items():
+            median = statistics.median(seconds)
+            row(
+                self.name,
+                name,
+                f"{median:.2f} ({min(seconds):.2f}-{max(seconds):.2f})",
+                f"{nbytes / median / 1e9:.2f}",
+                f"{median / statistics.median(times['chunkflow']):.1f}x",
+                max(trials[name].growth for trials in rounds) // MiB,
+            )
+
+
+def row(*cells: object) -> None:
+    click.echo("| " + " | ".join(map(str, cells)) + " |")
+
+
+def heading(title: str, *columns: str) -> None:
+    click.echo(f"\n{title}\n")
+    row(*columns)
+    row(*["---"] * len(columns))
+
+
+RACE = ("Workload", "Contender", "Seconds (range)", "GB/s", "Time against chunkflow", "Memory, MiB")
+
+
+def epoch(cases: list[Case]) -> None:
+    heading("First shuffled epoch", *RACE)
+    for case in cases:
+        inputs = case.store, case.source, case.batch_size
+        for name in LOADERS:
+            case.check(f"The epoch of {name}", in_new_process(trial.digest_epoch, name, *inputs))
+        case.race(
+            LOADERS, lambda name, inputs=inputs: in_new_process(trial.time_epoch, name, *inputs)
+        )
+
+
+def conversion(cases: list[Case]) -> None:
+    heading("Conversion", *RACE)
+    for case in cases:
+        case.race(CONVERTERS, lambda name, case=case: convert_once(case, name))
+
+
+def convert_once(case: Case, contender: str) -> Trial:
+    target = case.folder / "converted.zarr"
+    result = in_new_process(trial.time_conversion, contender, case.source, target)
+    case.check(f"The store of {contender}", in_new_process(trial.digest_store, target, case.source))
+    shutil.rmtree(target)
+    return result
+
+
+def memory(cases: list[Case]) -> None:
+    columns = ("Converting", "Three epochs", "Partitions", "Stored", "Read in a later epoch")
+    heading(
+        f"Memory and reads in MiB, at a budget of {BUDGET // MiB}", "Workload", "Scale", *columns
+    )
+    for case in cases:
+        converting = convert_once(case, "chunkflow")
+        epochs, reread = in_new_process(trial.three_epochs, case.store, case.batch_size)
+        partitions = in_new_process(trial.two_passes_of_partitions, case.store)
+        sizes = (
+            converting.growth,
+            epochs.growth,
+            partitions.growth,
+            folder_nbytes(case.store),
+            reread,
+        )
+        row(case.name, f"{case.scale:g}", *(round(size / MiB) for size in sizes))
+
+
+def startup(cases: list[Case]) -> None:
+    heading("Start-up, with Python's own", "Command", "Seconds")
+    for arguments in (["-c", "import chunkflow"], ["-m", "chunkflow", "--help"]):
+        seconds = []
+        for _ in range(cases[0].runs):
+            started = time.perf_counter()
+            subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
+            seconds.append(time.perf_counter() - started)
+        row(f"`python {subprocess.list2cmdline(arguments)}`", f"{statistics.median(seconds):.2f}")
+
+
+SUITES = {suite.__name__: suite for suite in (epoch, conversion, memory, startup)}
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("suites", nargs=-1, type=click.Choice(list(SUITES)))
+@click.option("--workload", "names", multiple=True, type=click.Choice(list(WORKLOADS)))
+@click.option("--scale", default=1.0, help="1 makes each workload about 0.9 GB.")
+@click.option("--runs", default=5)
+@click.option("--folder", default="build/benchmarks", type=Path, help="Where the data is kept.")
+def main(
+    suites: tuple[str, ...], names: tuple[str, ...], scale: float, runs: int, folder: Path
+) -> None:
+    """Run the suites named, or all. Memory is read from /proc, so this needs Linux."""
+    folder.mkdir(parents=True, exist_ok=True)
+    cases = [Case(name, scale, folder.resolve(), runs) for name in names or WORKLOADS]
+    for suite in suites or SUITES:
+        SUITES[suite](cases)
+
+
+if __name__ == "__main__":
+    main()

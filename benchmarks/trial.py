@@ -1,0 +1,117 @@
+"""Single measurements. Each runs in a process of its own, so that none warms the next."""
+
+import multiprocessing
+import os
+import re
+import shutil
+import time
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import zarr
+
+import chunkflow
+import chunkflow.conversion.convert  # imported here, so that no contender is timed importing
+import chunkflow.loading.opening
+import chunkflow.storage.hdf5.source
+import chunkflow.storage.zarr.source
+from benchmarks.contenders import BUDGET, CONVERTERS, LOADERS, parts_epoch
+from benchmarks.workloads import Columns, column_names
+
+T = TypeVar("T")
+
+
+class Trial(NamedTuple):
+    seconds: float
+    growth: int
+    """How far resident memory rose above where it started, in bytes."""
+
+
+def in_new_process(function: Callable[..., T], *arguments: object) -> T:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
+
+
+def _measure(work: Callable[[], object]) -> Trial:
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak of resident memory
+    resident, started = _status("VmRSS"), time.perf_counter()
+    work()
+    return Trial(time.perf_counter() - started, _status("VmHWM") - resident)
+
+
+def _status(field: str) -> int:
+    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def _consume(batches: Iterable[object]) -> None:
+    deque(batches, maxlen=1)  # holds each until the next has come, as a for loop does
+
+
+def time_epoch(contender: str, store: Path, source: Path, size: int) -> Trial:
+    names = column_names(source)
+    return _measure(lambda: _consume(LOADERS[contender](store, source, names, size)))
+
+
+def time_conversion(contender: str, source: Path, target: Path) -> Trial:
+    shutil.rmtree(target, ignore_errors=True)
+    os.sync()  # what an earlier trial left unwritten is not this one's to wait for
+    return _measure(lambda: CONVERTERS[contender](source, target))
+
+
+def three_epochs(store: Path, size: int) -> tuple[Trial, int]:
+    """Return the trial, and the most that an epoch after the first read from the store."""
+    totals = []
+
+    def run() -> None:
+        dataset = chunkflow.open_dataset(store, memory_budget=BUDGET)
+        loader = dataset.batches(size, shuffle=True)
+        for _ in range(3):
+            _consume(loader)
+            totals.append(dataset.stats.bytes_read)
+
+    return _measure(run), int(np.diff(totals).max())
+
+
+def two_passes_of_partitions(store: Path) -> Trial:
+    def run() -> None:
+        dataset = chunkflow.open_dataset(store, memory_budget=BUDGET)
+        for _ in range(2):
+            _consume(part.load() for part in dataset.partitions())
+
+    return _measure(run)
+
+
+def digest(batches: Iterable[Columns]) -> tuple[int, int]:
+    """Count the rows and hash them in a way that sees values and alignment, but not order."""
+    count = total = 0
+    for batch in batches:
+        hashes = np.zeros(len(next(iter(batch.values()))), np.uint64)
+        for name in sorted(batch):
+            values = np.ascontiguousarray(batch[name]).reshape(len(hashes), -1)
+            words = values.view(f"u{values.itemsize}").astype(np.uint64)
+            weights = np.random.PCG64(zlib.crc32(name.encode())).random_raw(words.shape[1])
+            hashes += words @ (weights | np.uint64(1))
+        count, total = count + len(hashes), total + int((hashes * (hashes >> np.uint64(7))).sum())
+    return count, total % 2**64
+
+
+def digest_epoch(contender: str, store: Path, source: Path, size: int) -> tuple[int, int]:
+    return digest(LOADERS[contender](store, source, column_names(source), size))
+
+
+def digest_source(source: Path, size: int) -> tuple[int, int]:
+    return digest(parts_epoch(source, source, column_names(source), size))
+
+
+def digest_store(store: Path, source: Path) -> tuple[int, int]:
+    """Read a store with plain zarr."""
+    arrays = {name: zarr.open_array(store, path=name, mode="r") for name in column_names(source)}
+    length = next(iter(arrays.values())).shape[0]
+    step = max(1, length * BUDGET // sum(array.nbytes for array in arrays.values()))
+    parts = (slice(start, start + step) for start in range(0, length, step))
+    return digest({name: array[rows] for name, array in arrays.items()} for rows in parts)

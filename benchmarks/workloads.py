@@ -1,0 +1,78 @@
+"""Seeded files shaped like users' data, at any scale."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+Columns = dict[str, np.ndarray]
+
+
+def reviews(random: np.random.Generator, rows: int) -> Columns:
+    def tokens() -> np.ndarray:
+        words = np.minimum(random.zipf(1.3, (rows, 1000)), 50_000)
+        return words * (np.arange(1000) < random.integers(100, 1001, (rows, 1)))
+
+    def ids(*shape: int) -> np.ndarray:
+        return random.integers(0, 50_000, (rows, *shape))
+
+    columns = {"a": tokens(), "b": ids(10), "c": ids(10), "d": tokens(), "e": tokens()}
+    return columns | {"f": ids(), "g": ids(), "h": random.integers(1, 6, rows).astype(float)}
+
+
+def boxes(random: np.random.Generator, rows: int) -> Columns:
+    counts = random.integers(1, 10, rows)
+    used = (np.arange(9) < counts[:, None])[..., None]
+    return {
+        "box_feature/data": random.standard_normal((rows, 9, 2048), np.float32).clip(0) * used,
+        "box_count/data": counts,
+        "box_position/data": random.random((rows, 9, 5), np.float32) * used,
+        "label/data": random.integers(0, 100, (rows, 5)).astype(np.float32),
+        "others/data": random.integers(0, 2**31, (rows, 5), np.int32),
+    }
+
+
+def table(random: np.random.Generator, rows: int) -> Columns:
+    x = random.standard_normal((rows, 28), np.float32)
+    return {"x": x, "y": random.integers(0, 2, rows, np.int8)}
+
+
+@dataclass(frozen=True)
+class Workload:
+    make: Callable[[np.random.Generator, int], Columns]
+    rows: int
+    batch_size: int
+    storage: Callable[[tuple[int, ...]], dict[str, Any]] = field(default=lambda row: {})
+    """h5py's options for a column with rows of this shape."""
+
+    def write(self, path: Path, scale: float) -> None:
+        rows, random = int(self.rows * scale), np.random.default_rng(0)
+        step = self.rows // 8
+        partial = path.with_suffix(".partial")
+        with h5py.File(partial, "w") as file:
+            for start in range(0, rows, step):
+                for name, values in self.make(random, min(step, rows - start)).items():
+                    row = values.shape[1:]
+                    if name not in file:
+                        file.create_dataset(name, (rows, *row), values.dtype, **self.storage(row))
+                    file[name][start : start + len(values)] = values
+        partial.rename(path)
+
+
+WORKLOADS = {
+    "reviews": Workload(reviews, 40_000, 256, lambda row: {"compression": "gzip"}),
+    "boxes": Workload(
+        boxes, 12_000, 256, lambda row: {"chunks": (1, *row), "maxshape": (None, *row)}
+    ),
+    "table": Workload(table, 8_000_000, 4096),
+}
+
+
+def column_names(source: Path) -> list[str]:
+    paths: list[str] = []
+    with h5py.File(source) as file:
+        file.visit(paths.append)
+        return [path for path in paths if isinstance(file[path], h5py.Dataset)]

@@ -1,0 +1,32 @@
+"""Convert HDF5 to Zarr, and train from it inside a memory budget."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from chunkflow.errors import ChunkflowError
+
+if TYPE_CHECKING:
+    from chunkflow.conversion.convert import convert
+    from chunkflow.loading.opening import open_dataset, open_datatree
+    from chunkflow.memory.budget import MemoryBudget
+
+__all__ = ["ChunkflowError", "MemoryBudget", "convert", "open_dataset", "open_datatree"]
+__version__ = "0.1.0"
+
+# Imported on first use, so that `import chunkflow` and `chunkflow --help` wait for no library.
+_HOMES = {
+    "MemoryBudget": "chunkflow.memory.budget",
+    "convert": "chunkflow.conversion.convert",
+    "open_dataset": "chunkflow.loading.opening",
+    "open_datatree": "chunkflow.loading.opening",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'chunkflow' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,3 @@
+from chunkflow.cli.main import main
+
+main(prog_name="chunkflow")

@@ -1,0 +1,1 @@
+"""Turning a source into a Zarr store: plan first, then copy."""

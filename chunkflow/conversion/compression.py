@@ -1,0 +1,45 @@
+"""Choosing each array's codec from a sample of its values."""
+
+import math
+
+import numpy as np
+
+from chunkflow.errors import UsageError
+from chunkflow.sizes import KiB, MiB
+from chunkflow.storage.arrays import Array
+from chunkflow.storage.zarr.codecs import Codec
+
+COMPRESSIONS = ("auto", "lz4", "zstd", "none")
+
+_SAMPLE_NBYTES = 64 * KiB
+_LARGEST_SAMPLED_GRAIN = 16 * MiB
+_TOO_SMALL_TO_COMPRESS = KiB // 4
+# Less than this saving is not worth decoding in every epoch.
+_WORTHWHILE_RATIO = 1.15
+
+
+def check_compression(compression: object) -> str:
+    name = "none" if compression is None else str(compression).strip().lower()
+    if name not in COMPRESSIONS:
+        raise UsageError(
+            f"compression must be one of {', '.join(COMPRESSIONS)}, not {compression!r}."
+        )
+    return name
+
+
+def choose_codec(array: Array, compression: str, budget: int) -> Codec:
+    if compression == "zstd":
+        return Codec("zstd")
+    if compression == "none" or (compression == "auto" and array.nbytes < _TOO_SMALL_TO_COMPRESS):
+        return Codec()
+    candidates = [Codec("blosc", shuffle=True), Codec("blosc")]
+    grain_nbytes = math.prod(array.grain) * array.item_nbytes
+    is_cheap = grain_nbytes <= _LARGEST_SAMPLED_GRAIN and array.scratch_nbytes <= budget
+    if array.nbytes < _SAMPLE_NBYTES or not (is_cheap or array.is_stream):
+        return candidates[0]
+    samples = array.samples(_SAMPLE_NBYTES // array.item_nbytes)
+    values = np.concatenate([sample.reshape(-1) for sample in samples])
+    sizes = {codec: sum(map(len, codec.encode(values))) for codec in (*candidates, Codec())}
+    best = min(candidates, key=sizes.__getitem__)
+    gains = sizes[Codec()] >= _WORTHWHILE_RATIO * sizes[best]
+    return best if gains or compression == "lz4" else Codec()

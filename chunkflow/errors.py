@@ -1,0 +1,47 @@
+"""The errors that a user or a file can cause. Each message gives the cause and the remedy."""
+
+from collections.abc import Iterable
+
+
+class ChunkflowError(Exception):
+    """Base of every error that a user or a file can cause."""
+
+
+class UsageError(ChunkflowError, ValueError):
+    """An argument is wrong, whatever the data."""
+
+
+class UnknownNameError(ChunkflowError, KeyError):
+    """A column, group or pattern names nothing in the data."""
+
+    # KeyError would put the message in quotes.
+    __str__ = ChunkflowError.__str__
+
+
+class RowError(ChunkflowError, IndexError):
+    """A row number lies outside the dataset."""
+
+
+class BudgetError(ChunkflowError):
+    """The job does not fit the memory budget."""
+
+
+class SourceError(ChunkflowError):
+    """A file or store cannot be read, or holds something that cannot be carried."""
+
+
+class TargetError(ChunkflowError):
+    """A store cannot be written where it was asked for."""
+
+
+def listing(items: Iterable[object], most: int = 12) -> str:
+    """Join items for a message, counting those past the first `most`."""
+    words = [str(item) for item in items]
+    rest = f" and {len(words) - most:,} more" if len(words) > most else ""
+    return ", ".join(words[:most]) + rest
+
+
+def counted(number: int, noun: str) -> str:
+    """Say "1 row" or "2,000 rows"."""
+    ending = "" if number == 1 else "es" if noun.endswith("ch") else "s"
+    return f"{number:,} {noun}{ending}"

@@ -1,0 +1,1 @@
+"""Datasets, and the partitions and batches read from them."""

@@ -1,0 +1,70 @@
+"""The `dtypes` of a loader. A cast may round a float, and never changes a value otherwise."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from chunkflow.errors import UsageError
+from chunkflow.loading.table import Table
+from chunkflow.patterns import unknown_name
+from chunkflow.storage.arrays import Values
+
+Casts = dict[str, np.dtype[Any]]
+
+_NUMBERS = "biufc"
+
+
+def resolve_casts(dtypes: DTypeLike | Mapping[str, DTypeLike] | None, table: Table) -> Casts:
+    """Return the columns that change type. A single type stands for every column of numbers."""
+    stored = {name: column.array.dtype for name, column in table.columns.items()}
+    if dtypes is None:
+        return {}
+    numeric = [name for name, dtype in stored.items() if dtype.kind in _NUMBERS]
+    wishes: Mapping[Any, Any] = (
+        dtypes if isinstance(dtypes, Mapping) else dict.fromkeys(numeric, dtypes)
+    )
+    casts = {}
+    for name, wanted in wishes.items():
+        if name not in stored:
+            raise unknown_name(name, stored, "column")
+        try:
+            dtype = np.dtype(wanted)
+        except TypeError:
+            raise UsageError(
+                f"dtypes gives {wanted!r} for {name!r}. Give a NumPy type, such as 'float32'."
+            ) from None
+        if dtype == stored[name]:
+            continue
+        kinds = stored[name].kind + dtype.kind
+        if not set(kinds) <= set(_NUMBERS) or (kinds[0] == "c" and kinds != "cc"):
+            raise UsageError(
+                f"dtypes cannot make {dtype} of {name!r}, which is {stored[name]}. Use a transform."
+            )
+        casts[name] = dtype
+    return casts
+
+
+def cast(values: Values, dtype: np.dtype[Any]) -> Values:
+    """Convert numbers, or raise ValueError if one would overflow or lose a fraction."""
+    with np.errstate(all="ignore"):
+        result = values.astype(dtype)
+    if np.can_cast(values.dtype, dtype) or not values.size:
+        return result
+    if dtype.kind in "fc":
+        if np.isfinite(result).all():
+            return result
+        wrong = np.isfinite(values) & ~np.isfinite(result)
+    else:
+        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        # Python's numbers compare exactly, where NumPy's would round the limit.
+        for extreme in (values.min().item(), values.max().item()):
+            if not low <= extreme <= high:
+                raise ValueError(f"{extreme} does not fit {dtype}")
+        if values.dtype.kind != "f":
+            return result
+        wrong = result != values
+    if wrong.any():
+        raise ValueError(f"{values[wrong][0]} does not fit {dtype}")
+    return result

@@ -1,0 +1,259 @@
+"""A set of columns that share their rows."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from numbers import Real
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from chunkflow.arguments import whole_number
+from chunkflow.errors import RowError, UsageError, counted
+from chunkflow.loading import views
+from chunkflow.loading.casts import resolve_casts
+from chunkflow.loading.loader import Loader
+from chunkflow.loading.partitions import Partitions
+from chunkflow.loading.pipeline import BatchOptions
+from chunkflow.loading.reader import read_rows
+from chunkflow.loading.stats import Stats
+from chunkflow.loading.table import Batch, Table
+from chunkflow.memory.cache import Worth
+from chunkflow.plans.partitions import PartitionPlan
+from chunkflow.plans.rows import Rows, pick
+from chunkflow.plans.splits import split_by_chunk, split_by_row
+from chunkflow.plans.working_set import default_partition_nbytes
+from chunkflow.sizes import format_size, parse_size
+from chunkflow.storage.arrays import Attributes
+from chunkflow.text import aligned
+
+if TYPE_CHECKING:
+    import dask.array
+    import xarray
+
+_COLUMNS_SHOWN = 20
+
+
+class Dataset:
+    """Arrays that share their first axis, as `open_dataset` returns them.
+
+    Subsets and splits share its budget, cache and `stats`. It pickles without its data.
+
+    Attributes
+    ----------
+    attrs
+        The attributes of the group that was opened.
+    """
+
+    def __init__(self, table: Table, rows: Rows, attrs: Attributes) -> None:
+        self._table, self._rows, self.attrs = table, rows, attrs
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self._table.columns)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all rows in memory; an estimate where there is text."""
+        return len(self) * self._table.row_nbytes
+
+    @property
+    def stats(self) -> Stats:
+        return self._table.tally.stats(self._table.ledger.peak)
+
+    def __repr__(self) -> str:
+        table = self._table
+        rows = counted(len(self), "row") + (
+            f" of {table.length:,}" if len(self) != table.length else ""
+        )
+        arrays = [(name, column.array) for name, column in table.columns.items()]
+        cells = [
+            [name, a.type_name, str((len(self), *a.shape[1:]))]
+            for name, a in arrays[:_COLUMNS_SHOWN]
+        ]
+        more = [f"and {len(arrays) - len(cells):,} more"] if len(arrays) > len(cells) else []
+        chunks, budget = counted(table.chunk_rows, "row"), format_size(table.ledger.limit)
+        lines = [*aligned(cells), *more, f"chunks of {chunks}; memory budget {budget}"]
+        title = f"<chunkflow dataset: {rows}, {format_size(self.nbytes)}, in {table.location}>"
+        return "\n  ".join([title, *lines])
+
+    def __contains__(self, column: object) -> bool:
+        return column in self._table.columns
+
+    def __iter__(self) -> Iterator[Any]:
+        raise TypeError("A dataset is not iterable. Use .batches(), .partitions() or .columns.")
+
+    def __getitem__(self, column: str) -> "dask.array.Array":
+        """Return a column as a lazy Dask array."""
+        if not isinstance(column, str):
+            raise UsageError(
+                f"A dataset is indexed by a column's name, not by {column!r}. For rows, use "
+                ".take() or .subset(); for several columns, open_dataset(columns=...)."
+            )
+        return views.column_array(self._table, column, self._rows)
+
+    def to_xarray(self) -> "xarray.Dataset":
+        """Return the columns as Dask-backed variables, with their values as they are stored."""
+        return views.to_xarray(self._table, self._rows, self.attrs)
+
+    def take(self, rows: ArrayLike | slice, *, cache: bool = True) -> Batch:
+        """Read rows, given as for `subset`, into a dict of arrays. No chunk is decoded twice."""
+        return read_rows(self._table, self._select(rows), Worth.RECENT if cache else None)
+
+    def subset(self, rows: ArrayLike | slice) -> "Dataset":
+        """Return some rows as a dataset. Give a slice, a mask, or numbers in any order."""
+        return Dataset(self._table, self._select(rows), self.attrs)
+
+    def split(
+        self, fractions: Sequence[float], by: Literal["row", "chunk"] = "row", seed: int = 0
+    ) -> list["Dataset"]:
+        """Divide the rows at random into datasets, each in this one's order.
+
+        `by="chunk"` keeps chunks whole, so that each part reads only its own share of the data.
+        """
+        shares = list(fractions) if isinstance(fractions, Sequence | np.ndarray) else []
+        are_numbers = all(isinstance(share, Real) and share >= 0 for share in shares)
+        if not are_numbers or not math.isclose(sum(shares), 1, abs_tol=1e-6):
+            raise UsageError(
+                f"split takes fractions that add up to 1, like [0.8, 0.2], not {fractions!r}."
+            )
+        seed = whole_number("seed", seed, 0)
+        if by == "row":
+            parts = split_by_row(self._rows, shares, seed)
+        elif by == "chunk":
+            parts = split_by_chunk(self._rows, self._table.chunk_rows, shares, seed)
+            if any(share and not len(part) for share, part in zip(shares, parts, strict=True)):
+                raise UsageError("There are too few chunks to give each part one. Use by='row'.")
+        else:
+            raise UsageError(f"by must be 'row' or 'chunk', not {by!r}.")
+        return [Dataset(self._table, rows, self.attrs) for rows in parts]
+
+    def partitions(
+        self,
+        count: int | None = None,
+        *,
+        rows: int | None = None,
+        nbytes: int | str | None = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        cache: bool = True,
+    ) -> Partitions:
+        """Cut the dataset into lazy parts that together hold every row once.
+
+        Parameters
+        ----------
+        count, rows, nbytes
+            The number of parts, their length or their largest size: one of these at most. By
+            default a loop that loads every part stays inside the budget.
+        shuffle, seed
+            Give the parts in a random order. The rows in each stay in theirs.
+        cache
+            False adds nothing to the cache, for a pass that will not be repeated.
+        """
+        table = self._table
+        if sum(choice is not None for choice in (count, rows, nbytes)) > 1:
+            raise UsageError("Give only one of count, rows and nbytes.")
+        table.require(table.costs.total(1), f"reading {table.location}")
+        order = whole_number("seed", seed, 0) if shuffle else None
+        if count is not None:
+            plan = PartitionPlan(
+                len(self), min(whole_number("count", count, 1), len(self)), None, order
+            )
+        else:
+            length = self._partition_rows(nbytes) if rows is None else whole_number("rows", rows, 1)
+            plan = PartitionPlan.of_rows(len(self), length, order)
+        return Partitions(table, self._rows, plan, cache=cache)
+
+    def _partition_rows(self, nbytes: int | str | None) -> int:
+        table = self._table
+        if nbytes is None:
+            most = max(
+                table.chunk_rows * table.row_nbytes,
+                default_partition_nbytes(table.costs, table.ledger.limit),
+            )
+        else:
+            most = parse_size(nbytes, "nbytes")
+        rows = max(1, most // max(1, table.row_nbytes))
+        return rows - rows % table.chunk_rows or rows
+
+    def batches(
+        self,
+        batch_size: int,
+        shuffle: bool = False,
+        seed: int = 0,
+        *,
+        shuffle_window: int | None = None,
+        drop_last: bool = False,
+        dtypes: DTypeLike | Mapping[str, DTypeLike] | None = None,
+        transform: Callable[[Batch], Any] | None = None,
+        row_index: str | None = None,
+        cache: bool = True,
+    ) -> Loader:
+        """Return a loader of dicts of NumPy arrays, which are the caller's to keep or change.
+
+        Parameters
+        ----------
+        batch_size
+            The rows in every batch but the last.
+        shuffle, seed
+            Give each epoch an order of its own.
+        shuffle_window
+            How many chunks are mixed at a time: by default up to 256, as half the budget allows.
+        drop_last
+            Leave out a last batch that is short.
+        dtypes
+            A type for each column named, or one for all columns of numbers. A value that would
+            overflow or lose a fraction is an error.
+        transform
+            Called with each batch, after `dtypes`, on several threads. The loader gives whatever
+            it returns.
+        row_index
+            A key under which to add the number of each row in the file or store.
+        cache
+            False adds nothing to the cache, for a pass that will not be repeated.
+        """
+        if transform is not None and not callable(transform):
+            raise UsageError(f"transform must be a function of a batch, not {transform!r}.")
+        if row_index is not None and (
+            not isinstance(row_index, str) or not row_index or row_index in self
+        ):
+            raise UsageError(f"row_index must be a name that no column has, not {row_index!r}.")
+        if shuffle_window is not None:
+            shuffle_window = whole_number("shuffle_window", shuffle_window, 1)
+            if not shuffle:
+                raise UsageError("shuffle_window has no effect on rows in order. Add shuffle=True.")
+        return Loader(
+            self._table,
+            self._rows,
+            whole_number("batch_size", batch_size, 1),
+            BatchOptions(resolve_casts(dtypes, self._table), transform, row_index, cache),
+            seed=whole_number("seed", seed, 0) if shuffle else None,
+            shuffle_window=shuffle_window,
+            drop_last=drop_last,
+        )
+
+    def _select(self, rows: ArrayLike | slice) -> Rows:
+        return pick(self._rows, _positions(rows, len(self)))
+
+
+def _positions(rows: ArrayLike | slice, length: int) -> Rows:
+    if isinstance(rows, slice):
+        rows = range(length)[rows]
+    if isinstance(rows, range) and rows.step == 1 and 0 <= rows.start <= rows.stop <= length:
+        return rows
+    numbers = np.asarray(rows)
+    if numbers.dtype == bool:
+        if numbers.shape != (length,):
+            raise RowError(
+                f"A mask needs one value for each of the {length:,} rows, not {numbers.shape}."
+            )
+        return np.flatnonzero(numbers)
+    if numbers.ndim != 1 or (numbers.size and numbers.dtype.kind not in "iu"):
+        raise UsageError(f"Rows are a list of whole numbers, a slice or a mask, not {rows!r:.80}.")
+    for extreme in (int(numbers.min()), int(numbers.max())) if numbers.size else ():
+        if not -length <= extreme < length:
+            raise RowError(f"There is no row {extreme} in a dataset of {counted(length, 'row')}.")
+    return numbers.astype(np.int64) % max(1, length)

@@ -1,0 +1,162 @@
+"""Running one epoch: readers fill a window while batchers cut batches from the one before.
+
+The caller's thread submits all tasks, in the order of the plan. A task waits only for earlier
+ones, so none waits for ever, and timing has no say in what a batch holds.
+"""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from chunkflow.errors import ChunkflowError, listing
+from chunkflow.loading.casts import Casts, cast
+from chunkflow.loading.reader import Job, Reader
+from chunkflow.loading.table import Batch, Table
+from chunkflow.memory.cache import Worth
+from chunkflow.plans.epoch import Cut, EpochPlan, Window
+from chunkflow.plans.permutation import Integers
+from chunkflow.plans.working_set import WorkingSet
+from chunkflow.workers import Workers, finish
+
+
+@dataclass(frozen=True)
+class BatchOptions:
+    casts: Casts
+    transform: Callable[[Batch], Any] | None
+    row_index: str | None
+    cache: bool
+
+
+@dataclass
+class _Load:
+    """A window on its way into a buffer."""
+
+    window: Window
+    cuts: Iterator[Cut]
+    buffer: Batch
+    order: Future[Integers | None]
+    ready: Future[None]
+
+
+@dataclass
+class _Draft:
+    """A batch being filled, and where its rows come from."""
+
+    arrays: Batch
+    origins: list[tuple[Window, Cut]] = field(default_factory=list)
+
+    def describe_rows(self) -> str:
+        rows = np.concatenate([window.rows_of(cut) for window, cut in self.origins])
+        is_run = len(rows) > 1 and bool(np.all(np.diff(rows) == 1))
+        return f"rows {rows[0]} to {rows[-1]}" if is_run else f"rows {listing(rows, 16)}"
+
+
+class Pipeline:
+    def __init__(
+        self, table: Table, plan: EpochPlan, options: BatchOptions, memory: WorkingSet
+    ) -> None:
+        self._table, self._plan, self._options, self._memory = table, plan, options, memory
+        self._reader = Reader(table, Worth.EACH_PASS if options.cache else None)
+        # Apart, so that reading the next window never holds up the batches of this one.
+        self._readers, self._batchers = Workers(memory.threads), Workers(memory.threads)
+        self._unfinished: _Draft | None = None
+
+    def batches(self) -> Generator[Any, None, None]:
+        with self._batchers, self._readers:
+            tasks = self._submit_tasks()
+            queue: deque[Future[deque[Any]]] = deque()
+            while True:
+                queue.extend(islice(tasks, self._memory.queued_tasks - len(queue)))
+                if not queue:
+                    return
+                with self._table.tally.waiting():
+                    batches = queue.popleft().result()
+                while batches:
+                    yield batches.popleft()
+
+    def _submit_tasks(self) -> Iterator[Future[deque[Any]]]:
+        """Submit one more task for each one taken, and refill each buffer as it comes free."""
+        windows = self._plan.windows()
+        loads = deque(
+            self._load(window, cuts, self._empty(self._plan.most_window_rows), after=())
+            for window, cuts in islice(windows, self._memory.windows)
+        )
+        recent: deque[Future[deque[Any]]] = deque(maxlen=self._memory.queued_tasks)
+        while loads:
+            load = loads.popleft()
+            while cuts := list(islice(load.cuts, self._memory.batches_per_task)):
+                work = [(cut, self._draft_for(load.window, cut)) for cut in cuts]
+                started_by = [recent[-1]] if cuts[0].offset else []
+                recent.append(self._batchers.submit(partial(self._fill, load, work, started_by)))
+                del work  # the batches are the caller's to free
+                yield recent[-1]
+            for window, next_cuts in islice(windows, 1):
+                loads.append(self._load(window, next_cuts, load.buffer, after=list(recent)))
+
+    def _draft_for(self, window: Window, cut: Cut) -> _Draft:
+        draft = self._unfinished or _Draft(self._empty(cut.batch_rows))
+        draft.origins.append((window, cut))
+        self._unfinished = None if cut.ends_batch else draft
+        return draft
+
+    def _empty(self, rows: int) -> Batch:
+        arrays = self._table.empty(rows)
+        if self._options.row_index:
+            arrays[self._options.row_index] = np.empty(rows, np.int64)
+        return arrays
+
+    def _load(
+        self, window: Window, cuts: Iterator[Cut], buffer: Batch, after: Iterable[Future[Any]]
+    ) -> _Load:
+        jobs = list(self._reader.jobs(window.pieces, buffer))
+        if self._options.row_index:
+            jobs.append(partial(window.row_numbers, buffer[self._options.row_index]))
+        order = self._readers.submit(window.order)
+        reads = [self._readers.submit(partial(_run_after, after, job)) for job in jobs]
+        return _Load(window, cuts, buffer, order, self._readers.submit(partial(finish, reads)))
+
+    def _fill(
+        self, load: _Load, work: list[tuple[Cut, _Draft]], started_by: Iterable[Future[Any]]
+    ) -> deque[Any]:
+        finish([*started_by, load.ready])
+        order = load.order.result()
+        batches: deque[Any] = deque()
+        for cut, draft in work:
+            places = slice(cut.offset, cut.offset + cut.stop - cut.start)
+            for name, values in load.buffer.items():
+                if order is None:
+                    draft.arrays[name][places] = values[cut.start : cut.stop]
+                else:  # the default mode would gather into a temporary array first
+                    values.take(order[cut.start : cut.stop], 0, draft.arrays[name][places], "clip")
+            if cut.ends_batch:
+                batches.append(self._complete(draft))
+        return batches
+
+    def _complete(self, draft: _Draft) -> Any:
+        batch, transform = draft.arrays, self._options.transform
+        for name, dtype in self._options.casts.items():
+            try:
+                batch[name] = cast(batch[name], dtype)
+            except ValueError as error:
+                raise ChunkflowError(
+                    f"Cannot cast column {name!r} in {draft.describe_rows()}: {error}. "
+                    "Choose a wider type, or round the values in a transform."
+                ) from None
+        try:
+            return transform(batch) if transform else batch
+        except Exception as error:
+            raise ChunkflowError(
+                f"The transform raised {error!r} on {draft.describe_rows()} of columns "
+                f"{listing(map(repr, self._table.columns))}."
+            ) from error
+
+
+def _run_after(futures: Iterable[Future[Any]], job: Job) -> None:
+    finish(futures)
+    job()

@@ -1,0 +1,89 @@
+"""Columns that share their rows, with the budget and counters that their subsets share too."""
+
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from chunkflow.loading.stats import Tally
+from chunkflow.memory.ledger import Ledger
+from chunkflow.plans.chunking import ColumnGrain, choose_chunk_rows
+from chunkflow.plans.regions import Region, ceil_div, whole
+from chunkflow.plans.working_set import ReadCosts
+from chunkflow.sizes import MiB
+from chunkflow.storage.arrays import Array, Values
+
+Batch = dict[str, Values]
+
+ENTRY_OVERHEAD_NBYTES = 600
+"""What Python takes to keep one stored chunk or decoded block in the cache."""
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """An array, read and cached in blocks: runs of rows that end where its chunks end."""
+
+    name: str
+    array: Array
+    block_rows: int
+    cache_owner: object = field(default_factory=object)
+
+    def region(self, block: int) -> Region:
+        start = block * self.block_rows
+        return (slice(start, start + self.rows_in(block)), *whole(self.array.shape[1:]))
+
+    def rows_in(self, block: int) -> int:
+        return min(self.block_rows, self.array.shape[0] - block * self.block_rows)
+
+    def empty(self, rows: int) -> Values:
+        return np.empty((rows, *self.array.shape[1:]), self.array.dtype)
+
+    @property
+    def block_nbytes(self) -> int:
+        return self.block_rows * self.array.row_nbytes
+
+
+class Table:
+    def __init__(self, location: str, arrays: Mapping[str, Array], ledger: Ledger) -> None:
+        self.location, self.ledger = location, ledger
+        self.length = next(iter(arrays.values())).shape[0]
+        self.row_nbytes = sum(array.row_nbytes for array in arrays.values())
+        self.chunk_rows = choose_chunk_rows(self.length, [_grain(a) for a in arrays.values()])
+        self.columns = {name: self._column(name, array) for name, array in arrays.items()}
+        self.tally = Tally()
+
+    def _column(self, name: str, array: Array) -> Column:
+        grain_rows = max(1, min(array.grain[0], self.length))
+        column = Column(name, array, grain_rows * max(1, self.chunk_rows // grain_rows))
+        overhead = ENTRY_OVERHEAD_NBYTES * ceil_div(self.length, column.block_rows)
+        self.ledger.enrol(column.cache_owner, array.nbytes + overhead)
+        weakref.finalize(self, self.ledger.forget, column.cache_owner)
+        return column
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        arrays = {name: column.array for name, column in self.columns.items()}
+        return type(self), (self.location, arrays, self.ledger)
+
+    def empty(self, rows: int) -> Batch:
+        return {name: column.empty(rows) for name, column in self.columns.items()}
+
+    @cached_property
+    def costs(self) -> ReadCosts:
+        columns = self.columns.values()
+        # A thread holds a block, and a stored or picked copy of it, beside what decoding takes.
+        thread = max(2 * column.block_nbytes + column.array.scratch_nbytes for column in columns)
+        return ReadCosts(sum(column.array.index_nbytes for column in columns), thread)
+
+    def require(self, nbytes: int, job: str) -> None:
+        """Refuse a job that cannot fit the budget, pointing at the layout if that is to blame."""
+        has_large_chunks = self.chunk_rows > 1 and self.chunk_rows * self.row_nbytes > 4 * MiB
+        remedy = " Or convert the data, which gives it smaller chunks." if has_large_chunks else ""
+        self.ledger.require(nbytes, job, remedy)
+
+
+def _grain(array: Array) -> ColumnGrain:
+    is_free = array.chunks is None and array.grain[0] == 1
+    return ColumnGrain(array.row_nbytes, None if is_free else array.grain[0])

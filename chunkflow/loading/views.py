@@ -1,0 +1,155 @@
+"""Lazy Dask and xarray views. Dask's computations are its own, outside the budget and the cache."""
+
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from chunkflow.loading.table import Table
+from chunkflow.patterns import unknown_name
+from chunkflow.plans.dimensions import name_dimensions
+from chunkflow.plans.regions import Shape, clip, grow, shape_of
+from chunkflow.plans.rows import Rows, moves_by_block, pick
+from chunkflow.sizes import MiB
+from chunkflow.storage.arrays import Array, Attributes, Source, Values
+
+if TYPE_CHECKING:
+    import dask.array
+    import xarray
+
+_BLOCK_NBYTES = 64 * MiB
+
+
+@dataclass(frozen=True, eq=False)
+class _Sliceable:
+    """Some rows of an array, indexed as Dask does it: with an int or a slice for each axis."""
+
+    array: Array
+    rows: Rows | None
+    step_rows: int
+
+    @property
+    def shape(self) -> Shape:
+        return self.array.shape if self.rows is None else (len(self.rows), *self.array.shape[1:])
+
+    @property
+    def ndim(self) -> int:
+        return len(self.array.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.array.dtype
+
+    def __getitem__(self, key: Any) -> Values:
+        keys = key if isinstance(key, tuple) else (key,)
+        keys += (slice(None),) * (self.ndim - len(keys))
+        region, rest = [], []
+        for wanted in (range(length)[key] for length, key in zip(self.shape, keys, strict=True)):
+            is_single = isinstance(wanted, int)
+            ends = [wanted] if is_single else [*wanted[:1], *wanted[-1:]]
+            region.append(slice(min(ends, default=0), max(ends, default=-1) + 1))
+            rest.append(0 if is_single else slice(None, None, wanted.step))
+        return self._read(*region)[(*rest, ...)]
+
+    def _read(self, *region: slice) -> Values:
+        if self.rows is None:
+            return self.array.values(region)
+        rows, others = pick(self.rows, range(region[0].start, region[0].stop)), region[1:]
+        if isinstance(rows, range):
+            return self.array.values((slice(rows.start, rows.start + len(rows)), *others))
+        out = np.empty(shape_of(region), self.dtype)
+        for block, moves in moves_by_block([rows], self.step_rows).items():
+            stop = min((block + 1) * self.step_rows, self.array.shape[0])
+            values = self.array.values((slice(block * self.step_rows, stop), *others))
+            for source, target in moves:
+                out[target] = values[source]
+        return out
+
+
+def _to_dask(view: _Sliceable, block_rows: int | None = None) -> "dask.array.Array":
+    import dask.array
+
+    array = view.array
+    block = grow(clip(array.grain, array.shape), array.shape, _BLOCK_NBYTES // array.item_nbytes)
+    chunks: list[int | Shape] = list(block)
+    if view.rows is not None:
+        chunks[0] = _row_blocks(view.rows, block_rows or block[0])
+    lazy: dask.array.Array = dask.array.from_array(
+        view,
+        chunks=tuple(chunks),
+        # Named by its path, a rewritten store would show the values that Dask kept of the old one.
+        name=f"chunkflow-{uuid.uuid4().hex}",
+        fancy=False,
+        meta=np.empty((0,) * view.ndim, array.dtype),
+    )
+    return lazy
+
+
+def _row_blocks(rows: Rows, block_rows: int) -> Shape:
+    """Return block lengths that end where stored chunks do."""
+    first = min(len(rows), -rows.start % block_rows) if isinstance(rows, range) else 0
+    count, last = divmod(len(rows) - first, block_rows)
+    return tuple(filter(None, (first, *[block_rows] * count, last))) or (0,)
+
+
+def column_array(
+    table: Table, name: str, rows: Rows, block_rows: int | None = None
+) -> "dask.array.Array":
+    if not isinstance(name, str) or name not in table.columns:
+        raise unknown_name(name, table.columns, "column")
+    column = table.columns[name]
+    return _to_dask(_Sliceable(column.array, rows, column.block_rows), block_rows)
+
+
+def to_xarray(table: Table, rows: Rows, attributes: Attributes) -> "xarray.Dataset":
+    import xarray
+
+    arrays = {name: column.array for name, column in table.columns.items()}
+    # Many of xarray's methods need all variables in the same blocks of rows.
+    chunks = max(1, _BLOCK_NBYTES // max(1, table.chunk_rows * table.row_nbytes))
+    lazy = {name: column_array(table, name, rows, chunks * table.chunk_rows) for name in arrays}
+    names = _shared_dimensions(arrays, {name: view.shape for name, view in lazy.items()})
+    variables = {name: (names[name], lazy[name], arrays[name].read_attributes()) for name in arrays}
+    return xarray.Dataset(variables, attrs=attributes)
+
+
+def _shared_dimensions(
+    arrays: Mapping[str, Array], shapes: Mapping[str, Shape]
+) -> dict[str, tuple[str, ...]]:
+    """Name the axes of columns from any groups as those of one group, with one first axis."""
+    given = {
+        name: array.dimension_names or (None,) * len(array.shape) for name, array in arrays.items()
+    }
+    firsts = {names[0] for names in given.values()}
+    first = firsts.pop() if len(firsts) == 1 else None
+    flat = {name: name.replace("/", "\N{DIVISION SLASH}") for name in arrays}
+    declared = {
+        flat[name]: [
+            first,
+            *(given[name][axis] or f"{name}_{axis}" for axis in range(1, len(shapes[name]))),
+        ]
+        for name in arrays
+    }
+    named = name_dimensions({flat[name]: shapes[name] for name in arrays}, declared)
+    return {name: named[flat[name]] for name in arrays}
+
+
+def to_datatree(source: Source) -> "xarray.DataTree":
+    import xarray
+
+    shapes = {path: array.shape for path, array in source.arrays.items()}
+    declared = {path: array.dimension_names for path, array in source.arrays.items()}
+    names = name_dimensions(shapes, declared, source.groups)
+    variables: dict[str, dict[str, Any]] = {group: {} for group in source.groups}
+    for path, array in source.arrays.items():
+        group, _, name = path.rpartition("/")
+        lazy = _to_dask(_Sliceable(array, None, 1))
+        variables[group][name] = (names[path], lazy, array.read_attributes())
+    return xarray.DataTree.from_dict(
+        {
+            f"/{group}": xarray.Dataset(members, attrs=source.read_attributes(group))
+            for group, members in variables.items()
+        }
+    )

@@ -1,0 +1,1 @@
+"""The memory budget and the chunk cache inside it."""

@@ -1,0 +1,150 @@
+"""The accounts of one budget: reservations come first, and the cache has the rest."""
+
+import gc
+import os
+import threading
+import uuid
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol, TypeVar
+from weakref import WeakValueDictionary
+
+from chunkflow.errors import BudgetError
+from chunkflow.memory.cache import Cache, Key, Worth
+from chunkflow.sizes import format_size
+
+
+class Demand(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+D = TypeVar("D", bound=Demand)
+
+
+class Ledger:
+    """Safe for threads. Each process has its own, shared by all copies that are unpickled there."""
+
+    def __init__(self, limit: int, name: str | None = None) -> None:
+        self.limit = limit
+        self._name = name or uuid.uuid4().hex
+        self._decoded_sizes: dict[Hashable, int] = {}
+        self._reset()
+        _ledgers[self._name] = self
+
+    def _reset(self) -> None:
+        self.peak = 0
+        # Reentrant, as the garbage collector may end a reservation on a thread that holds it.
+        self._lock = threading.RLock()
+        self._reservations: dict[object, int] = {}
+        self._cache = Cache()
+        self._gone: list[Hashable] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (self.limit, self._name)
+
+    @property
+    def reserved(self) -> int:
+        return sum(self._reservations.copy().values())
+
+    @property
+    def cached(self) -> int:
+        with self._lock:
+            self._drop_gone()
+            return self._cache.nbytes
+
+    def require(self, nbytes: int, job: str, remedy: str = "") -> None:
+        """Refuse a job that could not run with the whole budget to itself."""
+        if nbytes > self.limit:
+            raise BudgetError(
+                f"A memory budget of {format_size(self.limit)} is too small for {job}. The "
+                f"smallest that works is {format_size(nbytes, round_up=True)}.{remedy}"
+            )
+
+    @contextmanager
+    def reserve(self, fit: Callable[[int], D]) -> Iterator[D]:
+        """Hold the memory of `fit(room)`, which exceeds `room` only where it cannot do with less.
+
+        One job is offered half the budget. Later ones leave a quarter for a third.
+        """
+        token = object()
+        try:
+            if (demand := self._try_reserve(token, fit)) is None:
+                gc.collect()  # an abandoned iterator may be waiting for it
+                demand = self._try_reserve(token, fit)
+            if demand is None:
+                needed = self.reserved + fit(0).nbytes
+                raise BudgetError(
+                    f"Other reads hold {format_size(self.reserved)} of the memory budget of "
+                    f"{format_size(self.limit)}, which leaves too little for this one. Finish or "
+                    "close their iterators, give the loaders a smaller shuffle_window, or raise "
+                    f"the budget to {format_size(needed, round_up=True)} or more."
+                )
+            yield demand
+        finally:
+            self._reservations.pop(token, None)
+
+    def _try_reserve(self, token: object, fit: Callable[[int], D]) -> D | None:
+        with self._lock:
+            demand = fit(min(self.limit // 2, self.limit * 3 // 4 - self.reserved))
+            if self.reserved + demand.nbytes > self.limit:
+                return None
+            self._reservations[token] = demand.nbytes
+            self._drop_gone()
+            self._cache.shrink(self._capacity)
+            self._note_peak()
+            return demand
+
+    def get(self, key: Key, worth: Worth) -> object | None:
+        with self._lock:
+            return self._cache.get(key, worth)
+
+    def would_admit(self, nbytes: int, worth: Worth) -> bool:
+        with self._lock:
+            return self._cache.would_admit(nbytes, worth, self._capacity)
+
+    def put(self, key: Key, block: object, nbytes: int, worth: Worth) -> None:
+        with self._lock:
+            self._cache.put(key, block, nbytes, worth, self._capacity)
+            self._note_peak()
+
+    def enrol(self, owner: Hashable, decoded_nbytes: int) -> None:
+        self._decoded_sizes[owner] = decoded_nbytes
+
+    @property
+    def has_room_for_decoded(self) -> bool:
+        """Whether the cache could hold all the data of all its owners without compression."""
+        return sum(self._decoded_sizes.copy().values()) <= self._capacity
+
+    def forget(self, owner: Hashable) -> None:
+        """Drop an owner's blocks soon. This takes no lock, so a finalizer may call it."""
+        self._decoded_sizes.pop(owner, None)
+        self._gone.append(owner)
+
+    @property
+    def _capacity(self) -> int:
+        return self.limit - self.reserved
+
+    def _drop_gone(self) -> None:
+        if owners := {self._gone.pop() for _ in range(len(self._gone))}:
+            self._cache.forget(owners)
+
+    def _note_peak(self) -> None:
+        self.peak = max(self.peak, self.reserved + self._cache.nbytes)
+
+
+_ledgers: WeakValueDictionary[str, Ledger] = WeakValueDictionary()
+
+
+def _unpickle(limit: int, name: str) -> Ledger:
+    return _ledgers.get(name) or Ledger(limit, name)
+
+
+def _reset_all() -> None:
+    # The parent's threads, which held the lock and the reservations, do not exist in a child.
+    for ledger in list(_ledgers.values()):
+        ledger._reset()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset_all)

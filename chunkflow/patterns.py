@@ -1,0 +1,47 @@
+"""Choosing paths by name, by group or by glob."""
+
+from collections.abc import Collection, Iterable
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+
+from chunkflow.errors import UnknownNameError, UsageError, listing
+
+
+def as_patterns(patterns: str | Iterable[str], argument: str) -> list[str]:
+    """Accept one pattern or several."""
+    several = isinstance(patterns, Iterable) and not isinstance(patterns, str)
+    items = list(patterns) if several else [patterns]
+    names = [item for item in items if isinstance(item, str)]
+    if len(names) < len(items):
+        raise UsageError(f"{argument} takes a name or a list of names, not {patterns!r}.")
+    return names
+
+
+def lineage(path: str) -> list[str]:
+    """Return the path and the groups above it: "a/b" gives "", "a" and "a/b"."""
+    parts = path.split("/") if path else []
+    return ["/".join(parts[:depth]) for depth in range(len(parts) + 1)]
+
+
+def select(paths: Collection[str], pattern: str, noun: str) -> list[str]:
+    """Return the paths at or below those that `pattern` names, of which there must be one.
+
+    A pattern that is itself a path is never read as a glob.
+    """
+    name = pattern.strip("/")
+    found = [path for path in paths if not name or f"{path}/".startswith(f"{name}/")]
+    found = found or [p for p in paths if any(fnmatchcase(step, name) for step in lineage(p)[1:])]
+    if not found:
+        raise unknown_name(pattern, paths, noun)
+    return found
+
+
+def unknown_name(name: object, known: Collection[str], noun: str) -> UnknownNameError:
+    """Build the error for a name that matches nothing, with the nearest one that would."""
+    by_spelling = {path.lower(): path for path in known if path}
+    near = get_close_matches(str(name).lower(), by_spelling, n=1)
+    guess = f" Did you mean {by_spelling[near[0]]!r}?" if near else ""
+    choices = (
+        f"Choose from: {listing(filter(None, known), 20)}." if by_spelling else "There is none."
+    )
+    return UnknownNameError(f"No {noun} matches {name!r}.{guess} {choices}")

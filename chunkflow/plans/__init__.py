@@ -1,0 +1,1 @@
+"""Pure functions of shapes and numbers. Nothing here reads or writes."""

@@ -1,0 +1,78 @@
+"""The chunks of a dataset: the runs of rows that are scheduled and shuffled as one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from chunkflow.plans.permutation import Integers
+from chunkflow.plans.regions import ceil_div
+from chunkflow.plans.rows import Rows, block_bounds
+from chunkflow.sizes import MiB
+
+CHUNK_NBYTES = MiB
+"""The size of a chunk over all columns: large enough to read fast, small enough to mix well."""
+
+WINDOW_CHUNKS = 256
+"""The default shuffle window. On sorted data it gives 99% of a full shuffle's label entropy."""
+
+_TOLERATED_REREADING = 1.25
+_MANY_CHUNKS = 4096
+
+
+class ColumnGrain(NamedTuple):
+    row_nbytes: int
+    rows: int | None
+    """The rows that are decoded together, or None where any rows can be read alone."""
+
+
+def choose_chunk_rows(length: int, columns: Sequence[ColumnGrain]) -> int:
+    """Choose one chunk length for columns that may each be stored with their own."""
+    row_nbytes = max(1, sum(column.row_nbytes for column in columns))
+    ideal = max(1, CHUNK_NBYTES // row_nbytes)
+
+    def bytes_decoded(rows: int) -> int:
+        return sum(c.row_nbytes * max(rows, min(c.rows or 1, length)) for c in columns)
+
+    # A column that can be cut anywhere is cut so that one window holds all of a small dataset.
+    free_choice = min(ideal, ceil_div(length, WINDOW_CHUNKS))
+    candidates = {max(1, min(column.rows or free_choice, length)) for column in columns}
+    rows = min(c for c in candidates if bytes_decoded(c) <= _TOLERATED_REREADING * c * row_nbytes)
+    # Very many small chunks are scheduled in runs.
+    return rows * max(1, min(ideal, length // _MANY_CHUNKS) // rows)
+
+
+@dataclass(frozen=True)
+class Chunking:
+    """A selection of rows, cut into chunks of at most `chunk_rows` rows."""
+
+    rows: Rows
+    chunk_rows: int
+    _bounds: Integers | None = None
+    _skipped: int = 0
+    """The rows of the first stored chunk that lie before the selection."""
+
+    @classmethod
+    def along_storage(cls, rows: Rows, chunk_rows: int) -> "Chunking":
+        """Sort the rows and cut them where stored chunks end, so that each is read once."""
+        if isinstance(rows, range):
+            return cls(rows, chunk_rows, None, rows.start % chunk_rows if rows else 0)
+        ascending = np.sort(rows)
+        return cls(ascending, chunk_rows, block_bounds(ascending, chunk_rows))
+
+    def __len__(self) -> int:
+        if self._bounds is not None:
+            return len(self._bounds) - 1
+        return ceil_div(self._skipped + len(self.rows), self.chunk_rows)
+
+    def starts(self, chunks: Integers) -> Integers:
+        """Return the position in `rows` at which each chunk starts; past the last, their count."""
+        if self._bounds is not None:
+            return self._bounds[chunks]
+        return np.clip(chunks * self.chunk_rows - self._skipped, 0, len(self.rows))
+
+    def pieces(self, firsts: Integers, stops: Integers) -> list[Rows]:
+        """Return the rows of each run of chunks from `firsts[i]` up to `stops[i]`."""
+        bounds = zip(self.starts(firsts).tolist(), self.starts(stops).tolist(), strict=True)
+        return [self.rows[start:stop] for start, stop in bounds]

@@ -1,0 +1,102 @@
+"""How a read divides its share of the memory budget. What it leaves is the cache's."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from chunkflow.plans.chunking import WINDOW_CHUNKS
+from chunkflow.sizes import MiB
+
+# Rows in order need a window only to keep the threads busy.
+_ORDERED_WINDOW_NBYTES = 16 * MiB
+# Handing a task to a thread costs about as much as copying this much, so small batches share one.
+_TASK_NBYTES = 2 * MiB
+_MOST_BATCHES_PER_TASK = 64
+# A loop over partitions has the last one, the one that it is loading, and the one read ahead.
+_PARTITIONS_ALIVE = 3
+
+
+class ReadCosts(NamedTuple):
+    """The bytes that reading a dataset takes, whatever becomes of its rows."""
+
+    indexes: int
+    thread: int
+
+    def total(self, threads: int) -> int:
+        return self.indexes + threads * self.thread
+
+    def threads_within(self, nbytes: int, cores: int) -> int:
+        return max(1, min(cores, (nbytes - self.indexes) // max(1, self.thread)))
+
+
+@dataclass(frozen=True)
+class WorkingSet:
+    """The memory of one pass over a loader. The defaults are the least that works."""
+
+    reads: ReadCosts
+    chunk_nbytes: int
+    batch_nbytes: int
+    window_chunks: int = 1
+    windows: int = 1
+    """2 reads the next window while batches are cut from this one."""
+    threads: int = 1
+    queued_tasks: int = 1
+    batches_per_task: int = 1
+
+    @property
+    def nbytes(self) -> int:
+        windows = self.windows * self.window_chunks * self.chunk_nbytes
+        queue = self.queued_tasks * self.batches_per_task * self.batch_nbytes
+        return self.reads.total(self.threads) + windows + queue
+
+
+def default_window(least: WorkingSet, chunk_count: int, budget: int, *, mixes: bool) -> int:
+    """Return the chunks per window. The order depends on it, so the number of cores must not."""
+    wanted = WINDOW_CHUNKS if mixes else _ORDERED_WINDOW_NBYTES // least.chunk_nbytes
+    wanted = min(wanted, WINDOW_CHUNKS, chunk_count)
+    overhead = replace(least, windows=0, threads=2, queued_tasks=3).nbytes
+    # Large batches must not squeeze the window to nothing; the queue gives way instead.
+    room = max(budget // 2 - max(overhead, budget // 32), budget // 4)
+    buffers = 1 if wanted == chunk_count and wanted * least.chunk_nbytes <= room else 2
+    spare = budget - replace(least, windows=0).nbytes
+    return max(1, min(wanted, min(room // buffers, spare) // least.chunk_nbytes))
+
+
+def widen(
+    least: WorkingSet, window_count: int, room: int, cores: int, *, group_batches: bool
+) -> WorkingSet:
+    """Spend up to `room` bytes on prefetch and threads, the most useful first."""
+    grouped = min(_TASK_NBYTES // max(1, least.batch_nbytes), _MOST_BATCHES_PER_TASK)
+    steps = [{"windows": min(2, max(1, window_count))}, {"queued_tasks": 2}]
+    steps += [{"threads": min(2, cores)}, {"queued_tasks": 3}]
+    if group_batches:
+        steps += [{"batches_per_task": 2**power} for power in range(grouped.bit_length())]
+    for threads in range(3, cores + 1):
+        steps += [{"threads": threads}, {"queued_tasks": threads + 1}]
+    best = least
+    for step in steps:
+        wider = replace(best, **step)  # type: ignore[arg-type]
+        if wider.nbytes <= room:
+            best = wider
+    return best
+
+
+class ReadSet(NamedTuple):
+    """The memory of reads whose results go straight to the caller."""
+
+    threads: int
+    prefetches: bool
+    nbytes: int
+
+
+def fit_reads(reads: ReadCosts, room: int, cores: int, part_nbytes: int = 0) -> ReadSet:
+    """Fit threads into `room`, and one partition read ahead if there is space for that."""
+    prefetches = part_nbytes > 0 and reads.total(1) + part_nbytes <= room
+    threads = reads.threads_within(room - prefetches * part_nbytes, cores)
+    nbytes = reads.total(threads)
+    if prefetches:
+        nbytes = min(room, nbytes + _PARTITIONS_ALIVE * part_nbytes)
+    return ReadSet(threads, prefetches, nbytes)
+
+
+def default_partition_nbytes(reads: ReadCosts, budget: int) -> int:
+    return max(0, budget // 2 - reads.total(2)) // _PARTITIONS_ALIVE

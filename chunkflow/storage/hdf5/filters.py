@@ -1,0 +1,59 @@
+"""HDF5 filter pipelines, and undoing the common ones outside h5py's lock."""
+
+from typing import Any
+
+import deflate
+import numpy as np
+from h5py import h5z
+
+from chunkflow.storage.arrays import Buffer, Values
+from chunkflow.storage.raw import as_bytes
+
+GZIP, SHUFFLE = h5z.FILTER_DEFLATE, h5z.FILTER_SHUFFLE
+FAST_PIPELINES = ((GZIP,), (SHUFFLE, GZIP))
+
+_NAMES = {
+    GZIP: "gzip",
+    SHUFFLE: "shuffle",
+    h5z.FILTER_FLETCHER32: "fletcher32",
+    h5z.FILTER_SZIP: "szip",
+    h5z.FILTER_NBIT: "nbit",
+    h5z.FILTER_SCALEOFFSET: "scaleoffset",
+    307: "bzip2",
+    32001: "blosc",
+    32004: "lz4",
+    32008: "bitshuffle",
+    32013: "zfp",
+    32015: "zstd",
+    32026: "blosc2",
+}
+
+
+def pipeline(properties: Any) -> dict[int, str]:
+    """Return the number and name of each filter of a dataset, in the order of writing."""
+    filters = (properties.get_filter(step) for step in range(properties.get_nfilters()))
+    return {
+        number: _NAMES.get(number) or name.decode(errors="replace").split(";")[0] or f"#{number}"
+        for number, _, _, name in filters
+    }
+
+
+def missing_filter(filters: dict[int, str]) -> str | None:
+    """Name a filter that this HDF5 cannot undo, or return None."""
+    for number, name in filters.items():
+        if not h5z.filter_avail(number):
+            return f"the filter {name} ({number}), which neither h5py nor hdf5plugin has"
+    return None
+
+
+def inflate(stored: Buffer, out: Values, *, shuffled: bool) -> None:
+    """Decode a gzip chunk into a contiguous array."""
+    inflated = deflate.zlib_decompress(stored, out.nbytes)
+    if len(inflated) != out.nbytes:
+        raise ValueError(f"it holds {len(inflated):,} bytes instead of {out.nbytes:,}")
+    planes, target = np.frombuffer(inflated, np.uint8), np.asarray(as_bytes(out))
+    if not shuffled:
+        target[:] = planes
+        return
+    for byte, plane in enumerate(planes.reshape(out.itemsize, -1)):
+        target[byte :: out.itemsize] = plane

@@ -1,0 +1,1 @@
+"""Zarr stores: their format, reading them and writing them."""

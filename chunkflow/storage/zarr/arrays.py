@@ -1,0 +1,231 @@
+"""Zarr arrays. Common codecs are read straight from the files; zarr-python reads the rest."""
+
+import copy
+import math
+import sys
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zarr
+
+from chunkflow.errors import SourceError
+from chunkflow.plans.regions import (
+    Index,
+    Region,
+    Shape,
+    cell_count,
+    grid_shape,
+    grow,
+    overlaps,
+    within,
+)
+from chunkflow.sizes import MiB
+from chunkflow.storage.arrays import Array, Attributes, Buffer, ChunkedArray, Values, view
+from chunkflow.storage.files import folder_nbytes
+from chunkflow.storage.zarr import shards
+from chunkflow.storage.zarr.attributes import decode_attributes
+from chunkflow.storage.zarr.codecs import Codec, DamagedChunkError, Json, verified
+from chunkflow.storage.zarr.folder import StoreFolder
+
+_MOST_INDEX_NBYTES = 4 * MiB
+_INDEX_OVERHEAD_NBYTES = 512
+# zarr-python decodes all the chunks of a call at once.
+_FALLBACK_CALL_NBYTES = MiB
+_FALLBACK_CALL_CHUNKS = 256
+
+
+@dataclass(eq=False, kw_only=True)
+class ZarrArray(Array):
+    chunks: Shape
+    folder: StoreFolder
+    key: str
+    """The array's folder inside the store, ending in a slash unless it is the store's own."""
+    attributes: Attributes
+
+    def read_attributes(self) -> Attributes:
+        return copy.deepcopy(self.attributes)
+
+    def measure_stored(self) -> int:
+        return folder_nbytes(self.folder.path / self.key)
+
+    def _damaged(self, file: Path, cause: object) -> SourceError:
+        return SourceError(f"{file} is damaged: {cause}. Restore it, or convert the source again.")
+
+
+@dataclass(eq=False, kw_only=True)
+class FallbackArray(ZarrArray):
+    array: "zarr.Array[Any]"
+
+    def read(self, region: Region, out: Values) -> int:
+        self.folder.pin()
+        for _, _, part in overlaps(region, self._call_shape):
+            try:
+                view(out, part)[...] = self.array[within(region, part)]
+            except Exception as error:  # each codec has errors of its own
+                raise self._damaged(self.folder.path / self.key, repr(error)) from error
+        self.folder.check_still_there()
+        return out.nbytes
+
+    @cached_property
+    def _call_shape(self) -> Shape:
+        most = _FALLBACK_CALL_CHUNKS * math.prod(self.chunks)
+        return grow(
+            self.chunks, self.shape, min(most, _FALLBACK_CALL_NBYTES // self.dtype.itemsize)
+        )
+
+    @property
+    def scratch_nbytes(self) -> int:
+        return 4 * math.prod(self._call_shape) * self.item_nbytes
+
+
+@dataclass(eq=False, kw_only=True)
+class DirectArray(ZarrArray, ChunkedArray):
+    codec: Codec
+    key_prefix: tuple[str, ...]
+    key_separator: str
+    _indexes: dict[Index, shards.ShardIndex] = field(default_factory=dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_indexes": {}}
+
+    @property
+    def index_nbytes(self) -> int:
+        if not self.shards:
+            return 0
+        return min(self._most_indexes, cell_count(self.shape, self.shards)) * self._one_index_nbytes
+
+    def fetch_chunk(self, index: Index) -> Buffer | None:
+        file, inner = self._locate(index)
+        try:
+            stored = self._fetch_inner(file, inner) if self.shards else self._read(file)
+            if stored is None and self.folder.store_id:
+                # chunkflow writes every chunk, so an absent one is lost and not a fill value.
+                raise DamagedChunkError(f"chunk {index} is missing from it")
+            return verified(stored) if stored is not None and self.codec.checksummed else stored
+        except DamagedChunkError as error:
+            raise self._damaged(self.folder.path / self._file_key(file), error) from None
+
+    def decode_chunk(self, index: Index, stored: Buffer, out: Values) -> None:
+        try:
+            self.codec.decode(stored, out)
+        except DamagedChunkError as error:
+            file, _ = self._locate(index)
+            raise self._damaged(self.folder.path / self._file_key(file), error) from None
+
+    def _locate(self, index: Index) -> tuple[Index, Index]:
+        """Return the position of a chunk's file in the array, and of the chunk in the file."""
+        if not self.shards:
+            return index, ()
+        file, inner = zip(*map(divmod, index, self._shard_grid), strict=True)
+        return file, inner
+
+    def _fetch_inner(self, file: Index, inner: Index) -> Buffer | None:
+        if (table := self._indexes.get(file)) is None:
+            if (stored := self._read(file, -shards.index_nbytes(self._shard_grid))) is None:
+                return None
+            if len(self._indexes) >= self._most_indexes:
+                self._indexes.clear()
+            table = self._indexes[file] = shards.parse_index(stored, self._shard_grid)
+        offset, size = table[inner].tolist()
+        return None if offset == shards.ABSENT else self._read(file, offset, size)
+
+    def _read(self, file: Index, offset: int = 0, size: int | None = None) -> Buffer | None:
+        key = self._file_key(file)
+        stored = self.folder.read(key, offset, size)
+        if stored is None and self.folder.store_id:
+            raise SourceError(
+                f"{self.folder.path / key} is missing. Restore it, or convert the source again."
+            )
+        return stored
+
+    def _file_key(self, file: Index) -> str:
+        return self.key + (self.key_separator.join([*self.key_prefix, *map(str, file)]) or "0")
+
+    @cached_property
+    def _shard_grid(self) -> Shape:
+        return grid_shape(self.shards or self.chunks, self.chunks)
+
+    @property
+    def _one_index_nbytes(self) -> int:
+        return shards.index_nbytes(self._shard_grid) + _INDEX_OVERHEAD_NBYTES
+
+    @property
+    def _most_indexes(self) -> int:
+        return max(1, _MOST_INDEX_NBYTES // self._one_index_nbytes)
+
+
+def open_array(folder: StoreFolder, path: str, array: "zarr.Array[Any]") -> ZarrArray:
+    """Choose the fastest way to read an array that is sure to give zarr-python's values."""
+    document: Json = array.metadata.to_dict()
+    attributes: Json = dict(array.attrs)
+    # Format 2 has no place for dimension names, so xarray keeps them in an attribute.
+    names = document.get("dimension_names") or attributes.pop("_ARRAY_DIMENSIONS", None)
+    is_text = array.dtype.kind in "OT"
+    common: dict[str, Any] = {
+        "path": path,
+        "shape": array.shape,
+        "dtype": np.dtype(object) if is_text else array.dtype.newbyteorder("="),
+        "chunks": tuple(max(1, length) for length in array.chunks),
+        "shards": array.shards,
+        "compression": _compression(document),
+        "dimension_names": tuple(names) if names and len(names) == array.ndim else None,
+        "fill_value": _fill_value(array),
+        "folder": folder,
+        "key": f"{array.path}/" if array.path else "",
+        "attributes": decode_attributes(attributes),
+    }
+    is_plain = sys.byteorder == "little" and array.dtype.kind in "biufcSUmMT"
+    direct = _direct_v3 if array.metadata.zarr_format == 3 else _direct_v2
+    if is_plain and (arguments := direct(document)):
+        return DirectArray(**common, **arguments)
+    return FallbackArray(**common, array=array)
+
+
+def _fill_value(array: "zarr.Array[Any]") -> Any:
+    if array.fill_value is not None:
+        return array.fill_value
+    return "" if array.dtype.kind in "OT" else np.zeros((), array.dtype)[()]
+
+
+def _direct_v3(document: Json) -> dict[str, Any] | None:
+    chain, keys = document["codecs"], document["chunk_key_encoding"]
+    if len(chain) == 1 and chain[0]["name"] == "sharding_indexed":
+        sharding = chain[0]["configuration"]
+        index_codec = Codec.from_chain(sharding["index_codecs"])
+        if index_codec != Codec() or sharding["index_location"] != "end" or not document["shape"]:
+            return None
+        chain = sharding["codecs"]
+    codec = Codec.from_chain(chain)
+    if not codec or keys["name"] not in ("default", "v2") or document.get("storage_transformers"):
+        return None
+    prefix = ("c",) if keys["name"] == "default" else ()
+    return {
+        "codec": codec,
+        "key_prefix": prefix,
+        "key_separator": keys["configuration"]["separator"],
+    }
+
+
+def _direct_v2(document: Json) -> dict[str, Any] | None:
+    compressor = (document["compressor"] or {}).get("id")
+    is_little_endian = str(document["dtype"])[0] in "<|"
+    if document["filters"] or document["order"] != "C" or not is_little_endian:
+        return None
+    if compressor not in (None, "blosc", "zstd"):
+        return None
+    codec = Codec(compressor, checksummed=False)
+    return {"codec": codec, "key_prefix": (), "key_separator": document["dimension_separator"]}
+
+
+def _compression(document: Json) -> str:
+    """Name the compressors, looking inside shards and inside Blosc."""
+    names = []
+    for codec in document.get("codecs") or filter(None, [document.get("compressor")]):
+        settings = codec.get("configuration", codec)
+        name = settings.get("cname") or codec.get("name") or codec["id"]
+        names.append(_compression(settings) if name == "sharding_indexed" else name)
+    plain = ("none", "bytes", "crc32c", "transpose", "vlen-utf8", "vlen-bytes")
+    return "+".join(name for name in names if name not in plain) or "none"

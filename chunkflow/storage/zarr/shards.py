@@ -1,0 +1,88 @@
+"""Shard files: chunks one after another, then an index of where each lies."""
+
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkflow.plans.regions import Index, Shape
+from chunkflow.storage.arrays import Buffer
+from chunkflow.storage.raw import as_bytes
+from chunkflow.storage.zarr.codecs import CHECKSUM, CRC32C, LITTLE_ENDIAN, checksum, verified
+
+INDEX_CODECS = [LITTLE_ENDIAN, CRC32C]
+ABSENT = 2**64 - 1
+"""The offset and size of a chunk that a shard does not hold."""
+
+PARTIAL_SUFFIX = ".partial"
+
+ShardIndex = NDArray[np.uint64]
+
+
+def index_nbytes(grid: Shape) -> int:
+    return 16 * math.prod(grid) + CHECKSUM.size
+
+
+def parse_index(stored: Buffer, grid: Shape) -> ShardIndex:
+    """Return the offset and size of each chunk, along a last axis."""
+    return np.frombuffer(verified(stored), "<u8").reshape(*grid, 2)
+
+
+class WholeFile:
+    """A file that takes its name only when it is complete."""
+
+    def __init__(self, path: Path, *, flush: bool = False) -> None:
+        self._path = path
+        self._flush = os.fsync if flush else _start_writeback
+        self._partial = path.with_name(path.name + PARTIAL_SUFFIX)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._stream = self._partial.open("wb")
+
+    def write(self, data: Buffer) -> int:
+        return self._stream.write(data)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        if failure:
+            with suppress(OSError):  # closing writes, and the disk may be full
+                self._stream.close()
+            self._partial.unlink(missing_ok=True)
+            return
+        with self._stream:
+            self._finish()
+            self._stream.flush()
+            self._flush(self._stream.fileno())
+        self._partial.replace(self._path)
+
+    def _finish(self) -> None:
+        """Write whatever ends the file."""
+
+
+def _start_writeback(descriptor: int) -> None:
+    """Have the disk work while the next file is encoded, so that the final flush is short."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+class ShardWriter(WholeFile):
+    """Writes chunks as they come, so a shard is never in memory."""
+
+    def __init__(self, path: Path, grid: Shape) -> None:
+        super().__init__(path)
+        self._index = np.full((*grid, 2), ABSENT, "<u8")
+        self.nbytes = 0
+
+    def add(self, index: Index, pieces: list[Buffer]) -> None:
+        size = sum(map(self.write, pieces))
+        self._index[index] = self.nbytes, size
+        self.nbytes += size
+
+    def _finish(self) -> None:
+        table = as_bytes(self._index)
+        self.nbytes += self.write(table) + self.write(checksum(table))

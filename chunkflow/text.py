@@ -1,0 +1,13 @@
+"""Plain-text tables for the terminal."""
+
+from collections.abc import Sequence
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Return one line for each row, with its cells in columns."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def format_shape(shape: Sequence[int] | None) -> str:
+    return " x ".join(map(str, shape)) if shape else "-"
