@@ -1,19 +1,21 @@
 """The threads that run every plan."""
 
 import atexit
+import itertools
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from queue import SimpleQueue
-from typing import Any, Self, TypeVar
+from queue import PriorityQueue
+from typing import Any, NamedTuple, Self, TypeVar
 from weakref import WeakSet
 
 T = TypeVar("T")
 
 # How long closing waits for running tasks. Ours end sooner; a user's transform may not.
 _GRACE_SECONDS = 1.0
+_URGENT, _NORMAL, _STOP = range(3)
 
 
 def core_count() -> int:
@@ -23,28 +25,61 @@ def core_count() -> int:
     return os.cpu_count() or 1
 
 
-class Workers:
-    """Threads that start tasks in the order of submission, so a task may wait for an earlier one.
+class _Task(NamedTuple):
+    function: Callable[[], Any]
+    after: list[Future[Any]]
+    future: Future[Any]
 
-    Unlike `ThreadPoolExecutor`, neither closing nor Ctrl-C waits long for a task that is stuck,
-    unless the workers are `patient`: for tasks that write, and look at `closed` as they go.
+    def run(self) -> None:
+        try:
+            finish(self.after)
+            self.future.set_result(self.function())
+        except BaseException as error:
+            self.future.set_exception(error)
+
+
+class Workers:
+    """Threads that run each task once the tasks it comes after are done.
+
+    Unlike with `ThreadPoolExecutor`, neither closing nor Ctrl-C waits long for a task that is
+    stuck, unless the workers are `patient`: for tasks that write, and look at `closed` as they go.
     """
 
     def __init__(self, count: int, *, patient: bool = False) -> None:
         self.count, self._patient = count, patient
         self.closed = False
-        self._tasks: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+        self._ready: PriorityQueue[tuple[int, int, _Task | None]] = PriorityQueue()
+        self._numbers = itertools.count()
         self._threads: list[threading.Thread] = []
         _open_workers.add(self)
 
-    def submit(self, task: Callable[[], T]) -> Future[T]:
-        future: Future[T] = Future()
-        self._tasks.put((future, task))
+    def submit(
+        self, function: Callable[[], T], *, after: Sequence[Future[Any]] = (), urgent: bool = False
+    ) -> Future[T]:
+        """Queue a task. If one that it comes after fails, it fails with that error."""
+        task = _Task(function, list(after), Future())
+        entry = [(_URGENT if urgent else _NORMAL, next(self._numbers), task)]
+        arrivals, last = itertools.count(), len(after)
+
+        def arrive(_: object = None) -> None:
+            if next(arrivals) == last:
+                # A future keeps its callbacks for good, so they must let go of the task.
+                self._enqueue(entry.pop())
+
+        for future in after:
+            future.add_done_callback(arrive)
+        arrive()
         if len(self._threads) < self.count:
             thread = threading.Thread(target=self._serve, name="chunkflow", daemon=True)
             thread.start()
             self._threads.append(thread)
-        return future
+        return task.future
+
+    def _enqueue(self, entry: tuple[int, int, _Task]) -> None:
+        if self.closed:
+            entry[2].future.cancel()
+        else:
+            self._ready.put(entry)
 
     def run(self, tasks: Iterable[Callable[[], object]]) -> None:
         """Run all tasks, taking few from `tasks` at a time, and raise the first error."""
@@ -61,7 +96,7 @@ class Workers:
         self.closed = True
         threads, self._threads = self._threads, []
         for _ in threads:
-            self._tasks.put(None)
+            self._ready.put((_STOP, next(self._numbers), None))
         deadline = time.monotonic() + _GRACE_SECONDS
         for thread in threads:
             # The garbage collector may close an abandoned iterator from one of its own threads.
@@ -75,18 +110,12 @@ class Workers:
         self.close()
 
     def _serve(self) -> None:
-        while item := self._tasks.get():
-            self._settle(*item)
-            del item  # an idle thread must not keep its last result alive
-
-    def _settle(self, future: Future[T], task: Callable[[], T]) -> None:
-        if self.closed:
-            future.cancel()
-            return
-        try:
-            future.set_result(task())
-        except BaseException as error:
-            future.set_exception(error)
+        while task := self._ready.get()[2]:
+            if self.closed:
+                task.future.cancel()
+            else:
+                task.run()
+            del task  # an idle thread must not keep its last result alive
 
 
 def _finish_one(futures: set[Future[object]]) -> set[Future[object]]:

@@ -132,4 +132,4 @@ class _Prefetcher:
         reads = self._resources.enter_context(table.ledger.reserve(fit))
         workers = self._resources.enter_context(Workers(reads.threads))
         self._reads_ahead = reads.prefetches
-        return partial(Reader(table, partitions._worth).start, workers=workers)
+        return partial(Reader(table, partitions._worth, reads.costs).start, workers=workers)

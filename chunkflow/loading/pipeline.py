@@ -1,11 +1,11 @@
-"""Running one epoch: readers fill a window while batchers cut batches from the one before.
+"""Running one epoch: threads fill a window while they cut batches from the one before.
 
-The caller's thread submits all tasks, in the order of the plan. A task waits only for earlier
-ones, so none waits for ever, and timing has no say in what a batch holds.
+The caller's thread submits every task, in the order of the plan and with the tasks that it comes
+after, so timing has no say in what a batch holds.
 """
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,13 +16,14 @@ import numpy as np
 
 from chunkflow.errors import ChunkflowError, listing
 from chunkflow.loading.casts import Casts, cast
-from chunkflow.loading.reader import Job, Reader
+from chunkflow.loading.reader import Reader
 from chunkflow.loading.table import Batch, Table
 from chunkflow.memory.cache import Worth
+from chunkflow.memory.recycling import Recycler
 from chunkflow.plans.epoch import Cut, EpochPlan, Window
 from chunkflow.plans.permutation import Integers
 from chunkflow.plans.working_set import WorkingSet
-from chunkflow.workers import Workers, finish
+from chunkflow.workers import Workers
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class _Load:
     cuts: Iterator[Cut]
     buffer: Batch
     order: Future[Integers | None]
-    ready: Future[None]
+    """Done once the buffer is full."""
 
 
 @dataclass
@@ -62,13 +63,18 @@ class Pipeline:
         self, table: Table, plan: EpochPlan, options: BatchOptions, memory: WorkingSet
     ) -> None:
         self._table, self._plan, self._options, self._memory = table, plan, options, memory
-        self._reader = Reader(table, Worth.EACH_PASS if options.cache else None)
-        # Apart, so that reading the next window never holds up the batches of this one.
-        self._readers, self._batchers = Workers(memory.threads), Workers(memory.threads)
+        self._reader = Reader(table, Worth.EACH_PASS if options.cache else None, memory.reads)
+        self._workers = Workers(memory.threads)
         self._unfinished: _Draft | None = None
+        self._recyclers = {
+            name: Recycler(
+                (plan.batch_rows, *values.shape[1:]), values.dtype, memory.batches_per_task
+            )
+            for name, values in self._empty(0).items()
+        }
 
     def batches(self) -> Generator[Any, None, None]:
-        with self._batchers, self._readers:
+        with self._workers:
             tasks = self._submit_tasks()
             queue: deque[Future[deque[Any]]] = deque()
             while True:
@@ -92,18 +98,25 @@ class Pipeline:
             load = loads.popleft()
             while cuts := list(islice(load.cuts, self._memory.batches_per_task)):
                 work = [(cut, self._draft_for(load.window, cut)) for cut in cuts]
-                started_by = [recent[-1]] if cuts[0].offset else []
-                recent.append(self._batchers.submit(partial(self._fill, load, work, started_by)))
-                del work  # the batches are the caller's to free
+                after: list[Future[Any]] = [load.order]
+                after += [recent[-1]] if cuts[0].offset else []  # it began this batch
+                fill = partial(self._fill, load, work)
+                recent.append(self._workers.submit(fill, after=after, urgent=True))
+                del work, fill  # the batches are the caller's to free
                 yield recent[-1]
             for window, next_cuts in islice(windows, 1):
                 loads.append(self._load(window, next_cuts, load.buffer, after=list(recent)))
 
     def _draft_for(self, window: Window, cut: Cut) -> _Draft:
-        draft = self._unfinished or _Draft(self._empty(cut.batch_rows))
+        draft = self._unfinished or _Draft(self._empty_batch(cut.batch_rows))
         draft.origins.append((window, cut))
         self._unfinished = None if cut.ends_batch else draft
         return draft
+
+    def _empty_batch(self, rows: int) -> Batch:
+        if rows < self._plan.batch_rows:
+            return self._empty(rows)
+        return {name: recycler.empty() for name, recycler in self._recyclers.items()}
 
     def _empty(self, rows: int) -> Batch:
         arrays = self._table.empty(rows)
@@ -112,19 +125,17 @@ class Pipeline:
         return arrays
 
     def _load(
-        self, window: Window, cuts: Iterator[Cut], buffer: Batch, after: Iterable[Future[Any]]
+        self, window: Window, cuts: Iterator[Cut], buffer: Batch, after: Sequence[Future[Any]]
     ) -> _Load:
         jobs = list(self._reader.jobs(window.pieces, buffer))
         if self._options.row_index:
             jobs.append(partial(window.row_numbers, buffer[self._options.row_index]))
-        order = self._readers.submit(window.order)
-        reads = [self._readers.submit(partial(_run_after, after, job)) for job in jobs]
-        return _Load(window, cuts, buffer, order, self._readers.submit(partial(finish, reads)))
+        order = self._workers.submit(window.order)
+        reads = [self._workers.submit(job, after=after) for job in jobs]
+        ready = self._workers.submit(order.result, after=[order, *reads], urgent=True)
+        return _Load(window, cuts, buffer, ready)
 
-    def _fill(
-        self, load: _Load, work: list[tuple[Cut, _Draft]], started_by: Iterable[Future[Any]]
-    ) -> deque[Any]:
-        finish([*started_by, load.ready])
+    def _fill(self, load: _Load, work: list[tuple[Cut, _Draft]]) -> deque[Any]:
         order = load.order.result()
         batches: deque[Any] = deque()
         for cut, draft in work:
@@ -155,8 +166,3 @@ class Pipeline:
                 f"The transform raised {error!r} on {draft.describe_rows()} of columns "
                 f"{listing(map(repr, self._table.columns))}."
             ) from error
-
-
-def _run_after(futures: Iterable[Future[Any]], job: Job) -> None:
-    finish(futures)
-    job()

@@ -1,9 +1,9 @@
 """Bringing rows of a table into buffers, through the cache. Every read goes this way."""
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -11,17 +11,18 @@ import numpy as np
 from chunkflow.errors import ChunkflowError, SourceError
 from chunkflow.loading.table import ENTRY_OVERHEAD_NBYTES, Batch, Column, Table
 from chunkflow.memory.cache import Worth
+from chunkflow.memory.ledger import Entry
 from chunkflow.plans.rows import Move, Rows, moves_by_block
-from chunkflow.plans.working_set import fit_reads
+from chunkflow.plans.working_set import ReadCosts, fit_reads
 from chunkflow.sizes import KiB, MiB
 from chunkflow.storage.arrays import ChunkedArray, StoredRegion, Values, true_nbytes
 from chunkflow.workers import Workers, core_count, finish
 
 Job = Callable[[], None]
+Counts = Counter[str]
 
-_JOB_NBYTES = 4 * MiB
+_JOB_NBYTES = 8 * MiB
 _CALL_NBYTES = 32 * KiB  # what a block costs in Python, however small it is
-_LOCK_COUNT = 251
 
 
 class Reader:
@@ -30,26 +31,28 @@ class Reader:
     `worth` is what the blocks it reads are worth to the cache; None adds nothing to the cache.
     """
 
-    def __init__(self, table: Table, worth: Worth | None) -> None:
-        self._table, self._ledger, self._worth = table, table.ledger, worth
-        self._keeps_decoded = table.ledger.has_room_for_decoded
-        self._locks: dict[int, threading.Lock] = {}
+    def __init__(self, table: Table, worth: Worth | None, reads: ReadCosts) -> None:
+        self._table = table
+        self._columns = [
+            _ColumnReader(table, column, worth, reads) for column in table.columns.values()
+        ]
 
     def jobs(self, pieces: Sequence[Rows], out: Batch) -> Iterator[Job]:
         """Yield the jobs that fill `out` with the pieces, one after another."""
         plans: dict[int, list[tuple[int, list[Move]]]] = {}
-        for name, column in self._table.columns.items():
+        for reader in self._columns:
+            column = reader.column
             if column.block_rows not in plans:
                 plans[column.block_rows] = list(moves_by_block(pieces, column.block_rows).items())
             blocks = plans[column.block_rows]
             step = max(1, _JOB_NBYTES // (column.block_nbytes + _CALL_NBYTES))
             for start in range(0, len(blocks), step):
-                yield partial(self._copy_blocks, column, blocks[start : start + step], out[name])
+                yield partial(reader.copy, blocks[start : start + step], out[column.name])
 
     def start(self, rows: Rows, workers: Workers) -> Callable[[], Batch]:
         """Start reading rows into new arrays, and return the function that waits for them."""
         out = self._table.empty(len(rows))
-        futures: list[Future[None]] = [workers.submit(job) for job in self.jobs([rows], out)]
+        futures = [workers.submit(job) for job in self.jobs([rows], out)]
 
         def result() -> Batch:
             with self._table.tally.waiting():
@@ -58,75 +61,102 @@ class Reader:
 
         return result
 
-    def _copy_blocks(
-        self, column: Column, blocks: list[tuple[int, list[Move]]], out: Values
+
+class _ColumnReader:
+    def __init__(self, table: Table, column: Column, worth: Worth | None, reads: ReadCosts) -> None:
+        self.column, self._ledger, self._tally = column, table.ledger, table.tally
+        is_shared = worth is Worth.EACH_PASS and column.block_rows >= 2 * table.chunk_rows
+        self._worth = Worth.MANY_TIMES_A_PASS if is_shared else worth
+        array = column.array
+        keeps_decoded = (
+            is_shared or table.ledger.has_room_for_decoded or array.compression == "none"
+        )
+        self._compressed = array if isinstance(array, ChunkedArray) and not keeps_decoded else None
+        # Python is several times faster in a loop that no decoding drives out of the CPU's cache.
+        self._blocks_at_once = max(1, reads.fetch_ahead // max(1, column.block_nbytes))
+        # Two windows may need one shared block, and the second should find it cached.
+        self._turn = threading.Lock() if is_shared else nullcontext()
+
+    def copy(self, blocks: list[tuple[int, list[Move]]], out: Values) -> None:
+        counts = self._tally.mine()
+        for start in range(0, len(blocks), self._blocks_at_once):
+            group = blocks[start : start + self._blocks_at_once]
+            with self._turn:
+                found = self._find([block for block, _ in group], counts)
+            for (block, moves), held in zip(group, found, strict=True):
+                self._copy_block(block, held, moves, out, counts)
+
+    def _find(self, blocks: list[int], counts: Counts) -> list[object]:
+        """Return blocks in the form that the cache keeps, or None for those still to be read."""
+        held = self._ledger.get(self.column.cache_owner, blocks, self._worth or Worth.RECENT)
+        missing = [block for block, values in zip(blocks, held, strict=True) if values is None]
+        counts["hits"] += len(blocks) - len(missing)
+        counts["misses"] += len(missing)
+        if not missing:
+            return held
+        if self._compressed:
+            entries = self._fetch(self._compressed, missing, counts)
+        else:
+            entries = [self._read(block, counts) for block in missing if self._is_wanted()]
+        if self._worth is not None:
+            self._ledger.put(self.column.cache_owner, entries, self._worth)
+        fresh = {block: values for block, values, _ in entries}
+        return [fresh.get(block, values) for block, values in zip(blocks, held, strict=True)]
+
+    def _is_wanted(self) -> bool:
+        worth = self._worth
+        return worth is not None and self._ledger.would_admit(self.column.block_nbytes, worth)
+
+    def _fetch(self, array: ChunkedArray, blocks: list[int], counts: Counts) -> list[Entry]:
+        try:
+            regions = array.fetch([self.column.region(block) for block in blocks])
+        except Exception as error:
+            if len(blocks) == 1:
+                raise self._failure(blocks[0], error) from error
+            # One at a time, to find the rows at fault.
+            return [entry for block in blocks for entry in self._fetch(array, [block], counts)]
+        sizes = [stored.nbytes for stored in regions]
+        counts["bytes_read"] += sum(sizes)
+        return [
+            (block, stored, nbytes + ENTRY_OVERHEAD_NBYTES * len(stored.parts))
+            for block, stored, nbytes in zip(blocks, regions, sizes, strict=True)
+        ]
+
+    def _read(self, block: int, counts: Counts) -> Entry:
+        values = self._decode(block, None, self.column.empty(self.column.rows_in(block)), counts)
+        return block, values, true_nbytes(values) + ENTRY_OVERHEAD_NBYTES
+
+    def _copy_block(
+        self, block: int, held: object, moves: list[Move], out: Values, counts: Counts
     ) -> None:
-        for block, moves in blocks:
-            try:
-                with self._exclusive(column, block):
-                    self._copy_block(column, block, moves, out)
-            except Exception as error:
-                rows = column.region(block)[0]
-                cause = error if isinstance(error, ChunkflowError) else repr(error)
-                raise SourceError(
-                    f"Cannot read rows {rows.start} to {rows.stop - 1} of column "
-                    f"{column.name!r}: {cause}"
-                ) from error
-
-    def _exclusive(self, column: Column, block: int) -> AbstractContextManager[object]:
-        """Have two windows that need one block take turns, so the second finds it cached."""
-        if self._table.chunk_rows % column.block_rows == 0:
-            return nullcontext()
-        return self._locks.setdefault(hash((column.name, block)) % _LOCK_COUNT, threading.Lock())
-
-    def _copy_block(self, column: Column, block: int, moves: list[Move], out: Values) -> None:
-        held = self._ledger.get((column.cache_owner, block), self._worth_of(column) or Worth.RECENT)
-        self._table.tally.mine()["misses" if held is None else "hits"] += 1
-        if held is None:
-            held = self._fetch_for_cache(column, block)
         if not isinstance(held, np.ndarray):
-            rows = column.rows_in(block)
-            (source, target), *others = moves
-            if not others and isinstance(source, slice) and source == slice(0, rows):
-                self._decode(column, block, held, out[target])
+            rows = self.column.rows_in(block)
+            source, target = moves[0]
+            if len(moves) == 1 and isinstance(source, slice) and source == slice(0, rows):
+                self._decode(block, held, out[target], counts)
                 return
-            held = self._decode(column, block, held, column.empty(rows))
+            held = self._decode(block, held, self.column.empty(rows), counts)
         for source, target in moves:
             out[target] = held[source]
 
-    def _worth_of(self, column: Column) -> Worth | None:
-        is_shared = column.block_rows >= 2 * self._table.chunk_rows
-        return (
-            Worth.MANY_TIMES_A_PASS if is_shared and self._worth is Worth.EACH_PASS else self._worth
-        )
-
-    def _fetch_for_cache(self, column: Column, block: int) -> StoredRegion | Values | None:
-        """Read a block in the form that the cache keeps, or return None if it would not be kept."""
-        array, worth = column.array, self._worth_of(column)
-        if worth is None:
-            return None
-        held: StoredRegion | Values
-        keeps_decoded = self._keeps_decoded or worth is Worth.MANY_TIMES_A_PASS
-        if isinstance(array, ChunkedArray) and not keeps_decoded:
-            held = array.fetch(column.region(block))
-            self._table.tally.mine()["bytes_read"] += held.nbytes
-            nbytes = held.nbytes + ENTRY_OVERHEAD_NBYTES * len(held.parts)
-        elif self._ledger.would_admit(column.rows_in(block) * array.row_nbytes, worth):
-            held = self._decode(column, block, None, column.empty(column.rows_in(block)))
-            nbytes = true_nbytes(held) + ENTRY_OVERHEAD_NBYTES
-        else:
-            return None
-        self._ledger.put((column.cache_owner, block), held, nbytes, worth)
-        return held
-
-    def _decode(self, column: Column, block: int, stored: object, out: Values) -> Values:
-        counts = self._table.tally.mine()
+    def _decode(self, block: int, stored: object, out: Values, counts: Counts) -> Values:
         counts["decodes"] += 1
-        if isinstance(stored, StoredRegion):
-            stored.decode(out)
-        else:
-            counts["bytes_read"] += column.array.read(column.region(block), out)
+        try:
+            if isinstance(stored, StoredRegion):
+                stored.decode(out)
+            else:
+                counts["bytes_read"] += self.column.array.read(self.column.region(block), out)
+        except Exception as error:
+            raise self._failure(block, error) from error
         return out
+
+    def _failure(self, block: int, error: Exception) -> SourceError:
+        rows = self.column.region(block)[0]
+        cause = error if isinstance(error, ChunkflowError) else repr(error)
+        return SourceError(
+            f"Cannot read rows {rows.start} to {rows.stop - 1} of column "
+            f"{self.column.name!r}: {cause}"
+        )
 
 
 def read_rows(table: Table, rows: Rows, worth: Worth | None) -> Batch:
@@ -136,4 +166,4 @@ def read_rows(table: Table, rows: Rows, worth: Worth | None) -> Batch:
         table.ledger.reserve(partial(fit_reads, table.costs, cores=core_count())) as reads,
         Workers(reads.threads) as workers,
     ):
-        return Reader(table, worth).start(rows, workers)()
+        return Reader(table, worth, reads.costs).start(rows, workers)()

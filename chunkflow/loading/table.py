@@ -33,7 +33,11 @@ class Column:
 
     def region(self, block: int) -> Region:
         start = block * self.block_rows
-        return (slice(start, start + self.rows_in(block)), *whole(self.array.shape[1:]))
+        return (slice(start, start + self.rows_in(block)), *self._row_region)
+
+    @cached_property
+    def _row_region(self) -> Region:
+        return whole(self.array.shape[1:])
 
     def rows_in(self, block: int) -> int:
         return min(self.block_rows, self.array.shape[0] - block * self.block_rows)
@@ -41,7 +45,7 @@ class Column:
     def empty(self, rows: int) -> Values:
         return np.empty((rows, *self.array.shape[1:]), self.array.dtype)
 
-    @property
+    @cached_property
     def block_nbytes(self) -> int:
         return self.block_rows * self.array.row_nbytes
 

@@ -45,8 +45,11 @@ class Cache:
         return nbytes + sum(self._tier_nbytes[max(1, worth) :]) <= capacity
 
     def put(self, key: Key, block: object, nbytes: int, worth: Worth, capacity: int) -> None:
-        if self.would_admit(nbytes, worth, capacity) and self.get(key, worth) is None:
+        if self.nbytes + nbytes > capacity:
+            if not self.would_admit(nbytes, worth, capacity):
+                return
             self.shrink(capacity - nbytes)
+        if self.get(key, worth) is None:
             self._add(key, (block, nbytes), worth)
 
     def shrink(self, capacity: int) -> None:

@@ -4,14 +4,17 @@ import gc
 import os
 import threading
 import uuid
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
 from chunkflow.errors import BudgetError
-from chunkflow.memory.cache import Cache, Key, Worth
+from chunkflow.memory.cache import Cache, Worth
 from chunkflow.sizes import format_size
+
+Entry = tuple[int, object, int]
+"""A block's number, the block, and its size."""
 
 
 class Demand(Protocol):
@@ -95,17 +98,19 @@ class Ledger:
             self._note_peak()
             return demand
 
-    def get(self, key: Key, worth: Worth) -> object | None:
+    def get(self, owner: Hashable, blocks: Iterable[int], worth: Worth) -> list[object | None]:
         with self._lock:
-            return self._cache.get(key, worth)
+            return [self._cache.get((owner, block), worth) for block in blocks]
 
     def would_admit(self, nbytes: int, worth: Worth) -> bool:
         with self._lock:
             return self._cache.would_admit(nbytes, worth, self._capacity)
 
-    def put(self, key: Key, block: object, nbytes: int, worth: Worth) -> None:
+    def put(self, owner: Hashable, entries: Iterable[Entry], worth: Worth) -> None:
         with self._lock:
-            self._cache.put(key, block, nbytes, worth, self._capacity)
+            capacity = self._capacity
+            for number, block, nbytes in entries:
+                self._cache.put((owner, number), block, nbytes, worth, capacity)
             self._note_peak()
 
     def enrol(self, owner: Hashable, decoded_nbytes: int) -> None:

@@ -10,7 +10,7 @@ Integers = NDArray[np.int64]
 Keys = NDArray[np.uint64]
 
 _ROUNDS = 6
-_STRIP = 2**14
+_STRIP = 2**16
 
 
 def derive_key(*parts: int | str) -> int:

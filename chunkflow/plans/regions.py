@@ -1,8 +1,8 @@
 """Boxes of an array, and how they meet a grid of chunks."""
 
-import itertools
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 
 Shape = tuple[int, ...]
 Index = tuple[int, ...]
@@ -74,9 +74,18 @@ def overlaps(region: Region, cell: Shape) -> Iterator[tuple[Index, Region, Regio
     if not region:
         yield (), (), ()
         return
-    for axes in itertools.product(*map(_axis_overlaps, region, cell)):
-        index, in_cell, in_region = zip(*axes, strict=True)
-        yield index, in_cell, in_region
+    # Reads differ mostly in their rows, so the work on the other axes is remembered.
+    across = _overlaps_across(tuple([(axis.start, axis.stop) for axis in region[1:]]), cell[1:])
+    for number, in_cell, in_region in _axis_overlaps(region[0], cell[0]):
+        for index, rest_in_cell, rest_in_region in across:
+            yield (number, *index), (in_cell, *rest_in_cell), (in_region, *rest_in_region)
+
+
+@lru_cache(32)
+def _overlaps_across(
+    bounds: tuple[tuple[int, int], ...], cell: Shape
+) -> list[tuple[Index, Region, Region]]:
+    return list(overlaps(tuple(slice(*axis) for axis in bounds), cell))
 
 
 def _axis_overlaps(axis: slice, length: int) -> Iterator[tuple[int, slice, slice]]:

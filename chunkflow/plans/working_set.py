@@ -1,7 +1,7 @@
 """How a read divides its share of the memory budget. What it leaves is the cache's."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from chunkflow.plans.chunking import WINDOW_CHUNKS
 from chunkflow.sizes import MiB
@@ -11,6 +11,7 @@ _ORDERED_WINDOW_NBYTES = 16 * MiB
 # Handing a task to a thread costs about as much as copying this much, so small batches share one.
 _TASK_NBYTES = 2 * MiB
 _MOST_BATCHES_PER_TASK = 64
+_FETCH_AHEAD_NBYTES = 4 * MiB
 # A loop over partitions has the last one, the one that it is loading, and the one read ahead.
 _PARTITIONS_ALIVE = 3
 
@@ -20,9 +21,14 @@ class ReadCosts(NamedTuple):
 
     indexes: int
     thread: int
+    fetch_ahead: int = 0
+    """How much a thread fetches before it decodes any; it is faster with some than with none."""
+
+    def fetching_ahead(self) -> "ReadCosts":
+        return self._replace(fetch_ahead=_FETCH_AHEAD_NBYTES)
 
     def total(self, threads: int) -> int:
-        return self.indexes + threads * self.thread
+        return self.indexes + threads * (self.thread + self.fetch_ahead)
 
     def threads_within(self, nbytes: int, cores: int) -> int:
         return max(1, min(cores, (nbytes - self.indexes) // max(1, self.thread)))
@@ -53,7 +59,9 @@ def default_window(least: WorkingSet, chunk_count: int, budget: int, *, mixes: b
     """Return the chunks per window. The order depends on it, so the number of cores must not."""
     wanted = WINDOW_CHUNKS if mixes else _ORDERED_WINDOW_NBYTES // least.chunk_nbytes
     wanted = min(wanted, WINDOW_CHUNKS, chunk_count)
-    overhead = replace(least, windows=0, threads=2, queued_tasks=3).nbytes
+    overhead = replace(
+        least, reads=least.reads.fetching_ahead(), windows=0, threads=2, queued_tasks=3
+    ).nbytes
     # Large batches must not squeeze the window to nothing; the queue gives way instead.
     room = max(budget // 2 - max(overhead, budget // 32), budget // 4)
     buffers = 1 if wanted == chunk_count and wanted * least.chunk_nbytes <= room else 2
@@ -66,15 +74,16 @@ def widen(
 ) -> WorkingSet:
     """Spend up to `room` bytes on prefetch and threads, the most useful first."""
     grouped = min(_TASK_NBYTES // max(1, least.batch_nbytes), _MOST_BATCHES_PER_TASK)
-    steps = [{"windows": min(2, max(1, window_count))}, {"queued_tasks": 2}]
+    steps: list[dict[str, Any]] = [{"windows": min(2, max(1, window_count))}, {"queued_tasks": 2}]
     steps += [{"threads": min(2, cores)}, {"queued_tasks": 3}]
+    steps += [{"reads": least.reads.fetching_ahead()}]
     if group_batches:
         steps += [{"batches_per_task": 2**power} for power in range(grouped.bit_length())]
     for threads in range(3, cores + 1):
         steps += [{"threads": threads}, {"queued_tasks": threads + 1}]
     best = least
     for step in steps:
-        wider = replace(best, **step)  # type: ignore[arg-type]
+        wider = replace(best, **step)
         if wider.nbytes <= room:
             best = wider
     return best
@@ -83,6 +92,7 @@ def widen(
 class ReadSet(NamedTuple):
     """The memory of reads whose results go straight to the caller."""
 
+    costs: ReadCosts
     threads: int
     prefetches: bool
     nbytes: int
@@ -92,11 +102,13 @@ def fit_reads(reads: ReadCosts, room: int, cores: int, part_nbytes: int = 0) -> 
     """Fit threads into `room`, and one partition read ahead if there is space for that."""
     prefetches = part_nbytes > 0 and reads.total(1) + part_nbytes <= room
     threads = reads.threads_within(room - prefetches * part_nbytes, cores)
+    if reads.fetching_ahead().total(threads) + _PARTITIONS_ALIVE * part_nbytes <= room:
+        reads = reads.fetching_ahead()
     nbytes = reads.total(threads)
     if prefetches:
         nbytes = min(room, nbytes + _PARTITIONS_ALIVE * part_nbytes)
-    return ReadSet(threads, prefetches, nbytes)
+    return ReadSet(reads, threads, prefetches, nbytes)
 
 
 def default_partition_nbytes(reads: ReadCosts, budget: int) -> int:
-    return max(0, budget // 2 - reads.total(2)) // _PARTITIONS_ALIVE
+    return max(budget // 2 - reads.fetching_ahead().total(2), budget // 4) // _PARTITIONS_ALIVE

@@ -3,9 +3,10 @@
 import math
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,15 @@ from numpy.typing import NDArray
 
 from chunkflow.plans.layout import Footprint
 from chunkflow.plans.regions import Index, Region, Shape, clip, grow, overlaps, shape_of
+from chunkflow.sizes import MiB
 
 Values = NDArray[Any]
 Attributes = dict[str, Any]
 Buffer = bytes | bytearray | memoryview
 
 _SAMPLED_ITEMS = 256
+_FETCH_NBYTES = MiB
+_MOST_CHUNKS_PER_FETCH = 16
 
 
 def view(values: Values, region: Region) -> Values:
@@ -133,24 +137,35 @@ class ChunkedArray(Array):
     chunks: Shape
 
     @abstractmethod
-    def fetch_chunk(self, index: Index) -> Buffer | None:
-        """Return a chunk as it is stored, or None if it was never written."""
+    def fetch_chunks(self, indices: Sequence[Index]) -> list[Buffer | None]:
+        """Return chunks as they are stored, with None for each that was never written."""
 
     @abstractmethod
     def decode_chunk(self, index: Index, stored: Buffer, out: Values) -> None:
         """Decode a whole chunk into a contiguous array of its shape."""
 
     def read(self, region: Region, out: Values) -> int:
-        nbytes = 0
-        for index, in_chunk, in_region in overlaps(region, self.chunks):
-            stored = self.fetch_chunk(index)
-            self._place(index, stored, in_chunk, view(out, in_region))
-            nbytes += 0 if stored is None else len(stored)
+        nbytes, parts = 0, overlaps(region, self.chunks)
+        while group := list(islice(parts, self._chunks_per_fetch)):
+            fetched = self.fetch_chunks([index for index, _, _ in group])
+            stored = StoredRegion(self, group, fetched)
+            stored.decode(out)
+            nbytes += stored.nbytes
         return nbytes
 
-    def fetch(self, region: Region) -> "StoredRegion":
-        found = overlaps(region, self.chunks)
-        return StoredRegion(self, [(i, self.fetch_chunk(i), part, to) for i, part, to in found])
+    def fetch(self, regions: Sequence[Region]) -> list["StoredRegion"]:
+        parts = [list(overlaps(region, self.chunks)) for region in regions]
+        fetched = iter(self.fetch_chunks([index for part in parts for index, _, _ in part]))
+        return [StoredRegion(self, part, list(islice(fetched, len(part)))) for part in parts]
+
+    @property
+    def scratch_nbytes(self) -> int:
+        return (self._chunks_per_fetch + 2) * math.prod(self.chunks) * self.item_nbytes
+
+    @cached_property
+    def _chunks_per_fetch(self) -> int:
+        chunks = _FETCH_NBYTES // (math.prod(self.chunks) * self.item_nbytes)
+        return max(1, min(chunks, _MOST_CHUNKS_PER_FETCH))
 
     def _place(self, index: Index, stored: Buffer | None, part: Region, out: Values) -> None:
         if stored is None:
@@ -163,19 +178,20 @@ class ChunkedArray(Array):
             out[...] = view(chunk, part)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class StoredRegion:
     """The chunks of a region, still compressed."""
 
     array: ChunkedArray
-    parts: list[tuple[Index, Buffer | None, Region, Region]]
+    parts: list[tuple[Index, Region, Region]]
+    chunks: list[Buffer | None]
 
     @property
     def nbytes(self) -> int:
-        return sum(len(stored) for _, stored, _, _ in self.parts if stored is not None)
+        return sum(map(len, filter(None, self.chunks)))
 
     def decode(self, out: Values) -> None:
-        for index, stored, in_chunk, in_region in self.parts:
+        for (index, in_chunk, in_region), stored in zip(self.parts, self.chunks, strict=True):
             self.array._place(index, stored, in_chunk, view(out, in_region))
 
 

@@ -48,6 +48,14 @@ def read_at(descriptor: int, offset: int, buffer: memoryview) -> bool:
     return True
 
 
+def read_bytes(descriptor: int, offset: int, size: int) -> bytes | bytearray | None:
+    """Return part of an open file, or None if the file ends first."""
+    if hasattr(os, "pread") and len(data := os.pread(descriptor, size, offset)) == size:
+        return data
+    buffer = bytearray(size)
+    return buffer if read_at(descriptor, offset, memoryview(buffer)) else None
+
+
 def open_for_reading(path: str | Path, folder: int | None = None) -> int:
     return os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0), dir_fd=folder)
 
@@ -58,7 +66,7 @@ class SourceFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._descriptor: int | None = None
-        self._identity = _identity(path.stat())
+        self._identity = identity(path.stat())
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_descriptor": None}
@@ -68,8 +76,13 @@ class SourceFile:
         return self._identity[0]
 
     def check_unchanged(self) -> None:
-        if _identity(os.fstat(self._open())) != self._identity:
+        if identity(os.fstat(self._open())) != self._identity:
             raise SourceError(f"{self.path} has changed since it was opened. Open it again.")
+
+    def read(self, offset: int, size: int) -> bytes | bytearray | memoryview:
+        buffer = bytearray(size)
+        self.read_into(offset, memoryview(buffer))
+        return buffer
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         if not read_at(self._open(), offset, buffer):
@@ -89,5 +102,6 @@ class SourceFile:
         return self._descriptor
 
 
-def _identity(status: os.stat_result) -> tuple[int, int]:
+def identity(status: os.stat_result) -> tuple[int, int]:
+    """Return what changes when a file is written."""
     return status.st_size, status.st_mtime_ns

@@ -3,6 +3,7 @@
 import math
 from array import array as packed_array
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -120,7 +121,7 @@ class IndexedArray(Hdf5Array):
         return _INDEX_ENTRY_NBYTES * cell_count(self.shape, self.chunks)
 
     def locate(self, index: Index) -> tuple[int, int] | None:
-        """Return a chunk's offset and size; a size of -1 if it skipped a filter."""
+        """Return a chunk's offset and size; a size of 0 if it skipped a filter."""
         if "_index" not in vars(self):
             vars(self)["_index"] = self._list_chunks()
         numbers, offsets, sizes = vars(self)["_index"]
@@ -138,7 +139,7 @@ class IndexedArray(Hdf5Array):
 
         def note(chunk: Any) -> None:
             entries.extend(chunk.chunk_offset)
-            entries.extend((chunk.byte_offset, -1 if chunk.filter_mask else chunk.size))
+            entries.extend((chunk.byte_offset, 0 if chunk.filter_mask else chunk.size))
 
         try:
             self.file.node(self.path).id.chunk_iter(note)
@@ -179,15 +180,12 @@ class UnfilteredArray(IndexedArray):
 class GzipArray(ChunkedArray, IndexedArray):
     shuffled: bool
 
-    def fetch_chunk(self, index: Index) -> Buffer | None:
-        if not (place := self.locate(index)):
-            return None
-        offset, size = place
-        # A chunk that skipped a filter is rare: h5py decodes it when the time comes.
-        stored = bytearray(max(0, size))
-        self.file.read_into(offset, memoryview(stored))
+    def fetch_chunks(self, indices: Sequence[Index]) -> list[Buffer | None]:
+        # A chunk that skipped a filter comes back empty, and h5py reads it when its time comes.
+        places = map(self.locate, indices)
+        chunks = [self.file.read(*place) if place else None for place in places]
         self.file.check_unchanged()
-        return stored
+        return chunks
 
     def decode_chunk(self, index: Index, stored: Buffer, out: Values) -> None:
         if not stored:

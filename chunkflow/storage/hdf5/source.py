@@ -30,8 +30,7 @@ class Hdf5Source(Source):
 
 def open_hdf5(path: Path) -> Source:
     file = Hdf5File(path)
-    user_block = bytearray(file.root.userblock_size)
-    file.read_into(0, memoryview(user_block))
+    user_block = file.read(0, file.root.userblock_size)
     source = Hdf5Source(location=str(path), kind="HDF5", file=file, user_block=bytes(user_block))
     try:
         first_paths = {h5py.h5o.get_info(file.root.id).addr: ""}

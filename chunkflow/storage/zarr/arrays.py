@@ -2,9 +2,13 @@
 
 import copy
 import math
+import os
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import groupby
+from operator import floordiv, itemgetter, mod
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +28,7 @@ from chunkflow.plans.regions import (
 )
 from chunkflow.sizes import MiB
 from chunkflow.storage.arrays import Array, Attributes, Buffer, ChunkedArray, Values, view
-from chunkflow.storage.files import folder_nbytes
+from chunkflow.storage.files import folder_nbytes, identity
 from chunkflow.storage.zarr import shards
 from chunkflow.storage.zarr.attributes import decode_attributes
 from chunkflow.storage.zarr.codecs import Codec, DamagedChunkError, Json, verified
@@ -97,16 +101,19 @@ class DirectArray(ZarrArray, ChunkedArray):
             return 0
         return min(self._most_indexes, cell_count(self.shape, self.shards)) * self._one_index_nbytes
 
-    def fetch_chunk(self, index: Index) -> Buffer | None:
-        file, inner = self._locate(index)
-        try:
-            stored = self._fetch_inner(file, inner) if self.shards else self._read(file)
-            if stored is None and self.folder.store_id:
-                # chunkflow writes every chunk, so an absent one is lost and not a fill value.
-                raise DamagedChunkError(f"chunk {index} is missing from it")
-            return verified(stored) if stored is not None and self.codec.checksummed else stored
-        except DamagedChunkError as error:
-            raise self._damaged(self.folder.path / self._file_key(file), error) from None
+    def fetch_chunks(self, indices: Sequence[Index]) -> list[Buffer | None]:
+        chunks: list[Buffer | None] = []
+        for file, places in groupby(map(self._locate, indices), key=itemgetter(0)):
+            key = self._file_key(file)
+            try:
+                chunks += self._fetch_from(file, key, [inner for _, inner in places])
+            except DamagedChunkError as error:
+                raise self._damaged(self.folder.path / key, error) from None
+            except OSError as error:
+                raise SourceError(
+                    f"Cannot read {self.folder.path / key}: {error.strerror}."
+                ) from error
+        return chunks
 
     def decode_chunk(self, index: Index, stored: Buffer, out: Values) -> None:
         try:
@@ -119,27 +126,42 @@ class DirectArray(ZarrArray, ChunkedArray):
         """Return the position of a chunk's file in the array, and of the chunk in the file."""
         if not self.shards:
             return index, ()
-        file, inner = zip(*map(divmod, index, self._shard_grid), strict=True)
-        return file, inner
+        grid = self._shard_grid
+        return tuple(map(floordiv, index, grid)), tuple(map(mod, index, grid))
 
-    def _fetch_inner(self, file: Index, inner: Index) -> Buffer | None:
-        if (table := self._indexes.get(file)) is None:
-            if (stored := self._read(file, -shards.index_nbytes(self._shard_grid))) is None:
-                return None
+    def _fetch_from(self, file: Index, key: str, inners: list[Index]) -> list[Buffer | None]:
+        if (descriptor := self.folder.open(key)) is None:
+            # chunkflow writes every chunk, so an absent one is lost and not a fill value.
+            if self.folder.store_id:
+                raise SourceError(
+                    f"{self.folder.path / key} is missing. Restore it, or convert the source again."
+                )
+            return [None] * len(inners)
+        try:
+            table = self._index_of(file, descriptor)
+            return [self._fetch(descriptor, *table[inner].tolist()) for inner in inners]
+        finally:
+            os.close(descriptor)
+
+    def _fetch(self, descriptor: int, offset: int, size: int) -> Buffer | None:
+        if offset == shards.ABSENT:
+            if self.folder.store_id:
+                raise DamagedChunkError("a chunk is missing from it")
+            return None
+        stored = shards.read_part(descriptor, offset, size)
+        return verified(stored) if self.codec.checksummed else stored
+
+    def _index_of(self, file: Index, descriptor: int) -> shards.ShardIndex:
+        """Return a shard's index. A file that is one chunk is a shard with only that in it."""
+        if not self.shards:
+            return np.array([0, os.fstat(descriptor).st_size], np.uint64)
+        # Another program may write to its own store at any time; ours are only ever replaced.
+        key = file if self.folder.store_id else (*file, *identity(os.fstat(descriptor)))
+        if (table := self._indexes.get(key)) is None:
             if len(self._indexes) >= self._most_indexes:
                 self._indexes.clear()
-            table = self._indexes[file] = shards.parse_index(stored, self._shard_grid)
-        offset, size = table[inner].tolist()
-        return None if offset == shards.ABSENT else self._read(file, offset, size)
-
-    def _read(self, file: Index, offset: int = 0, size: int | None = None) -> Buffer | None:
-        key = self._file_key(file)
-        stored = self.folder.read(key, offset, size)
-        if stored is None and self.folder.store_id:
-            raise SourceError(
-                f"{self.folder.path / key} is missing. Restore it, or convert the source again."
-            )
-        return stored
+            table = self._indexes[key] = shards.read_index(descriptor, self._shard_grid)
+        return table
 
     def _file_key(self, file: Index) -> str:
         return self.key + (self.key_separator.join([*self.key_prefix, *map(str, file)]) or "0")

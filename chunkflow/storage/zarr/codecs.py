@@ -106,7 +106,7 @@ class Codec:
             elif self.compressor == "blosc":
                 # Blosc would leave the rest of a longer buffer as it was, without a word.
                 _expect_size(_blosc_size(data), out)
-                blosc.decompress(data, as_bytes(out))
+                blosc.decompress(data, out)
             else:
                 plain = np.frombuffer(self._decompress(data), np.uint8)
                 _expect_size(len(plain), out)

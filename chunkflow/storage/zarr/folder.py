@@ -5,11 +5,8 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from chunkflow.errors import SourceError
-from chunkflow.storage.files import open_for_reading, read_at
-from chunkflow.storage.zarr.codecs import DamagedChunkError
+from chunkflow.storage.files import open_for_reading
 from chunkflow.storage.zarr.format import read_root_mark
 
 
@@ -26,21 +23,16 @@ class StoreFolder:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.path, self.store_id)
 
-    def read(self, key: str, offset: int = 0, size: int | None = None) -> memoryview | None:
-        """Return part of a file, or None if there is no file. A negative offset is from the end."""
+    def open(self, key: str) -> int | None:
+        """Return a descriptor for the caller to close, or None if there is no such file."""
         self.pin()
         try:
-            name = self.path / key if self._descriptor is None else key
-            descriptor = open_for_reading(name, self._descriptor)
-            try:
-                return _read(descriptor, offset, size)
-            finally:
-                os.close(descriptor)
+            return open_for_reading(
+                self.path / key if self._descriptor is None else key, self._descriptor
+            )
         except FileNotFoundError:
             self.check_still_there()
             return None
-        except OSError as error:
-            raise SourceError(f"Cannot read {self.path / key}: {error.strerror}.") from error
 
     def pin(self) -> None:
         """Hold on to the folder itself, so that no read can land in a store that replaced it."""
@@ -62,13 +54,3 @@ class StoreFolder:
             raise SourceError(
                 f"{self.path} was replaced or removed after it was opened. Open it again."
             )
-
-
-def _read(descriptor: int, offset: int, size: int | None) -> memoryview:
-    if offset < 0 or size is None:
-        length = os.fstat(descriptor).st_size
-        offset, size = (length + offset, -offset) if offset < 0 else (offset, length - offset)
-    buffer = np.empty(size, np.uint8).data
-    if offset < 0 or not read_at(descriptor, offset, buffer):
-        raise DamagedChunkError("it is truncated")
-    return buffer

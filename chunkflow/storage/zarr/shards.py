@@ -11,8 +11,16 @@ from numpy.typing import NDArray
 
 from chunkflow.plans.regions import Index, Shape
 from chunkflow.storage.arrays import Buffer
+from chunkflow.storage.files import read_bytes
 from chunkflow.storage.raw import as_bytes
-from chunkflow.storage.zarr.codecs import CHECKSUM, CRC32C, LITTLE_ENDIAN, checksum, verified
+from chunkflow.storage.zarr.codecs import (
+    CHECKSUM,
+    CRC32C,
+    LITTLE_ENDIAN,
+    DamagedChunkError,
+    checksum,
+    verified,
+)
 
 INDEX_CODECS = [LITTLE_ENDIAN, CRC32C]
 ABSENT = 2**64 - 1
@@ -27,9 +35,17 @@ def index_nbytes(grid: Shape) -> int:
     return 16 * math.prod(grid) + CHECKSUM.size
 
 
-def parse_index(stored: Buffer, grid: Shape) -> ShardIndex:
+def read_index(descriptor: int, grid: Shape) -> ShardIndex:
     """Return the offset and size of each chunk, along a last axis."""
+    size = index_nbytes(grid)
+    stored = read_part(descriptor, os.fstat(descriptor).st_size - size, size)
     return np.frombuffer(verified(stored), "<u8").reshape(*grid, 2)
+
+
+def read_part(descriptor: int, offset: int, size: int) -> Buffer:
+    if offset < 0 or (stored := read_bytes(descriptor, offset, size)) is None:
+        raise DamagedChunkError("it is truncated")
+    return stored
 
 
 class WholeFile:
