@@ -53,8 +53,12 @@ def _consume(batches: Iterable[object]) -> None:
 
 
 def time_epoch(contender: str, store: Path, source: Path, size: int) -> Trial:
+    """Open the data and read it once; then do both again for the time, with the process warm."""
     names = column_names(source)
-    return _measure(lambda: _consume(LOADERS[contender](store, source, names, size)))
+    first, second = (
+        _measure(lambda: _consume(LOADERS[contender](store, source, names, size))) for _ in range(2)
+    )
+    return Trial(second.seconds, first.growth)
 
 
 def time_conversion(contender: str, source: Path, target: Path) -> Trial:

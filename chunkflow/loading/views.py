@@ -24,7 +24,7 @@ _BLOCK_NBYTES = 64 * MiB
 
 @dataclass(frozen=True, eq=False)
 class _Sliceable:
-    """Some rows of an array, indexed as Dask does it: with an int or a slice for each axis."""
+    """Some rows of an array, which Dask indexes with an int, slice or list for each axis."""
 
     array: Array
     rows: Rows | None
@@ -45,13 +45,8 @@ class _Sliceable:
     def __getitem__(self, key: Any) -> Values:
         keys = key if isinstance(key, tuple) else (key,)
         keys += (slice(None),) * (self.ndim - len(keys))
-        region, rest = [], []
-        for wanted in (range(length)[key] for length, key in zip(self.shape, keys, strict=True)):
-            is_single = isinstance(wanted, int)
-            ends = [wanted] if is_single else [*wanted[:1], *wanted[-1:]]
-            region.append(slice(min(ends, default=0), max(ends, default=-1) + 1))
-            rest.append(0 if is_single else slice(None, None, wanted.step))
-        return self._read(*region)[(*rest, ...)]
+        pairs = list(map(_enclose, keys, self.shape))
+        return np.asarray(self._read(*(box for box, _ in pairs))[(*(key for _, key in pairs), ...)])
 
     def _read(self, *region: slice) -> Values:
         if self.rows is None:
@@ -68,6 +63,19 @@ class _Sliceable:
         return out
 
 
+def _enclose(key: Any, length: int) -> tuple[slice, Any]:
+    """Return the run of an axis that holds what a key asks for, and the key within that run."""
+    if isinstance(key, slice):
+        wanted = range(length)[key]
+        ends = [*wanted[:1], *wanted[-1:]]
+        return slice(min(ends, default=0), max(ends, default=-1) + 1), slice(
+            None, None, wanted.step
+        )
+    numbers = np.asarray(key, int) % length
+    first = int(numbers.min(initial=length - 1))
+    return slice(first, int(numbers.max(initial=first)) + 1), (numbers - first).tolist()
+
+
 def _to_dask(view: _Sliceable, block_rows: int | None = None) -> "dask.array.Array":
     import dask.array
 
@@ -81,7 +89,6 @@ def _to_dask(view: _Sliceable, block_rows: int | None = None) -> "dask.array.Arr
         chunks=tuple(chunks),
         # Named by its path, a rewritten store would show the values that Dask kept of the old one.
         name=f"chunkflow-{uuid.uuid4().hex}",
-        fancy=False,
         meta=np.empty((0,) * view.ndim, array.dtype),
     )
     return lazy

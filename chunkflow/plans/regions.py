@@ -81,7 +81,7 @@ def overlaps(region: Region, cell: Shape) -> Iterator[tuple[Index, Region, Regio
             yield (number, *index), (in_cell, *rest_in_cell), (in_region, *rest_in_region)
 
 
-@lru_cache(32)
+@lru_cache(8)
 def _overlaps_across(
     bounds: tuple[tuple[int, int], ...], cell: Shape
 ) -> list[tuple[Index, Region, Region]]:

@@ -164,6 +164,8 @@ class ChunkedArray(Array):
 
     @cached_property
     def _chunks_per_fetch(self) -> int:
+        if self.dtype.hasobject:
+            return 1
         chunks = _FETCH_NBYTES // (math.prod(self.chunks) * self.item_nbytes)
         return max(1, min(chunks, _MOST_CHUNKS_PER_FETCH))
 

@@ -62,22 +62,28 @@ class NumpyArray(Array):
 class _CompressedMember:
     """A member of a zip file. Reading forwards is fast; going back starts it again."""
 
-    def __init__(self, path: Path, name: str) -> None:
-        self._path, self._name = path, name
+    def __init__(self, path: Path, name: str, size: int) -> None:
+        self._path, self._name, self._size = path, name, size
         self._streams: dict[int, IO[bytes]] = {}
         self._locks: dict[int, threading.Lock] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._path, self._name)
+        return type(self), (self._path, self._name, self._size)
+
+    def __del__(self) -> None:
+        for stream in self._streams.values():
+            stream.close()
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         # A forked child would share the position of its parent's stream.
         process = os.getpid()
         with self._locks.setdefault(process, threading.Lock()), _zip_errors(self._path):
-            stream = self._streams.pop(process, None)
-            if stream is None or stream.tell() > offset:
+            if (stream := self._streams.get(process)) is None:
                 with zipfile.ZipFile(self._path) as archive:
-                    stream = archive.open(self._name)
+                    stream = self._streams[process] = archive.open(self._name)
+            if stream.tell() > offset:
+                stream.seek(0)
+            # `seek` would skip in steps of 16 MiB.
             while stream.tell() < offset and stream.read(
                 min(SCRATCH_NBYTES, offset - stream.tell())
             ):
@@ -85,8 +91,7 @@ class _CompressedMember:
             for start in range(0, len(buffer), SCRATCH_NBYTES):
                 piece = buffer[start : start + SCRATCH_NBYTES]
                 piece[:] = stream.read(len(piece))
-            self._streams[process] = stream
-            if not stream.peek(1):  # type: ignore[attr-defined]
+            if stream.tell() == self._size:
                 self._streams.pop(process).close()
 
 
@@ -153,7 +158,7 @@ def _add_member(
         start = member.header_offset + len(header) + sum(_LOCAL_HEADER.unpack(header))
         _add_array(source, name, stream, member.file_size, file=file, content=file, start=start)
         return
-    content = _CompressedMember(file.path, member.filename)
+    content = _CompressedMember(file.path, member.filename, member.file_size)
     if array := _add_array(source, name, stream, member.file_size, file=file, content=content):
         array.compression, array.is_stream, array.stored_nbytes = "zip", True, member.compress_size
 

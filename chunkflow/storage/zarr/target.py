@@ -100,6 +100,8 @@ class Target:
                 "is" if path == source else "lies in" if source in path.parents else "contains"
             )
             raise TargetError(f"The target {path} {relation} the source. Choose another target.")
+        if _is_in_a_store(path):
+            raise TargetError(f"{path} lies inside a Zarr store. Choose a target outside it.")
         if not path.exists():
             return False
         if not path.is_dir():
@@ -170,6 +172,11 @@ class Target:
             raise TargetError(
                 f"Cannot write {self.path}: {error.strerror or error}. {remedy} another target."
             ) from error
+
+
+def _is_in_a_store(path: Path) -> bool:
+    """A store's root lists all that it holds, so nothing can be added to it or replaced in it."""
+    return format.is_zarr_node(next(parent for parent in path.parents if parent.exists()))
 
 
 def _is_unfinished(folder: Path) -> bool:

@@ -1,0 +1,62 @@
+import gc
+import threading
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+import chunkflow
+from tests.helpers import write_hdf5
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def no_thread_outlives_its_test():
+    def running():
+        return [thread for thread in threading.enumerate() if thread.name == "chunkflow"]
+
+    yield
+    if running():
+        gc.collect()
+    assert not running()
+
+
+@pytest.fixture(scope="session")
+def data():
+    """1,003 rows of three columns. `id` is the row's number."""
+    random = np.random.default_rng(0)
+    return {
+        "id": np.arange(1003),
+        "nested/tokens": random.integers(0, 4, (1003, 64)),
+        "x": random.random((1003, 4, 8), np.float32),
+    }
+
+
+@pytest.fixture(scope="session")
+def hdf5(tmp_path_factory, data):
+    return write_hdf5(tmp_path_factory.mktemp("hdf5") / "data.h5", data, compression="gzip")
+
+
+@pytest.fixture(scope="session")
+def store(tmp_path_factory, hdf5):
+    """`data` in 101 chunks of 10 rows. Tests that change a store make their own."""
+    target = tmp_path_factory.mktemp("store") / "data.zarr"
+    return chunkflow.convert(hdf5, target, chunks=10, shards=100).target
+
+
+@pytest.fixture
+def ds(store):
+    return chunkflow.open_dataset(store)
+
+
+@pytest.fixture
+def target(tmp_path):
+    return tmp_path / "out.zarr"

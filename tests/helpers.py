@@ -1,0 +1,63 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import h5py
+import numpy as np
+import tensorstore
+import zarr
+
+ROOT = Path(__file__).parent.parent
+
+
+def write_hdf5(path, arrays, **options):
+    with h5py.File(path, "w") as file:
+        for name, values in arrays.items():
+            file.create_dataset(name, data=values, **options)
+    return path
+
+
+def read_with_zarr(store, path):
+    return np.asarray(zarr.open_array(store, path=path, mode="r")[...])
+
+
+def read_with_tensorstore(store, path):
+    spec = {"driver": "zarr3", "kvstore": {"driver": "file", "path": str(store / path)}}
+    return tensorstore.open(spec).result().read().result()
+
+
+def assert_same(found, expected):
+    """The same shape, type (byte order aside) and bits."""
+    found, expected = np.asarray(found), np.asarray(expected)
+    assert found.shape == expected.shape
+    if expected.dtype.hasobject:
+        assert found.tolist() == expected.tolist()
+        return
+    native = expected.dtype.newbyteorder("=")
+    assert found.dtype.newbyteorder("=") == native
+    assert found.astype(native).tobytes() == expected.astype(native).tobytes()
+
+
+def assert_rows(batch, data, rows):
+    for name, values in data.items():
+        assert_same(batch[name], values[rows])
+
+
+def joined(batches):
+    batches = list(batches)
+    return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+
+
+def snapshot(folder):
+    """Every file below a folder with its content, and every folder."""
+    return {str(p.relative_to(folder)): p.is_file() and p.read_bytes() for p in folder.rglob("*")}
+
+
+def smallest_budget(error):
+    return re.search(r"smallest that works is ([\d.]+ \w+)\.", str(error.value))[1]
+
+
+def run_python(*arguments, python=sys.executable, **options):
+    command = [python, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=100, **options)

@@ -1,0 +1,142 @@
+import h5py
+import numpy as np
+import pytest
+import zarr
+
+import chunkflow
+from chunkflow import ChunkflowError
+from tests.helpers import assert_same, read_with_zarr, smallest_budget, snapshot, write_hdf5
+
+
+@pytest.mark.parametrize(
+    ("options", "chunks", "shards"),
+    [
+        ({}, (1003, 4, 8), (1003, 4, 8)),
+        ({"chunks": 64, "shards": 256}, (64, 4, 8), (256, 4, 8)),
+        ({"chunks": {"x": (10, 2, 8)}, "shards": {"x": "20,4,8"}}, (10, 2, 8), (20, 4, 8)),
+        ({"chunks": {"*": 5, "x": 7}}, (7, 4, 8), (1008, 4, 8)),
+        ({"shards": 100}, (100, 4, 8), (100, 4, 8)),
+        ({"chunks": "6000B", "shards": "12800B"}, (9, 4, 8), (99, 4, 8)),
+    ],
+)
+def test_layout_can_be_chosen(hdf5, target, data, options, chunks, shards):
+    report = chunkflow.convert(hdf5, target, **options)
+    array = zarr.open_array(target, path="x", mode="r")
+    assert (array.chunks, array.shards) == (chunks, shards)
+    assert (report.arrays["x"].chunks, report.arrays["x"].shards) == (chunks, shards)
+    assert_same(array[...], data["x"])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"chunks": 0}, "chunks must be a whole number of at least 1"),
+        ({"chunks": "1,000"}, "not thousands"),
+        ({"chunks": (4, 4)}, r"do not fit 'id', whose shape is \(1003,\)"),
+        ({"chunks": 30, "shards": 100}, r"Try shards of \(120,\)"),
+        ({"chunks": {"y": 3}}, "No array matches 'y'"),
+        ({"compression": "gzip"}, "one of auto, lz4, zstd, none"),
+        ({"include": "nested/token"}, "Did you mean 'nested/tokens'"),
+        ({"include": "x", "exclude": "x"}, "nothing to convert"),
+    ],
+)
+def test_a_wrong_option_writes_nothing(hdf5, target, options, message):
+    with pytest.raises(ChunkflowError, match=message):
+        chunkflow.convert(hdf5, target, **options)
+    assert not target.exists()
+
+
+def test_compression_is_skipped_where_it_gains_nothing_and_checksums_never_are(hdf5, target):
+    chunkflow.convert(hdf5, target)
+
+    def codecs(path):
+        array = zarr.open_array(target, path=path, mode="r")
+        return [codec.to_dict()["name"] for codec in array.compressors]
+
+    assert codecs("nested/tokens") == ["blosc", "crc32c"]
+    assert codecs("x") == ["crc32c"]
+
+
+@pytest.mark.parametrize(
+    ("options", "paths"),
+    [
+        ({"include": "nested"}, {"nested/tokens"}),
+        ({"include": ["/x", "*/tok*"]}, {"x", "nested/tokens"}),
+        ({"exclude": "nested"}, {"id", "x"}),
+        ({"include": "*", "exclude": ["x", "id"]}, {"nested/tokens"}),
+    ],
+)
+def test_include_and_exclude(hdf5, target, options, paths):
+    chunkflow.convert(hdf5, target, **options)
+    assert set(chunkflow.open_dataset(target).columns) == paths
+
+
+def test_a_name_that_exists_is_no_glob(tmp_path, target):
+    source = write_hdf5(tmp_path / "in.h5", {"x[0]": [1], "x0": [2]})
+    assert list(chunkflow.convert(source, target, include="x[0]").arrays) == ["x[0]"]
+
+
+def test_a_dry_run_writes_nothing_and_foretells_the_run(hdf5, tmp_path, target):
+    plan = chunkflow.convert(hdf5, target, chunks=10, shards=100, dry_run=True)
+    assert snapshot(tmp_path) == {}
+    report = chunkflow.convert(hdf5, target, chunks=10, shards=100)
+    files = [path for path in target.rglob("*") if path.is_file()]
+    assert (plan.arrays, plan.files) == (report.arrays, len(files))
+    assert report.stored_bytes == sum(file.stat().st_size for file in files)
+
+
+def test_one_row_chunks_become_few_files(tmp_path, target):
+    values = np.arange(15_000).reshape(3000, 5)
+    source = write_hdf5(tmp_path / "in.h5", {"x": values}, chunks=(1, 5))
+    assert chunkflow.convert(source, target).files == 3
+    assert_same(read_with_zarr(target, "x"), values)
+
+
+def test_a_budget_too_small_names_the_smallest_that_works(tmp_path, target):
+    values = np.zeros((2500, 1000))
+    source = write_hdf5(tmp_path / "in.h5", {"x": values}, chunks=(1250, 1000), compression="gzip")
+    with pytest.raises(ChunkflowError, match="too small for converting 'x'") as error:
+        chunkflow.convert(source, target, memory_budget="1MB")
+    assert not target.exists()
+    chunkflow.convert(source, target, memory_budget=smallest_budget(error))
+    assert_same(read_with_zarr(target, "x"), values)
+
+
+def test_what_cannot_be_carried_is_listed_in_full_and_can_be_left_out(tmp_path, target):
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        file["fine"] = [1, 2]
+        odd = file.create_group("odd")
+        odd["compound"] = np.zeros(2, "i4,f4")
+        odd.create_dataset("enum", (2,), h5py.enum_dtype({"a": 0, "b": 5}))
+        odd.create_dataset("ragged", (2,), h5py.vlen_dtype(int))
+        odd.create_dataset("filtered", (2,), "i1", compression=40_000, allow_unknown_filter=True)
+        odd["null"], odd["type"], odd["hard"] = h5py.Empty("f"), np.dtype("i4"), file["fine"]
+        odd["soft"], odd["far"] = h5py.SoftLink("/fine"), h5py.ExternalLink("gone.h5", "/")
+        layout = h5py.VirtualLayout((2,), "i4")
+        layout[:] = h5py.VirtualSource("gone.h5", "x", (2,))
+        odd.create_virtual_dataset("virtual", layout)
+        odd["zarr.json"], odd["a\\b"], odd[".."] = 1, 2, 3
+        odd.attrs["pointer"] = file.ref
+    with pytest.raises(ChunkflowError, match="exclude") as error:
+        chunkflow.convert(tmp_path / "in.h5", target)
+    for line in (
+        "compound: a compound",
+        "enum: an enum",
+        "ragged: a ragged",
+        "filtered: the filter #40000",
+        "null: a null dataspace",
+        "type: a named type",
+        "hard: a second hard link to /fine",
+        "soft: a soft link",
+        "far: an external link",
+        "virtual: a virtual dataset",
+        "zarr.json: a name",
+        "..: a name",
+        "a\\b: a name",
+    ):
+        assert f"/odd/{line}" in str(error.value)
+    assert "/odd@pointer: a reference" in str(error.value)
+    assert not target.exists()
+    with pytest.raises(ChunkflowError, match=r"'odd/compound' \(a compound type\).*columns="):
+        chunkflow.open_dataset(tmp_path / "in.h5")
+    assert list(chunkflow.convert(tmp_path / "in.h5", target, exclude="odd").arrays) == ["fine"]

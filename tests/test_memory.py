@@ -1,0 +1,124 @@
+"""The budget and the cache at work, by their counters."""
+
+import numpy as np
+import pytest
+
+import chunkflow
+from chunkflow import ChunkflowError, MemoryBudget
+from chunkflow.sizes import MiB, parse_size
+from chunkflow.storage.files import folder_nbytes
+from tests.helpers import smallest_budget, write_hdf5
+
+ROWS = 8000
+
+
+def make_store(folder, values):
+    source = write_hdf5(folder / "in.h5", {"x": values, "label": np.arange(ROWS)})
+    return chunkflow.convert(source, folder / "out.zarr", chunks="64KiB").target
+
+
+@pytest.fixture(scope="module")
+def noise(tmp_path_factory):
+    """32 MB that do not compress."""
+    values = np.random.default_rng(0).integers(0, 256, (ROWS, 4000), np.uint8)
+    return make_store(tmp_path_factory.mktemp("noise"), values)
+
+
+@pytest.fixture(scope="module")
+def tokens(tmp_path_factory):
+    """32 MB that compress tenfold."""
+    values = np.random.default_rng(0).integers(0, 200, (ROWS, 500)) * (np.arange(500) < 300)
+    return make_store(tmp_path_factory.mktemp("tokens"), values)
+
+
+def costs_of_epochs(ds, passes, field="bytes_read"):
+    totals = [getattr(ds.stats, field)]
+    for _ in range(3):
+        assert sum(len(batch["label"]) for batch in passes()) == len(ds)
+        totals.append(getattr(ds.stats, field))
+    return np.diff(totals).tolist()
+
+
+def test_data_that_fits_is_read_and_decoded_once(tokens):
+    ds = chunkflow.open_dataset(tokens)
+    first, *later = costs_of_epochs(ds, lambda: ds.batches(64, shuffle=True), "decodes")
+    assert (first, later) == (ds.stats.misses, [0, 0])
+    assert 0.95 * folder_nbytes(tokens) < ds.stats.bytes_read < folder_nbytes(tokens)
+    assert ds.stats.hit_rate > 0.6
+    assert ds.stats.wait_seconds > 0
+
+
+def test_data_that_fits_compressed_is_read_once(tokens):
+    ds = chunkflow.open_dataset(tokens, memory_budget="10MiB")
+    loader = ds.batches(64, shuffle=True)
+    assert costs_of_epochs(ds, lambda: loader)[1:] == [0, 0]
+    assert ds.stats.peak_bytes <= 10 * MiB
+
+
+@pytest.mark.parametrize("way", ["shuffled", "ordered", "partitions"])
+def test_a_full_cache_keeps_saving_its_share_of_every_epoch(noise, way):
+    ds = chunkflow.open_dataset(noise, memory_budget="16MiB")
+    loader = ds.batches(64, shuffle=way == "shuffled")
+    passes = (
+        (lambda: (part.load() for part in ds.partitions()))
+        if way == "partitions"
+        else lambda: loader
+    )
+    for nbytes in costs_of_epochs(ds, passes)[1:]:
+        assert nbytes <= folder_nbytes(noise) - 0.45 * 16 * MiB
+    assert 15 * MiB < ds.stats.peak_bytes <= 16 * MiB
+
+
+def test_a_one_off_pass_leaves_the_cache_as_it_is(tokens):
+    budget = MemoryBudget()
+    ds = chunkflow.open_dataset(tokens, memory_budget=budget)
+    ds.take(range(4000))
+    cached, misses = budget.cached_bytes, ds.stats.misses
+    ds.take(range(4000), cache=False)
+    assert ds.stats.misses == misses
+    list(ds.batches(64, cache=False))
+    ds.partitions(2, cache=False)[1].load()
+    assert budget.cached_bytes == cached > 0
+
+
+@pytest.mark.parametrize(("budget", "window"), [("1GiB", 256), ("16MiB", 32)])
+def test_the_default_window_takes_at_most_half_the_budget(noise, budget, window):
+    shared = MemoryBudget(budget)
+    loader = chunkflow.open_dataset(noise, memory_budget=shared).batches(64, shuffle=True)
+    assert f"windows of {window} chunks" in repr(loader)
+    assert all(0 < shared.reserved_bytes <= shared.nbytes / 2 for _ in loader)
+
+
+def test_three_loaders_share_one_budget_at_once(noise, tokens):
+    budget = MemoryBudget("64MiB")
+    datasets = [
+        chunkflow.open_dataset(path, memory_budget=budget) for path in (noise, tokens, noise)
+    ]
+    for _ in zip(*(ds.batches(64, shuffle=True) for ds in datasets), strict=True):
+        assert budget.reserved_bytes + budget.cached_bytes <= budget.nbytes
+    assert datasets[0].stats.peak_bytes <= budget.nbytes
+    assert budget.cached_bytes > 0
+    del datasets
+    assert (budget.reserved_bytes, budget.cached_bytes) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda ds: len(next(iter(ds.batches(8, shuffle=True)))["x"]),
+        lambda ds: len(next(iter(ds.batches(8, shuffle=True, shuffle_window=2)))["x"]),
+        lambda ds: len(ds.take(range(8))["x"]),
+        lambda ds: len(ds.partitions(rows=8)[0].load()["x"]),
+    ],
+)
+def test_a_budget_too_small_names_the_smallest_that_works(tmp_path, read):
+    values = {"x": np.zeros((2500, 1000))}
+    source = write_hdf5(tmp_path / "in.h5", values, chunks=(1250, 1000), compression="gzip")
+    ds = chunkflow.open_dataset(source, memory_budget="1MB")
+    with pytest.raises(ChunkflowError, match="convert the data") as error:
+        read(ds)
+    assert ds.stats.bytes_read == 0
+    smallest = parse_size(smallest_budget(error), "budget")
+    assert read(chunkflow.open_dataset(source, memory_budget=smallest)) == 8
+    with pytest.raises(ChunkflowError, match="too small"):
+        read(chunkflow.open_dataset(source, memory_budget=smallest - MiB // 9))

@@ -1,0 +1,127 @@
+"""Real processes: fork, spawn, Dask workers, kills and Ctrl-C."""
+
+import multiprocessing
+import os
+import pickle
+import signal
+import subprocess
+import sys
+
+import distributed
+import pytest
+
+import chunkflow
+from tests.helpers import assert_rows, assert_same, joined, run_python
+
+ENDLESS_READER = """
+import sys, chunkflow
+loader = chunkflow.open_dataset(sys.argv[1]).batches(10, shuffle=True, cache=False)
+print(flush=True)
+while True:
+    list(loader)
+"""
+
+STUCK_TRANSFORM = """
+import os, signal, sys, threading, chunkflow
+signal.signal(signal.SIGINT, signal.default_int_handler)
+def stuck(batch):
+    if batch["id"][0] == 0:
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    threading.Event().wait()
+list(chunkflow.open_dataset(sys.argv[1]).batches(10, transform=stuck))
+"""
+
+
+def read_everything(loader, partition, lazy, results):
+    results.put((joined(loader), partition.load(), lazy.compute(scheduler="synchronous")))
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize("source", ["store", "hdf5"])
+def test_a_child_reads_while_its_parent_is_in_mid_epoch(request, data, source, method):
+    ds = chunkflow.open_dataset(request.getfixturevalue(source))
+    loader = ds.batches(10, shuffle=True, shuffle_window=2)
+    context = multiprocessing.get_context(method)
+    results, in_parent = context.Queue(), iter(loader)
+    next(in_parent)
+    for partition in ds.partitions(2):
+        partition.load()
+        child = context.Process(target=read_everything, args=(loader, partition, ds["x"], results))
+        child.start()
+        epoch, loaded, computed = results.get(timeout=60)
+        child.join()
+        break
+    assert epoch["id"].tolist() == joined(loader)["id"].tolist()
+    assert_rows(epoch, data, epoch["id"])
+    assert_rows(loaded, data, partition.rows)
+    assert_same(computed, data["x"])
+    assert sum(len(batch["id"]) for batch in in_parent) == 993
+
+
+def test_pickles_are_small_and_copies_share_one_budget(store, hdf5):
+    for source in (store, hdf5):
+        budget = chunkflow.MemoryBudget()
+        ds = chunkflow.open_dataset(source, memory_budget=budget)
+        list(ds.batches(100))
+        for thing in (ds, ds.batches(4, shuffle=True), ds.partitions(3)[1], ds["x"]):
+            assert len(pickle.dumps(thing)) < 4000
+        cached, copy = budget.cached_bytes, pickle.loads(pickle.dumps(ds))
+        copy.take([0])
+        assert budget.cached_bytes > cached
+
+
+def test_columns_compute_on_a_dask_cluster(store, hdf5, data):
+    options = {
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+        "n_workers": 1,
+        "threads_per_worker": 2,
+    }
+    with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster):
+        for source in (store, hdf5):
+            assert_same(chunkflow.open_dataset(source)["x"].compute(), data["x"])
+
+
+def test_a_killed_run_does_not_disturb_another(store, ds):
+    with subprocess.Popen(
+        [sys.executable, "-c", ENDLESS_READER, store], stdout=subprocess.PIPE
+    ) as other:
+        other.stdout.readline()
+        batches = iter(ds.batches(10, shuffle=True, shuffle_window=4))
+        first = next(batches)
+        other.kill()
+    assert sorted(joined([first, *batches])["id"]) == list(range(1003))
+
+
+def test_ctrl_c_does_not_wait_for_a_stuck_transform(store):
+    result = run_python("-c", STUCK_TRANSFORM, store)
+    assert result.returncode == -signal.SIGINT
+    assert result.stderr.endswith("KeyboardInterrupt\n")
+
+
+def test_a_process_exits_with_an_iterator_still_open(hdf5):
+    script = (
+        "import sys, chunkflow; it = iter(chunkflow.open_dataset(sys.argv[1]).batches(1)); next(it)"
+    )
+    result = run_python("-c", script, hdf5)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_libraries_are_imported_only_when_used(store):
+    script = (
+        "import sys, chunkflow.cli.main\n"
+        "heavy = {'numpy', 'zarr', 'h5py', 'dask', 'xarray'}\n"
+        "loaded = lambda: print(*sorted(heavy & set(sys.modules)))\n"
+        "loaded(); list(chunkflow.open_dataset(sys.argv[1]).batches(99)); loaded()"
+    )
+    assert run_python("-c", script, store).stdout == "\nnumpy zarr\n"
+
+
+@pytest.mark.skipif("CHUNKFLOW_OTHER_PYTHON" not in os.environ, reason="needs a second environment")
+def test_another_release_of_zarr_reads_our_stores_and_we_read_its(tmp_path):
+    other = os.environ["CHUNKFLOW_OTHER_PYTHON"]
+    for number, (writer, reader) in enumerate([(sys.executable, other), (other, sys.executable)]):
+        for python, step in ((writer, "write"), (reader, "read")):
+            result = run_python("-m", "tests.exchange", step, tmp_path / str(number), python=python)
+            assert result.returncode == 0, result.stderr
