@@ -103,6 +103,10 @@ class Workers:
             if thread is not threading.current_thread():
                 thread.join(None if self._patient else max(0.0, deadline - time.monotonic()))
 
+    def abandon(self) -> None:
+        """Close in a forked child, which has no threads to end and must not touch their locks."""
+        self.closed, self._threads = True, []
+
     def __enter__(self) -> Self:
         return self
 
@@ -138,3 +142,12 @@ def _close_all() -> None:
     # A daemon thread frozen while it holds h5py's lock would hang the interpreter's exit.
     for workers in list(_open_workers):
         workers.close()
+
+
+def _abandon_all() -> None:
+    for workers in list(_open_workers):
+        workers.abandon()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_all)

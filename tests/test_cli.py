@@ -5,6 +5,7 @@ import subprocess
 import sys
 from contextlib import suppress
 
+import h5py
 import pytest
 import zarr
 from click.testing import CliRunner
@@ -74,6 +75,13 @@ def test_bad_input_gets_a_message_and_an_exit_code(hdf5, target, flags, code, me
     result = run("convert", hdf5, target, *flags)
     assert (result.exit_code, result.stdout) == (code, "")
     assert message in result.stderr
+
+
+def test_info_lists_what_cannot_be_read_beside_the_rest(tmp_path):
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        file["fine"], file["latin"], file["link"] = [1], [b"caf\xe9"], h5py.SoftLink("/fine")
+    facts = json.loads(run("info", tmp_path / "in.h5", "--json").stdout)
+    assert (set(facts["arrays"]), set(facts["unsupported"])) == ({"fine"}, {"latin", "link"})
 
 
 def test_a_missing_source(tmp_path):

@@ -220,6 +220,19 @@ def test_a_tree_of_uneven_groups_opens_in_plain_xarray(tmp_path, target):
     assert {path: tree[path].shape for path in shapes} == shapes
 
 
+@settings(max_examples=25)
+@given(
+    st.sets(st.lists(st.sampled_from(["a", "a-b", "a.", "B"]), max_size=3).map(tuple), min_size=1)
+)
+def test_any_hierarchy_is_listed_whole(groups):
+    arrays = {"/".join([*group, name]): [1] for group in sorted(groups) for name in ("A", "z")}
+    with tempfile.TemporaryDirectory() as folder:
+        store = chunkflow.convert(
+            write_hdf5(Path(folder, "in.h5"), arrays), Path(folder, "out")
+        ).target
+        assert set(chunkflow.open_dataset(store).columns) == set(arrays)
+
+
 def test_columns_share_their_first_dimension_in_plain_xarray(store, data):
     dataset = xarray.open_zarr(store)
     assert (dataset["id"].dims, dataset["x"].dims) == (("row",), ("row", "x_1", "x_2"))

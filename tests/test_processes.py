@@ -59,6 +59,15 @@ def test_a_child_reads_while_its_parent_is_in_mid_epoch(request, data, source, m
     assert sum(len(batch["id"]) for batch in in_parent) == 993
 
 
+def test_an_iterator_carried_across_a_fork_says_so_instead_of_hanging(store):
+    script = (
+        "import os, sys, chunkflow\n"
+        "batches = iter(chunkflow.open_dataset(sys.argv[1]).batches(1)); next(batches)\n"
+        "os.wait() if os.fork() else list(batches)"
+    )
+    assert "began before a fork" in run_python("-c", script, store).stderr
+
+
 def test_pickles_are_small_and_copies_share_one_budget(store, hdf5):
     for source in (store, hdf5):
         budget = chunkflow.MemoryBudget()

@@ -196,6 +196,28 @@ def test_a_store_that_xarray_wrote(target, tmp_path, version):
     assert chunkflow.open_dataset(copy).attrs == original.attrs
 
 
+def test_masks_and_bare_nans_of_another_store_survive_conversion(target, tmp_path):
+    original = xarray.Dataset({"t": ("time", [1, np.nan], {"range": [0, np.inf]})})
+    original.to_zarr(target, encoding={"t": {"_FillValue": -9.0}})
+    copy = chunkflow.convert(target, tmp_path / "copy.zarr").target
+    xarray.testing.assert_equal(xarray.open_zarr(copy), original)
+    xarray.testing.assert_identical(
+        xarray.decode_cf(chunkflow.open_dataset(copy).to_xarray()), original
+    )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value"), [(zarr.dtype.VariableLengthBytes(), b"\xff"), ("i4,f4", (1, 2.0))]
+)
+def test_types_of_another_store_that_are_read_but_not_converted(target, tmp_path, dtype, value):
+    zarr.create_array(target, name="x", shape=(2,), dtype=dtype)[...] = np.array(
+        [value] * 2, object if isinstance(value, bytes) else dtype
+    )
+    assert chunkflow.open_dataset(target).take([1])["x"].tolist() == [value]
+    with pytest.raises(ChunkflowError, match="cannot carry:\n  /x: "):
+        chunkflow.convert(target, tmp_path / "copy.zarr")
+
+
 def test_a_billion_chunks_open_with_a_small_graph(target):
     zarr.create_array(target, shape=(10**9,), chunks=(1,), dtype="f8")[123_456_789] = 5
     ds = chunkflow.open_dataset(target)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from chunkflow.errors import counted
+from chunkflow.errors import SourceError, counted
 from chunkflow.sizes import format_size
 from chunkflow.storage.arrays import Array, Attributes
 from chunkflow.storage.sources import open_source
@@ -14,7 +14,12 @@ Facts = dict[str, Any]
 
 def describe(location: str) -> Facts:
     source = open_source(location)
-    arrays = {path: _describe_array(array) for path, array in source.arrays.items()}
+    arrays, unsupported = {}, dict(source.refused)
+    for path, array in source.arrays.items():
+        try:
+            arrays[path] = _describe_array(array)
+        except SourceError as error:  # the size of text is sampled, and that may fail
+            unsupported[path] = str(error)
     return {
         "path": source.location,
         "format": source.kind,
@@ -22,7 +27,7 @@ def describe(location: str) -> Facts:
         "stored_bytes": sum(array["stored_bytes"] for array in arrays.values()),
         "groups": {path: {"attrs": _shown(source.read_attributes(path))} for path in source.groups},
         "arrays": arrays,
-        "unsupported": source.refused,
+        "unsupported": unsupported,
     }
 
 

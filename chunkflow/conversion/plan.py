@@ -82,6 +82,9 @@ def plan_conversion(
 
 def _refusals(source: Source) -> Iterator[tuple[str, str]]:
     yield from ((f"/{path}", reason) for path, reason in source.refused.items())
+    for path, array in source.arrays.items():
+        if reason := format.type_refusal(array):
+            yield f"/{path}", reason
     for path in (*source.groups, *source.arrays):
         if reason := format.name_refusal(path.rpartition("/")[2]):
             yield f"/{path}", reason

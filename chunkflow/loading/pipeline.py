@@ -78,6 +78,11 @@ class Pipeline:
             tasks = self._submit_tasks()
             queue: deque[Future[deque[Any]]] = deque()
             while True:
+                if self._workers.closed:
+                    raise ChunkflowError(
+                        "This pass began before a fork, and its threads stayed in the parent. "
+                        "Start a new pass over the loader in this process."
+                    )
                 queue.extend(islice(tasks, self._memory.queued_tasks - len(queue)))
                 if not queue:
                     return

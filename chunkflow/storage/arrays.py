@@ -48,6 +48,8 @@ class Array(ABC):
     compression: str = "none"
     dimension_names: tuple[str | None, ...] | None = None
     fill_value: Any = None
+    holds_bytes: bool = False
+    """Whether the objects are `bytes` rather than `str`."""
     fortran_order: bool = False
     is_stream: bool = False
     """Whether the array can only be decoded from its start onwards."""
@@ -89,7 +91,9 @@ class Array(ABC):
 
     @property
     def type_name(self) -> str:
-        return "text" if self.dtype.hasobject else str(self.dtype).lstrip("|<")
+        if self.dtype.hasobject:
+            return "bytes" if self.holds_bytes else "text"
+        return str(self.dtype).lstrip("|<")
 
     @property
     def row_nbytes(self) -> int:

@@ -195,9 +195,10 @@ def open_array(folder: StoreFolder, path: str, array: "zarr.Array[Any]") -> Zarr
         "compression": _compression(document),
         "dimension_names": tuple(names) if names and len(names) == array.ndim else None,
         "fill_value": _fill_value(array),
+        "holds_bytes": array.dtype.kind == "O",
         "folder": folder,
         "key": f"{array.path}/" if array.path else "",
-        "attributes": decode_attributes(attributes),
+        "attributes": decode_attributes(attributes, array.dtype),
     }
     is_plain = sys.byteorder == "little" and array.dtype.kind in "biufcSUmMT"
     direct = _direct_v3 if array.metadata.zarr_format == 3 else _direct_v2

@@ -1,9 +1,11 @@
 """Attributes as JSON that reads naturally, with a record of what JSON alone would lose."""
 
 import base64
+import json
 import math
 import struct
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -41,9 +43,14 @@ def encode_attributes(attributes: Attributes, dtype: np.dtype[Any] | None = None
     return {**shown, RECORD: {"attributes": notes}} if notes else shown
 
 
-def decode_attributes(stored: Mapping[str, Any]) -> Attributes:
+def decode_attributes(stored: Mapping[str, Any], dtype: np.dtype[Any] | None = None) -> Attributes:
     """Return the values that `encode_attributes` was given, and any others as they are."""
     attributes = {name: value for name, value in stored.items() if name != RECORD}
+    if dtype is not None and dtype.kind == "f" and isinstance(stored.get("_FillValue"), str):
+        with suppress(ValueError, struct.error):  # unless xarray wrote it, it stays text
+            (attributes["_FillValue"],) = struct.unpack(
+                "<d", base64.b64decode(stored["_FillValue"])
+            )
     for name, note in stored.get(RECORD, {}).get("attributes", {}).items():
         if "value" in note or name in attributes:
             plain = note.get("value", attributes.get(name))
@@ -80,7 +87,9 @@ def _raw_text(text: str | bytes) -> bytes:
 
 def _encode(value: Any) -> tuple[Any, Json]:
     if not isinstance(value, str | np.ndarray | np.generic):
-        return natural_json(value), {}  # from another Zarr store, and so JSON already
+        # From another Zarr store, and so JSON already, but for the NaN that zarr-python allows.
+        plain = natural_json(value)
+        return plain, {} if plain == value else {"python_json": json.dumps(value)}
     values = np.array(value, object) if isinstance(value, str) else np.asarray(value)
     plain = natural_json(values)
     note: Json = {"dtype": _TEXT if values.dtype.hasobject else values.dtype.str}
@@ -100,6 +109,8 @@ def _exact(values: Values) -> str:
 
 
 def _decode(plain: Any, note: Json) -> Any:
+    if "python_json" in note:
+        return json.loads(note["python_json"])
     if "dtype" not in note:
         return plain
     dtype = np.dtype(object if note["dtype"] == _TEXT else note["dtype"])

@@ -37,6 +37,13 @@ def name_refusal(name: str) -> str | None:
     return None
 
 
+def type_refusal(array: Array) -> str | None:
+    """Say why a store cannot hold the values of an array that can be read, or None if it can."""
+    if array.dtype.kind == "V":
+        return "a structured or opaque type"
+    return "bytes of variable length" if array.holds_bytes else None
+
+
 def group_document(attributes: Json) -> Json:
     return {"zarr_format": 3, "node_type": "group", "attributes": attributes}
 
@@ -46,7 +53,10 @@ def root_document(attributes: Json, mark: Json, nodes: Mapping[str, Json] | None
     record = {"version": FORMAT_VERSION, **mark, **attributes.get(RECORD, {})}
     document = group_document({**attributes, RECORD: record})
     if nodes is not None:
-        listed = {"kind": "inline", "must_understand": False, "metadata": nodes}
+        # zarr-python loses members unless those of one group stand together.
+        paths = sorted(nodes, key=lambda path: (path.count("/"), path.split("/")))
+        copies = {path: nodes[path] for path in paths}
+        listed = {"kind": "inline", "must_understand": False, "metadata": copies}
         document["consolidated_metadata"] = listed
     return document
 
