@@ -140,3 +140,15 @@ def test_what_cannot_be_carried_is_listed_in_full_and_can_be_left_out(tmp_path, 
     with pytest.raises(ChunkflowError, match=r"'odd/compound' \(a compound type\).*columns="):
         chunkflow.open_dataset(tmp_path / "in.h5")
     assert list(chunkflow.convert(tmp_path / "in.h5", target, exclude="odd").arrays) == ["fine"]
+
+
+def test_attributes_that_cannot_be_carried_can_be_left_out(tmp_path, target):
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        file["g/x"] = [1]
+        file.attrs.update(empty=h5py.Empty("f4"), kept=1)
+        file["g/x"].attrs["pointer"] = file.ref
+    with pytest.raises(ChunkflowError, match="carry:\n  /g/x@pointer"):
+        chunkflow.convert(tmp_path / "in.h5", target, exclude="/@empty")
+    report = chunkflow.convert(tmp_path / "in.h5", target, exclude=["/@empty", "*@pointer"])
+    assert report.skipped == {"/@empty": "a null dataspace", "/g/x@pointer": "a reference type"}
+    assert chunkflow.open_dataset(target).attrs == {"kept": 1}

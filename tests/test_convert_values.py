@@ -1,5 +1,7 @@
 """What goes in comes out, to plain zarr, tensorstore, xarray and chunkflow."""
 
+import ctypes
+import itertools
 import tempfile
 from pathlib import Path
 
@@ -14,7 +16,7 @@ from hypothesis import strategies as st
 
 import chunkflow
 from chunkflow.storage.hdf5 import filters
-from tests.helpers import assert_same, read_with_tensorstore, read_with_zarr, write_hdf5
+from tests.helpers import assert_same, joined, read_with_tensorstore, read_with_zarr, write_hdf5
 
 NUMBERS = ["?", "i1", "u1", "<i2", ">u2", ">i4", "u4", "i8", "u8", "f2", ">f4", "f8", "c8", ">c16"]
 
@@ -120,6 +122,48 @@ def test_stored_bytes_that_are_not_the_values(tmp_path, target):
         "roomy": np.arange(5),
     }
     assert_carried(tmp_path / "in.h5", target, expected)
+
+
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_every_kind_of_chunk_index(tmp_path, target, libver, compression):
+    expected = {}
+    with h5py.File(tmp_path / "in.h5", "w", libver=libver) as file:
+        for number, maxshape in enumerate(itertools.product((None, 40, 90), repeat=3)):
+            values = random_bits((24, 24, 24), "i8", number)
+            options = {"chunks": (8, 8, 8), "maxshape": maxshape, "compression": compression}
+            dataset = file.create_dataset(str(number), data=values, **options)
+            if number % 2:
+                dataset.resize((13, 30, 24))
+            expected[str(number)] = dataset[()]
+        expected["single"] = file.create_dataset("single", data=values, chunks=values.shape)[()]
+    assert_carried(tmp_path / "in.h5", target, expected)
+
+
+def test_edge_chunks_stored_without_their_filters(tmp_path, target):
+    values = np.arange(1500)
+    properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    properties.set_chunk((1024,))
+    properties.set_deflate(4)
+    # h5py has no call for H5D_CHUNK_DONT_FILTER_PARTIAL_CHUNKS.
+    assert ctypes.CDLL(h5py.h5p.__file__).H5Pset_chunk_opts(ctypes.c_int64(properties.id), 2) == 0
+    with h5py.File(tmp_path / "in.h5", "w", libver="latest") as file:
+        file.create_dataset("x", data=values, dcpl=properties)
+        assert file["x"].id.get_chunk_info(1).size == 1024 * 8
+    assert_carried(tmp_path / "in.h5", target, {"x": values})
+
+
+def test_unwritten_chunks_with_no_fill_value_are_zeros(tmp_path):
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        for name, chunks in (("large", (1024,)), ("small", (8,))):
+            file.create_dataset(name, (8192,), "i8", chunks=chunks, fill_time="never")[:2048] = 7
+    epoch = joined(
+        chunkflow.open_dataset(tmp_path / "in.h5").batches(
+            64, True, shuffle_window=1, cache=False, row_index="n"
+        )
+    )
+    for name in ("large", "small"):
+        assert_same(epoch[name], np.where(epoch["n"] < 2048, 7, 0))
 
 
 NUMPY_ARRAYS = {

@@ -106,6 +106,8 @@ def test_take_and_subset_keep_order_and_repeats(store, hdf5, data, rows):
         (np.array([2**64 - 1], np.uint64), IndexError, "no row 1844"),
         ([True, False], IndexError, "one value for each"),
         ([1.5], ValueError, "whole numbers"),
+        (slice(0, 2.5), ValueError, "whole numbers"),
+        ([[1], [2, 3]], ValueError, "whole numbers"),
         (3, ValueError, "a list of"),
     ],
 )

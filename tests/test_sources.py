@@ -196,9 +196,15 @@ def test_a_store_that_xarray_wrote(target, tmp_path, version):
     assert chunkflow.open_dataset(copy).attrs == original.attrs
 
 
-def test_masks_and_bare_nans_of_another_store_survive_conversion(target, tmp_path):
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize(
+    "encoding", [{"_FillValue": -9.0}, {"_FillValue": -1, "scale_factor": 0.5, "dtype": "i2"}]
+)
+def test_masks_and_bare_nans_of_another_store_survive_conversion(
+    target, tmp_path, version, encoding
+):
     original = xarray.Dataset({"t": ("time", [1, np.nan], {"range": [0, np.inf]})})
-    original.to_zarr(target, encoding={"t": {"_FillValue": -9.0}})
+    original.to_zarr(target, encoding={"t": encoding}, zarr_format=version)
     copy = chunkflow.convert(target, tmp_path / "copy.zarr").target
     xarray.testing.assert_equal(xarray.open_zarr(copy), original)
     xarray.testing.assert_identical(
@@ -216,6 +222,16 @@ def test_types_of_another_store_that_are_read_but_not_converted(target, tmp_path
     assert chunkflow.open_dataset(target).take([1])["x"].tolist() == [value]
     with pytest.raises(ChunkflowError, match="cannot carry:\n  /x: "):
         chunkflow.convert(target, tmp_path / "copy.zarr")
+
+
+def test_another_store_with_a_stale_list_and_awkward_attributes(target, tmp_path):
+    group = zarr.create_group(target, attributes={"chunkflow": "hi"})
+    group.create_array("x", data=np.ones(2), attributes={"missing_value": [1, [2]]})
+    zarr.consolidate_metadata(target)
+    zarr.create_array(target, name="late", data=np.ones(2))
+    ds = chunkflow.open_dataset(chunkflow.convert(target, tmp_path / "copy.zarr").target)
+    assert (ds.columns, ds.attrs) == (["late", "x"], {"chunkflow": "hi"})
+    assert ds.to_xarray()["x"].attrs == {"missing_value": [1, [2]]}
 
 
 def test_a_billion_chunks_open_with_a_small_graph(target):

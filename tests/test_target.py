@@ -2,6 +2,7 @@
 
 import errno
 import resource
+import shutil
 import signal
 import threading
 
@@ -80,6 +81,17 @@ def test_other_things_are_never_touched(tmp_path, old, name, message, overwrite)
     before = snapshot(tmp_path)
     with pytest.raises(ChunkflowError, match=message):
         chunkflow.convert(tmp_path / "old.h5", tmp_path / name, overwrite=overwrite)
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    "name", ["out.zarr/keep/other.zarr", "out.zarr/other.zarr", ".out.zarr.chunkflow-old"]
+)
+def test_another_store_in_the_way_is_not_deleted(tmp_path, store, target, old, name):
+    other = shutil.copytree(store, tmp_path / name)
+    before = snapshot(tmp_path)
+    with pytest.raises(ChunkflowError, match=r"no part of the store: .*other\.zarr|Rename it"):
+        chunkflow.convert(other if name.startswith(".") else store, target, overwrite=True)
     assert snapshot(tmp_path) == before
 
 

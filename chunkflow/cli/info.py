@@ -20,6 +20,8 @@ def describe(location: str) -> Facts:
             arrays[path] = _describe_array(array)
         except SourceError as error:  # the size of text is sampled, and that may fail
             unsupported[path] = str(error)
+    for path in (*source.groups, *arrays):
+        unsupported |= {f"{path}@{n}": why for n, why in source.refused_attributes(path).items()}
     return {
         "path": source.location,
         "format": source.kind,

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from chunkflow.conversion.compression import check_compression
 from chunkflow.conversion.copy import copy_arrays
-from chunkflow.conversion.options import ExtentChoice, Patterns, choose, wishes
+from chunkflow.conversion.options import ExtentChoice, wishes
 from chunkflow.conversion.plan import plan_conversion
 from chunkflow.conversion.progress import progress_bar
 from chunkflow.conversion.report import ConversionReport
+from chunkflow.conversion.selection import Patterns, choose
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.storage.files import local_path
 from chunkflow.storage.sources import open_source
@@ -48,7 +49,8 @@ def convert(
     compression
         "lz4", "zstd" (smaller and slower), "none", or "auto": LZ4 where a sample gains from it.
     include, exclude
-        Paths of arrays or groups, or globs, to convert or to leave out.
+        Paths of arrays or groups, or globs, to convert or to leave out. `exclude` also takes
+        "path@name" for an attribute that cannot be carried.
     dry_run
         Return the plan, and write nothing.
     progress
@@ -56,12 +58,12 @@ def convert(
     """
     started = time.perf_counter()
     ledger, compression = ledger_of(memory_budget), check_compression(compression)
-    chosen = choose(open_source(source), include, exclude)
+    chosen, skipped = choose(open_source(source), include, exclude)
     store = Target(local_path(target), Path(chosen.location), overwrite=overwrite)
     chunk_wishes = wishes(chunks, chosen.arrays, "chunks")
     shard_wishes = wishes(shards, chosen.arrays, "shards")
     plan = plan_conversion(chosen, chunk_wishes, shard_wishes, compression, ledger)
-    report = ConversionReport.of_plan(plan, store.path)
+    report = ConversionReport.of_plan(plan, store.path, skipped)
     if dry_run:
         return report
     work = sum(each.array.nbytes * (2 if each.tile else 1) for each in plan.arrays)

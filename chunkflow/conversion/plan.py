@@ -1,11 +1,10 @@
 """Everything that a conversion will do, settled before anything is written."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from chunkflow.conversion.compression import choose_codec
-from chunkflow.errors import SourceError
 from chunkflow.memory.ledger import Ledger
 from chunkflow.plans.copying import CopyPlan, plan_copy, staging_tile
 from chunkflow.plans.dimensions import name_dimensions
@@ -53,13 +52,6 @@ def plan_conversion(
     compression: str,
     ledger: Ledger,
 ) -> ConversionPlan:
-    if refused := [f"  {path}: {reason}" for path, reason in _refusals(source)]:
-        raise SourceError(
-            f"{source.location} holds things that chunkflow cannot carry:\n"
-            + "\n".join(refused)
-            + "\n"
-            "Nothing was written. To convert the rest, leave these out with exclude= or --exclude."
-        )
     footprints = {path: array.footprint for path, array in source.arrays.items()}
     layouts = choose_layouts(footprints, chunks, shards)
     indexes = sum(array.index_nbytes for array in source.arrays.values())
@@ -78,18 +70,6 @@ def plan_conversion(
     return ConversionPlan(
         source, arrays, root_attributes, documents, threads, indexes + threads * task_nbytes
     )
-
-
-def _refusals(source: Source) -> Iterator[tuple[str, str]]:
-    yield from ((f"/{path}", reason) for path, reason in source.refused.items())
-    for path, array in source.arrays.items():
-        if reason := format.type_refusal(array):
-            yield f"/{path}", reason
-    for path in (*source.groups, *source.arrays):
-        if reason := format.name_refusal(path.rpartition("/")[2]):
-            yield f"/{path}", reason
-        for name, reason in source.refused_attributes(path).items():
-            yield f"/{path}@{name}", reason
 
 
 def _plan_array(array: Array, layout: Layout, codec: Codec, room: int) -> ArrayPlan:

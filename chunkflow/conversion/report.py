@@ -1,6 +1,6 @@
 """What a conversion did, or would do."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from chunkflow.conversion.plan import ConversionPlan
@@ -31,14 +31,16 @@ class ConversionReport:
     peak_bytes: int
     scratch_bytes: int
     """The size of the temporary file in the target, if the chunk shapes call for one."""
+    skipped: dict[str, str]
+    """What was left out and could not have been carried: "/path" or "/path@name", and why."""
     stored_bytes: int | None = None
     """None after a dry run."""
     seconds: float = 0.0
-    skipped: dict[str, str] = field(default_factory=dict)
-    """What could not be carried, by "/path" or "/path@attribute", with the reason."""
 
     @classmethod
-    def of_plan(cls, plan: ConversionPlan, target: Path) -> "ConversionReport":
+    def of_plan(
+        cls, plan: ConversionPlan, target: Path, skipped: dict[str, str]
+    ) -> "ConversionReport":
         arrays = {
             each.array.path: ArrayReport(
                 each.array.shape,
@@ -51,7 +53,7 @@ class ConversionReport:
         }
         files = 1 + len(plan.documents) + sum(each.file_count for each in plan.arrays)
         scratch = max((each.array.nbytes for each in plan.arrays if each.tile), default=0)
-        return cls(target, arrays, files, plan.threads, plan.nbytes, scratch)
+        return cls(target, arrays, files, plan.threads, plan.nbytes, scratch, skipped)
 
     @property
     def nbytes(self) -> int:

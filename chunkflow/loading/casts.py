@@ -30,8 +30,8 @@ def resolve_casts(dtypes: DTypeLike | Mapping[str, DTypeLike] | None, table: Tab
         if name not in stored:
             raise unknown_name(name, stored, "column")
         try:
-            dtype = np.dtype(wanted)
-        except TypeError:
+            dtype = stored[name] if wanted is None else np.dtype(wanted)
+        except (TypeError, ValueError, SyntaxError):
             raise UsageError(
                 f"dtypes gives {wanted!r} for {name!r}. Give a NumPy type, such as 'float32'."
             ) from None

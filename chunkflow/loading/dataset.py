@@ -239,12 +239,18 @@ class Dataset:
         return pick(self._rows, _positions(rows, len(self)))
 
 
+def _not_rows(rows: object) -> UsageError:
+    return UsageError(f"Rows are a list of whole numbers, a slice or a mask, not {rows!r:.80}.")
+
+
 def _positions(rows: ArrayLike | slice, length: int) -> Rows:
-    if isinstance(rows, slice):
-        rows = range(length)[rows]
-    if isinstance(rows, range) and rows.step == 1 and 0 <= rows.start <= rows.stop <= length:
-        return rows
-    numbers = np.asarray(rows)
+    try:
+        rows = range(length)[rows] if isinstance(rows, slice) else rows
+        if isinstance(rows, range) and rows.step == 1 and 0 <= rows.start <= rows.stop <= length:
+            return rows
+        numbers = np.asarray(rows)
+    except (TypeError, ValueError):
+        raise _not_rows(rows) from None
     if numbers.dtype == bool:
         if numbers.shape != (length,):
             raise RowError(
@@ -252,7 +258,7 @@ def _positions(rows: ArrayLike | slice, length: int) -> Rows:
             )
         return np.flatnonzero(numbers)
     if numbers.ndim != 1 or (numbers.size and numbers.dtype.kind not in "iu"):
-        raise UsageError(f"Rows are a list of whole numbers, a slice or a mask, not {rows!r:.80}.")
+        raise _not_rows(rows)
     for extreme in (int(numbers.min()), int(numbers.max())) if numbers.size else ():
         if not -length <= extreme < length:
             raise RowError(f"There is no row {extreme} in a dataset of {counted(length, 'row')}.")

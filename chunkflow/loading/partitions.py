@@ -1,12 +1,13 @@
 """Lazy parts of a dataset, each loaded when asked for."""
 
-import operator
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, overload
+
+import numpy as np
 
 from chunkflow.errors import RowError, counted
 from chunkflow.loading.reader import Reader, read_rows
@@ -85,8 +86,8 @@ class Partitions(Sequence[Partition]):
     def __getitem__(self, index: int | slice) -> Partition | list[Partition]:
         if isinstance(index, slice):
             return [self[position] for position in range(len(self))[index]]
-        if not -len(self) <= operator.index(index) < len(self):
-            raise RowError(f"There is no partition {index} among {len(self)}.")
+        if not isinstance(index, int | np.integer) or not -len(self) <= index < len(self):
+            raise RowError(f"There is no partition {index!r} among {len(self)}.")
         rows = self._plan.part(index % len(self))
         return Partition(self._table, rows, pick(self._rows, rows), self._worth)
 

@@ -55,6 +55,12 @@ def flat_index(index: Index, grid: Shape) -> int:
     return number
 
 
+def cell_region(index: Index, cell: Shape, shape: Shape) -> Region:
+    """Return the part of the array in one cell."""
+    axes = zip(index, cell, shape, strict=True)
+    return tuple(slice(i * step, min((i + 1) * step, length)) for i, step, length in axes)
+
+
 def cells(shape: Shape, cell: Shape) -> Iterator[Region]:
     """Yield the part of the array in each cell of the grid, in C order."""
     if not shape:

@@ -20,8 +20,8 @@ def local_path(location: object) -> Path:
         raise SourceError(f"Expected the path of a file or store, not a {type(location).__name__}.")
     if isinstance(location, str) and "://" in location:
         raise SourceError("chunkflow reads and writes local paths, not URLs. Copy the data here.")
-    if not os.fspath(location):
-        raise SourceError("The path is empty. Name a file or store.")
+    if not str(location) or "\0" in str(location):
+        raise SourceError(f"{location!r} is not a path. Name a file or store.")
     path = Path(location)
     return (path if os.path.lexists(path) else Path(os.path.expanduser(path))).resolve()  # noqa: PTH111
 

@@ -5,7 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from chunkflow.errors import TargetError
-from chunkflow.plans.regions import Index, Region, Shape, flat_index, grid_shape, overlaps
+from chunkflow.plans.regions import (
+    Index,
+    Region,
+    Shape,
+    cell_region,
+    flat_index,
+    grid_shape,
+    overlaps,
+    shape_of,
+)
 from chunkflow.storage.arrays import Array, Values
 from chunkflow.storage.files import read_at
 from chunkflow.storage.raw import SCRATCH_NBYTES, as_bytes, read_raw
@@ -30,8 +39,7 @@ class ScratchArray(Array):
         with self.location.open("rb", buffering=0) as stream:
             file = _OpenScratch(stream.fileno())
             for index, in_tile, in_region in overlaps(region, self.tile):
-                spans = zip(index, self.tile, self.shape, strict=True)
-                shape = tuple(min(step, length - i * step) for i, step, length in spans)
+                shape = shape_of(cell_region(index, self.tile, self.shape))
                 offset = self._offset(index)
                 nbytes += read_raw(file, offset, shape, self.dtype, in_tile, out[in_region])
         return nbytes

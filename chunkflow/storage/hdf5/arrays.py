@@ -18,10 +18,13 @@ from chunkflow.plans.regions import (
     Region,
     Shape,
     cell_count,
+    cell_region,
     flat_index,
     grid_shape,
     grow,
     overlaps,
+    shape_of,
+    whole,
     within,
 )
 from chunkflow.sizes import KiB
@@ -30,7 +33,7 @@ from chunkflow.storage.hdf5 import filters
 from chunkflow.storage.hdf5.attributes import read_attributes
 from chunkflow.storage.hdf5.file import H5PY_ERRORS, Hdf5File
 from chunkflow.storage.hdf5.types import is_stored_as_numpy, memory_dtype
-from chunkflow.storage.raw import SCRATCH_NBYTES, raw_grain, read_raw
+from chunkflow.storage.raw import SCRATCH_NBYTES, as_bytes, raw_grain, read_raw
 
 # Below this size, HDF5's own loop over chunks is faster than one in Python.
 _SMALL_CHUNK_NBYTES = 4 * KiB
@@ -65,6 +68,8 @@ class Hdf5Array(Array):
             if self.dtype.hasobject:
                 out[...] = dataset.asstr("utf-8")[(*region, ...)]
             elif out.flags.c_contiguous and self.stored_dtype.isnative:
+                # Where a dataset has no fill value, HDF5 leaves unwritten parts as it finds them.
+                np.asarray(as_bytes(out)).fill(0)
                 dataset.read_direct(out.view(dataset.dtype), region or None)
             else:
                 out[...] = dataset[(*region, ...)]
@@ -121,7 +126,7 @@ class IndexedArray(Hdf5Array):
         return _INDEX_ENTRY_NBYTES * cell_count(self.shape, self.chunks)
 
     def locate(self, index: Index) -> tuple[int, int] | None:
-        """Return a chunk's offset and size; a size of 0 if it skipped a filter."""
+        """Return a chunk's offset and size, or None to leave it to h5py, which knows every case."""
         if "_index" not in vars(self):
             vars(self)["_index"] = self._list_chunks()
         numbers, offsets, sizes = vars(self)["_index"]
@@ -138,15 +143,16 @@ class IndexedArray(Hdf5Array):
         entries = packed_array("q")
 
         def note(chunk: Any) -> None:
-            entries.extend(chunk.chunk_offset)
-            entries.extend((chunk.byte_offset, 0 if chunk.filter_mask else chunk.size))
+            if not chunk.filter_mask:  # it is set where a chunk skipped a filter
+                entries.extend((*chunk.chunk_offset, chunk.byte_offset, chunk.size))
 
         try:
             self.file.node(self.path).id.chunk_iter(note)
         except H5PY_ERRORS as error:
             raise self._damaged(error) from error
         table = np.array(entries, np.int64).reshape(-1, len(self.shape) + 2)
-        table = table[np.all(table[:, :-2] < self.shape, axis=1)]
+        if np.any(table[:, :-2] >= self.shape):
+            table = table[:0]  # a list with an impossible entry is not to be trusted at all
         numbers = np.ravel_multi_index(tuple((table[:, :-2] // self.chunks).T), self._grid)
         order = np.argsort(numbers)
         return [column[order].data for column in (numbers, table[:, -2], table[:, -1])]
@@ -163,7 +169,7 @@ class UnfilteredArray(IndexedArray):
                     self.file, place[0], self.chunks, self.stored_dtype, in_chunk, part
                 )
             else:
-                part[...] = self.fill_value
+                self._read_with_h5py(within(region, in_region), part)
         self.file.check_unchanged()
         return nbytes
 
@@ -181,24 +187,26 @@ class GzipArray(ChunkedArray, IndexedArray):
     shuffled: bool
 
     def fetch_chunks(self, indices: Sequence[Index]) -> list[Buffer | None]:
-        # A chunk that skipped a filter comes back empty, and h5py reads it when its time comes.
         places = map(self.locate, indices)
-        chunks = [self.file.read(*place) if place else None for place in places]
+        chunks: list[Buffer | None] = [self.file.read(*place) if place else b"" for place in places]
         self.file.check_unchanged()
         return chunks
 
     def decode_chunk(self, index: Index, stored: Buffer, out: Values) -> None:
-        if not stored:
-            spans = zip(index, self.chunks, self.shape, strict=True)
-            region = tuple(slice(i * step, min((i + 1) * step, n)) for i, step, n in spans)
-            self._read_with_h5py(region, out[tuple(slice(s.stop - s.start) for s in region)])
-            return
         try:
             filters.inflate(stored, out, shuffled=self.shuffled)
-        except (deflate.DeflateError, ValueError) as error:
-            raise self._damaged(ValueError(f"chunk {index}: {error}")) from error
+        except (deflate.DeflateError, ValueError):
+            # It was never written, is stored without its filters, or is damaged: h5py can tell.
+            region = cell_region(index, self.chunks, self.shape)
+            self._read_with_h5py(region, out[whole(shape_of(region))])
+            return
         if not self.stored_dtype.isnative:
             out.byteswap(inplace=True)
+
+
+def _lists_chunks_truly(maxshape: tuple[int | None, ...]) -> bool:
+    """HDF5 reports wrong places for the chunks of a dataset that grows along one later axis."""
+    return maxshape.count(None) != 1 or maxshape[0] is None
 
 
 def open_array(file: Hdf5File, path: str, dataset: h5py.Dataset) -> Hdf5Array:
@@ -223,8 +231,7 @@ def open_array(file: Hdf5File, path: str, dataset: h5py.Dataset) -> Hdf5Array:
         return ContiguousArray(offset=dataset.id.get_offset(), **common)
     is_indexable = (
         chunks
-        and has_fill
-        and properties.get_fill_time() != h5py.h5d.FILL_TIME_NEVER
+        and _lists_chunks_truly(dataset.maxshape)
         and math.prod(chunks) * stored_dtype.itemsize >= _SMALL_CHUNK_NBYTES
         and 0 < cell_count(dataset.shape, chunks) <= _MOST_INDEXED_CHUNKS
         and hasattr(dataset.id, "chunk_iter")

@@ -185,6 +185,9 @@ def open_array(folder: StoreFolder, path: str, array: "zarr.Array[Any]") -> Zarr
     attributes: Json = dict(array.attrs)
     # Format 2 has no place for dimension names, so xarray keeps them in an attribute.
     names = document.get("dimension_names") or attributes.pop("_ARRAY_DIMENSIONS", None)
+    is_masked = "_ARRAY_DIMENSIONS" in array.attrs and array.fill_value is not None
+    if is_masked and array.metadata.zarr_format == 2 and array.dtype.kind in "iuf":
+        attributes.setdefault("_FillValue", array.fill_value)  # that is what xarray means by it
     is_text = array.dtype.kind in "OT"
     common: dict[str, Any] = {
         "path": path,

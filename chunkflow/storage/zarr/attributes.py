@@ -45,13 +45,14 @@ def encode_attributes(attributes: Attributes, dtype: np.dtype[Any] | None = None
 
 def decode_attributes(stored: Mapping[str, Any], dtype: np.dtype[Any] | None = None) -> Attributes:
     """Return the values that `encode_attributes` was given, and any others as they are."""
-    attributes = {name: value for name, value in stored.items() if name != RECORD}
+    attributes = dict(stored)
+    record = attributes.pop(RECORD) if isinstance(stored.get(RECORD), dict) else {}
     if dtype is not None and dtype.kind == "f" and isinstance(stored.get("_FillValue"), str):
         with suppress(ValueError, struct.error):  # unless xarray wrote it, it stays text
             (attributes["_FillValue"],) = struct.unpack(
                 "<d", base64.b64decode(stored["_FillValue"])
             )
-    for name, note in stored.get(RECORD, {}).get("attributes", {}).items():
+    for name, note in record.get("attributes", {}).items():
         if "value" in note or name in attributes:
             plain = note.get("value", attributes.get(name))
             try:
@@ -135,7 +136,10 @@ def _for_xarray(name: str, value: Any, plain: Any, dtype: np.dtype[Any]) -> Json
         return {name: plain} if isinstance(plain, str) and name != "dtype" else {}
     if name not in _SINGLE_NUMBERS:
         return {name: plain}
-    numbers = np.asarray(value).reshape(-1)
+    try:
+        numbers = np.asarray(value).reshape(-1)
+    except ValueError:  # ragged lists
+        return {}
     if dtype.kind not in "iuf" or numbers.dtype.kind not in "iuf" or not numbers.size:
         return {}
     if name == "_FillValue" and dtype.kind == "f" and numbers.size == 1:

@@ -78,7 +78,10 @@ def _check_mark(root: Path, mark: Json) -> None:
 def _list(folder: StoreFolder, path: Path, mark: Json) -> Source:
     inside = "/".join(path.relative_to(folder.path).parts)
     # A string would be read as a URL, and cut at a "#".
-    top = zarr.open(LocalStore(folder.path, read_only=True), mode="r")
+    store = LocalStore(folder.path, read_only=True)
+    top = zarr.open(store, mode="r")
+    if isinstance(top, zarr.Group) and not mark:  # another program's list of members may be stale
+        top = zarr.open_group(store, mode="r", use_consolidated=False)
     top = top[inside] if isinstance(top, zarr.Group) and inside else top
     source = ZarrSource(
         location=str(path),

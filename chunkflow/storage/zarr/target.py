@@ -100,6 +100,8 @@ class Target:
                 "is" if path == source else "lies in" if source in path.parents else "contains"
             )
             raise TargetError(f"The target {path} {relation} the source. Choose another target.")
+        if any(map(source.is_relative_to, (self._incoming, self._outgoing))):
+            raise TargetError(f"{source} is left from replacing {path}. Rename it first.")
         if _is_in_a_store(path):
             raise TargetError(f"{path} lies inside a Zarr store. Choose a target outside it.")
         if not path.exists():
@@ -117,7 +119,7 @@ class Target:
                 f"{path} is a folder that holds other things, and only a Zarr store is ever "
                 f"replaced. Choose a new path, such as {path / source.stem}.zarr."
             )
-        is_unfinished = _is_unfinished(path)
+        is_unfinished = (_mark(path) or {}).get("finished") is False
         if not is_unfinished and not self._overwrite:
             raise TargetError(
                 f"{path} already exists. Replace it with overwrite=True or --overwrite."
@@ -179,11 +181,11 @@ def _is_in_a_store(path: Path) -> bool:
     return format.is_zarr_node(next(parent for parent in path.parents if parent.exists()))
 
 
-def _is_unfinished(folder: Path) -> bool:
+def _mark(folder: Path) -> Json | None:
     try:
-        return (format.read_root_mark(folder) or {}).get("finished") is False
+        return format.read_root_mark(folder)
     except SourceError:  # a damaged store, which only `overwrite` replaces
-        return False
+        return None
 
 
 def _strangers(folder: Path, *, in_array: bool) -> Iterator[Path]:
@@ -192,11 +194,21 @@ def _strangers(folder: Path, *, in_array: bool) -> Iterator[Path]:
     for entry in folder.iterdir():
         name = entry.name.removesuffix(PARTIAL_SUFFIX)
         if entry.is_dir() and not entry.is_symlink():
-            yield from _strangers(entry, in_array=in_array)
+            if _is_another_store(entry, in_array=in_array):
+                yield entry
+            else:
+                yield from _strangers(entry, in_array=in_array)
         elif name not in (*format.METADATA_NAMES, *_LITTER) and not (
             in_array and _CHUNK_NAME.fullmatch(name)
         ):
             yield entry
+
+
+def _is_another_store(folder: Path, *, in_array: bool) -> bool:
+    if not format.is_zarr_node(folder):
+        return False
+    is_member = in_array or format.is_zarr_node(folder.parent)
+    return not is_member or _mark(folder) is not None
 
 
 def _is_array(folder: Path) -> bool:
