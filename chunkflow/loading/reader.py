@@ -15,7 +15,7 @@ from chunkflow.memory.ledger import Entry
 from chunkflow.plans.rows import Move, Rows, moves_by_block
 from chunkflow.plans.working_set import ReadCosts, fit_reads
 from chunkflow.sizes import KiB, MiB
-from chunkflow.storage.arrays import ChunkedArray, StoredRegion, Values, true_nbytes
+from chunkflow.storage.arrays import ChunkedArray, StoredChunk, StoredRegion, Values, true_nbytes
 from chunkflow.workers import Workers, core_count, finish
 
 Job = Callable[[], None]
@@ -109,7 +109,9 @@ class _ColumnReader:
 
     def _fetch(self, array: ChunkedArray, blocks: list[int], counts: Counts) -> list[Entry]:
         try:
-            regions = array.fetch([self.column.region(block) for block in blocks])
+            regions: Sequence[StoredChunk | StoredRegion] = array.fetch(
+                [self.column.region(block) for block in blocks]
+            )
         except Exception as error:
             if len(blocks) == 1:
                 raise self._failure(blocks[0], error) from error
@@ -118,7 +120,7 @@ class _ColumnReader:
         sizes = [stored.nbytes for stored in regions]
         counts["bytes_read"] += sum(sizes)
         return [
-            (block, stored, nbytes + ENTRY_OVERHEAD_NBYTES * len(stored.parts))
+            (block, stored, nbytes + ENTRY_OVERHEAD_NBYTES * stored.count)
             for block, stored, nbytes in zip(blocks, regions, sizes, strict=True)
         ]
 
@@ -142,7 +144,7 @@ class _ColumnReader:
     def _decode(self, block: int, stored: object, out: Values, counts: Counts) -> Values:
         counts["decodes"] += 1
         try:
-            if isinstance(stored, StoredRegion):
+            if isinstance(stored, (StoredChunk, StoredRegion)):
                 stored.decode(out)
             else:
                 counts["bytes_read"] += self.column.array.read(self.column.region(block), out)

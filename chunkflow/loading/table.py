@@ -18,7 +18,7 @@ from chunkflow.storage.arrays import Array, Values
 
 Batch = dict[str, Values]
 
-ENTRY_OVERHEAD_NBYTES = 600
+ENTRY_OVERHEAD_NBYTES = 800
 """What Python takes to keep one stored chunk or decoded block in the cache."""
 
 

@@ -9,7 +9,7 @@ from chunkflow.sizes import MiB
 # Rows in order need a window only to keep the threads busy.
 _ORDERED_WINDOW_NBYTES = 16 * MiB
 # Handing a task to a thread costs about as much as copying this much, so small batches share one.
-_TASK_NBYTES = 2 * MiB
+_TASK_NBYTES = 4 * MiB
 _MOST_BATCHES_PER_TASK = 64
 _FETCH_AHEAD_NBYTES = 4 * MiB
 # A loop over partitions has the last one, the one that it is loading, and the one read ahead.

@@ -6,14 +6,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from chunkflow.plans.layout import Footprint
-from chunkflow.plans.regions import Index, Region, Shape, clip, grow, overlaps, shape_of
+from chunkflow.plans.regions import Index, Region, Shape, clip, grow, overlaps, shape_of, whole
 from chunkflow.sizes import MiB
 
 Values = NDArray[Any]
@@ -157,10 +157,25 @@ class ChunkedArray(Array):
             nbytes += stored.nbytes
         return nbytes
 
-    def fetch(self, regions: Sequence[Region]) -> list["StoredRegion"]:
+    def fetch(self, regions: Sequence[Region]) -> "list[StoredChunk] | list[StoredRegion]":
+        indices = list(filter(None, map(self.exact_chunk, regions)))
+        if len(indices) == len(regions):
+            return list(map(StoredChunk, repeat(self), indices, self.fetch_chunks(indices)))
         parts = [list(overlaps(region, self.chunks)) for region in regions]
         fetched = iter(self.fetch_chunks([index for part in parts for index, _, _ in part]))
         return [StoredRegion(self, part, list(islice(fetched, len(part)))) for part in parts]
+
+    def exact_chunk(self, region: Region) -> Index | None:
+        """Return the index of the chunk that is just this region, in the layout for training."""
+        if not region or region[1:] != self._whole_chunk[1:]:
+            return None
+        number, offset = divmod(region[0].start, self.chunks[0])
+        is_exact = not offset and region[0].stop - region[0].start == self.chunks[0]
+        return (number, *[0] * (len(region) - 1)) if is_exact else None
+
+    @cached_property
+    def _whole_chunk(self) -> Region:
+        return whole(self.chunks)
 
     @property
     def scratch_nbytes(self) -> int:
@@ -185,12 +200,33 @@ class ChunkedArray(Array):
 
 
 @dataclass(slots=True)
+class StoredChunk:
+    """The common `StoredRegion`, without the objects that would cost time to make and to keep."""
+
+    array: ChunkedArray
+    index: Index
+    stored: Buffer | None
+    count = 1
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.stored or b"")
+
+    def decode(self, out: Values) -> None:
+        self.array._place(self.index, self.stored, self.array._whole_chunk, out)
+
+
+@dataclass(slots=True)
 class StoredRegion:
     """The chunks of a region, still compressed."""
 
     array: ChunkedArray
     parts: list[tuple[Index, Region, Region]]
     chunks: list[Buffer | None]
+
+    @property
+    def count(self) -> int:
+        return len(self.chunks)
 
     @property
     def nbytes(self) -> int:

@@ -29,6 +29,7 @@ from chunkflow.plans.regions import (
 from chunkflow.sizes import MiB
 from chunkflow.storage.arrays import Array, Attributes, Buffer, ChunkedArray, Values, view
 from chunkflow.storage.files import folder_nbytes, identity
+from chunkflow.storage.raw import as_bytes
 from chunkflow.storage.zarr import shards
 from chunkflow.storage.zarr.attributes import decode_attributes
 from chunkflow.storage.zarr.codecs import Codec, DamagedChunkError, Json, verified
@@ -101,12 +102,24 @@ class DirectArray(ZarrArray, ChunkedArray):
             return 0
         return min(self._most_indexes, cell_count(self.shape, self.shards)) * self._one_index_nbytes
 
-    def fetch_chunks(self, indices: Sequence[Index]) -> list[Buffer | None]:
+    def read(self, region: Region, out: Values) -> int:
+        is_plain = not self.codec.compressor and not self.dtype.hasobject and out.flags.c_contiguous
+        if not is_plain or not (index := self.exact_chunk(region)):
+            return super().read(region, out)
+        (stored,) = self.fetch_chunks([index], into=as_bytes(out))
+        if stored is None:
+            out[...] = self.fill_value
+        return len(stored or b"")
+
+    def fetch_chunks(
+        self, indices: Sequence[Index], into: memoryview | None = None
+    ) -> list[Buffer | None]:
+        """Fetch chunks; or one that is not compressed, `into` the memory of its values."""
         chunks: list[Buffer | None] = []
         for file, places in groupby(map(self._locate, indices), key=itemgetter(0)):
             key = self._file_key(file)
             try:
-                chunks += self._fetch_from(file, key, [inner for _, inner in places])
+                chunks += self._fetch_from(file, key, [inner for _, inner in places], into)
             except DamagedChunkError as error:
                 raise self._damaged(self.folder.path / key, error) from None
             except OSError as error:
@@ -129,7 +142,9 @@ class DirectArray(ZarrArray, ChunkedArray):
         grid = self._shard_grid
         return tuple(map(floordiv, index, grid)), tuple(map(mod, index, grid))
 
-    def _fetch_from(self, file: Index, key: str, inners: list[Index]) -> list[Buffer | None]:
+    def _fetch_from(
+        self, file: Index, key: str, inners: list[Index], into: memoryview | None
+    ) -> list[Buffer | None]:
         if (descriptor := self.folder.open(key)) is None:
             # chunkflow writes every chunk, so an absent one is lost and not a fill value.
             if self.folder.store_id:
@@ -139,15 +154,21 @@ class DirectArray(ZarrArray, ChunkedArray):
             return [None] * len(inners)
         try:
             table = self._index_of(file, descriptor)
-            return [self._fetch(descriptor, *table[inner].tolist()) for inner in inners]
+            return [self._fetch(descriptor, into, *table[inner].tolist()) for inner in inners]
         finally:
             os.close(descriptor)
 
-    def _fetch(self, descriptor: int, offset: int, size: int) -> Buffer | None:
+    def _fetch(
+        self, descriptor: int, into: memoryview | None, offset: int, size: int
+    ) -> Buffer | None:
         if offset == shards.ABSENT:
             if self.folder.store_id:
                 raise DamagedChunkError("a chunk is missing from it")
             return None
+        if into is not None:
+            return shards.read_values(
+                descriptor, offset, size, into, checksummed=self.codec.checksummed
+            )
         stored = shards.read_part(descriptor, offset, size)
         return verified(stored) if self.codec.checksummed else stored
 

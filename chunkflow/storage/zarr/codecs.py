@@ -30,12 +30,15 @@ def checksum(data: Buffer) -> bytes:
     return CHECKSUM.pack(crc32.iscsi(data))
 
 
+def check(data: Buffer, expected: Buffer) -> None:
+    if checksum(data) != expected:
+        raise DamagedChunkError("its checksum does not match")
+
+
 def verified(stored: Buffer) -> memoryview:
     """Return the bytes before the trailing crc32c, if they match it."""
-    view = memoryview(stored)
-    data = view[: -CHECKSUM.size]
-    if checksum(data) != view[-CHECKSUM.size :]:
-        raise DamagedChunkError("its checksum does not match")
+    data = memoryview(stored)[: -CHECKSUM.size]
+    check(data, stored[-CHECKSUM.size :])
     return data
 
 

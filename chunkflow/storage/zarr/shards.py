@@ -11,13 +11,14 @@ from numpy.typing import NDArray
 
 from chunkflow.plans.regions import Index, Shape
 from chunkflow.storage.arrays import Buffer
-from chunkflow.storage.files import read_bytes
+from chunkflow.storage.files import read_at, read_bytes
 from chunkflow.storage.raw import as_bytes
 from chunkflow.storage.zarr.codecs import (
     CHECKSUM,
     CRC32C,
     LITTLE_ENDIAN,
     DamagedChunkError,
+    check,
     checksum,
     verified,
 )
@@ -46,6 +47,20 @@ def read_part(descriptor: int, offset: int, size: int) -> Buffer:
     if offset < 0 or (stored := read_bytes(descriptor, offset, size)) is None:
         raise DamagedChunkError("it is truncated")
     return stored
+
+
+def read_values(
+    descriptor: int, offset: int, size: int, into: memoryview, *, checksummed: bool
+) -> memoryview:
+    """Read a chunk that is not compressed straight into place."""
+    size -= CHECKSUM.size * checksummed
+    if size != len(into):
+        raise DamagedChunkError(f"it holds {size:,} bytes instead of {len(into):,}")
+    if not read_at(descriptor, offset, into):
+        raise DamagedChunkError("it is truncated")
+    if checksummed:
+        check(into, read_part(descriptor, offset + size, CHECKSUM.size))
+    return into
 
 
 class WholeFile:
