@@ -7,18 +7,30 @@ from chunkflow.errors import ChunkflowError
 
 if TYPE_CHECKING:
     from chunkflow.conversion.convert import convert
+    from chunkflow.conversion.export import export
     from chunkflow.loading.opening import open_dataset, open_datatree
     from chunkflow.memory.budget import MemoryBudget
+    from chunkflow.verification.verify import verify
 
-__all__ = ["ChunkflowError", "MemoryBudget", "convert", "open_dataset", "open_datatree"]
+__all__ = [
+    "ChunkflowError",
+    "MemoryBudget",
+    "convert",
+    "export",
+    "open_dataset",
+    "open_datatree",
+    "verify",
+]
 __version__ = "0.1.0"
 
 # Imported on first use, so that `import chunkflow` and `chunkflow --help` wait for no library.
 _HOMES = {
     "MemoryBudget": "chunkflow.memory.budget",
     "convert": "chunkflow.conversion.convert",
+    "export": "chunkflow.conversion.export",
     "open_dataset": "chunkflow.loading.opening",
     "open_datatree": "chunkflow.loading.opening",
+    "verify": "chunkflow.verification.verify",
 }
 
 

@@ -30,8 +30,12 @@ class SourceError(ChunkflowError):
     """A file or store cannot be read, or holds something that cannot be carried."""
 
 
+class DamageError(SourceError):
+    """Some values cannot be read, though the rest of their source may be sound."""
+
+
 class TargetError(ChunkflowError):
-    """A store cannot be written where it was asked for."""
+    """A store or file cannot be written where it was asked for."""
 
 
 def listing(items: Iterable[object], most: int = 12) -> str:

@@ -1,4 +1,4 @@
-"""Plain-text tables for the terminal."""
+"""Plain text for the terminal."""
 
 from collections.abc import Sequence
 
@@ -11,3 +11,8 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 
 def format_shape(shape: Sequence[int] | None) -> str:
     return " x ".join(map(str, shape)) if shape else "-"
+
+
+def printable(text: str) -> str:
+    """Spell the bytes of a name that are not UTF-8 as in \\xe9."""
+    return text.encode(errors="surrogateescape").decode(errors="backslashreplace")

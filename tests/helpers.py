@@ -18,6 +18,22 @@ def write_hdf5(path, arrays, **options):
     return path
 
 
+def add_unknown_filter(group, name, number=40_000):
+    options = {"compression": number, "allow_unknown_filter": True}
+    group.create_dataset(name, (2,), "i1", **options).id.write_direct_chunk((0,), b"??")
+
+
+def flip(path, position):
+    content = bytearray(path.read_bytes())
+    content[position] ^= 4
+    path.write_bytes(content)
+
+
+def shard_files(store):
+    files = (path for path in store.rglob("*") if path.is_file())
+    return sorted(path for path in files if not path.name.startswith("zarr.json"))
+
+
 def read_with_zarr(store, path):
     return np.asarray(zarr.open_array(store, path=path, mode="r")[...])
 

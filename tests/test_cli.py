@@ -11,6 +11,7 @@ import zarr
 from click.testing import CliRunner
 
 from chunkflow.cli.main import main
+from tests.helpers import add_unknown_filter, read_with_zarr, write_hdf5
 
 
 def run(*arguments):
@@ -77,11 +78,51 @@ def test_bad_input_gets_a_message_and_an_exit_code(hdf5, target, flags, code, me
     assert message in result.stderr
 
 
-def test_info_lists_what_cannot_be_read_beside_the_rest(tmp_path):
+def test_info_lists_links_and_what_cannot_be_read_beside_the_rest(tmp_path):
     with h5py.File(tmp_path / "in.h5", "w") as file:
-        file["fine"], file["latin"], file["link"] = [1], [b"caf\xe9"], h5py.SoftLink("/fine")
+        file[b"caf\xe9"], file["link"] = [b"caf\xe9"], h5py.ExternalLink("gone.h5", "/x")
+        add_unknown_filter(file, "odd")
     facts = json.loads(run("info", tmp_path / "in.h5", "--json").stdout)
-    assert (set(facts["arrays"]), set(facts["unsupported"])) == ({"fine"}, {"latin", "link"})
+    assert (set(facts["arrays"]), set(facts["unreadable"])) == ({"caf\udce9"}, {"/odd"})
+    output = run("info", tmp_path / "in.h5").stdout
+    assert "caf\\xe9  " in output
+    assert "/link: external link to /x in gone.h5, which leads nowhere" in output
+
+
+def test_there_and_back(hdf5, tmp_path, target):
+    assert run("convert", hdf5, target).exit_code == 0
+    for arguments, word in (
+        (["verify", target], "is intact"),
+        (["verify", target, hdf5], "matches"),
+        (["export", target, tmp_path / "back.h5"], "Exported 3 datasets"),
+        (["verify", target, "--source", tmp_path / "back.h5"], "matches"),
+    ):
+        result = run(*arguments)
+        assert (result.exit_code, result.stdout.count("\n")) == (0, 1)
+        assert word in result.stdout
+    (target / "id/c/0").unlink()
+    result = run("verify", target)
+    assert (result.exit_code, "id/c/0 is missing" in result.stdout) == (1, True)
+
+
+def test_several_sources_need_concat(tmp_path, target):
+    parts = [write_hdf5(tmp_path / f"part{n}.h5", {"x": [n]}) for n in (10, 2)]
+    result = run("convert", *parts, target)
+    assert (result.exit_code, "--concat" in result.stderr) == (2, True)
+    assert run("convert", *parts, target, "--concat").exit_code == 0
+    assert read_with_zarr(target, "x").tolist() == [2, 10]
+    assert run("verify", target, *parts).exit_code == 0
+
+
+def test_skip_unreadable_prints_what_it_left(tmp_path, target):
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        add_unknown_filter(file, "odd")
+    result = run("convert", tmp_path / "in.h5", target)
+    assert (result.exit_code, "--skip-unreadable" in result.stderr) == (1, True)
+    assert (
+        "Left out /odd: " in run("convert", tmp_path / "in.h5", target, "--skip-unreadable").stdout
+    )
+    assert "left out /odd: " in run("info", target).stdout
 
 
 def test_a_missing_source(tmp_path):

@@ -1,4 +1,3 @@
-import h5py
 import numpy as np
 import pytest
 import zarr
@@ -100,55 +99,3 @@ def test_a_budget_too_small_names_the_smallest_that_works(tmp_path, target):
     assert not target.exists()
     chunkflow.convert(source, target, memory_budget=smallest_budget(error))
     assert_same(read_with_zarr(target, "x"), values)
-
-
-def test_what_cannot_be_carried_is_listed_in_full_and_can_be_left_out(tmp_path, target):
-    with h5py.File(tmp_path / "in.h5", "w") as file:
-        file["fine"] = [1, 2]
-        odd = file.create_group("odd")
-        odd["compound"] = np.zeros(2, "i4,f4")
-        odd.create_dataset("enum", (2,), h5py.enum_dtype({"a": 0, "b": 5}))
-        odd.create_dataset("ragged", (2,), h5py.vlen_dtype(int))
-        odd.create_dataset("filtered", (2,), "i1", compression=40_000, allow_unknown_filter=True)
-        odd["null"], odd["type"], odd["hard"] = h5py.Empty("f"), np.dtype("i4"), file["fine"]
-        odd["soft"], odd["far"] = h5py.SoftLink("/fine"), h5py.ExternalLink("gone.h5", "/")
-        layout = h5py.VirtualLayout((2,), "i4")
-        layout[:] = h5py.VirtualSource("gone.h5", "x", (2,))
-        odd.create_virtual_dataset("virtual", layout)
-        odd["zarr.json"], odd["a\\b"], odd[".."] = 1, 2, 3
-        odd.attrs["pointer"] = file.ref
-    with pytest.raises(ChunkflowError, match="exclude") as error:
-        chunkflow.convert(tmp_path / "in.h5", target)
-    for line in (
-        "compound: a compound",
-        "enum: an enum",
-        "ragged: a ragged",
-        "filtered: the filter #40000",
-        "null: a null dataspace",
-        "type: a named type",
-        "hard: a second hard link to /fine",
-        "soft: a soft link",
-        "far: an external link",
-        "virtual: a virtual dataset",
-        "zarr.json: a name",
-        "..: a name",
-        "a\\b: a name",
-    ):
-        assert f"/odd/{line}" in str(error.value)
-    assert "/odd@pointer: a reference" in str(error.value)
-    assert not target.exists()
-    with pytest.raises(ChunkflowError, match=r"'odd/compound' \(a compound type\).*columns="):
-        chunkflow.open_dataset(tmp_path / "in.h5")
-    assert list(chunkflow.convert(tmp_path / "in.h5", target, exclude="odd").arrays) == ["fine"]
-
-
-def test_attributes_that_cannot_be_carried_can_be_left_out(tmp_path, target):
-    with h5py.File(tmp_path / "in.h5", "w") as file:
-        file["g/x"] = [1]
-        file.attrs.update(empty=h5py.Empty("f4"), kept=1)
-        file["g/x"].attrs["pointer"] = file.ref
-    with pytest.raises(ChunkflowError, match="carry:\n  /g/x@pointer"):
-        chunkflow.convert(tmp_path / "in.h5", target, exclude="/@empty")
-    report = chunkflow.convert(tmp_path / "in.h5", target, exclude=["/@empty", "*@pointer"])
-    assert report.skipped == {"/@empty": "a null dataspace", "/g/x@pointer": "a reference type"}
-    assert chunkflow.open_dataset(target).attrs == {"kept": 1}

@@ -10,14 +10,7 @@ import zarr
 
 import chunkflow
 from chunkflow import ChunkflowError
-from tests.helpers import write_hdf5
-
-
-def flip(path, position):
-    content = bytearray(path.read_bytes())
-    content[position] ^= 4
-    path.write_bytes(content)
-
+from tests.helpers import flip, write_hdf5
 
 DAMAGE = {
     "deleted": lambda path: path.unlink(),

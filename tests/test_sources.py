@@ -16,7 +16,7 @@ from zarr.codecs import BloscCodec, BytesCodec, GzipCodec, ShardingCodec, Transp
 import chunkflow
 from chunkflow import ChunkflowError
 from chunkflow.storage.sources import open_source
-from chunkflow.storage.zarr.arrays import DirectArray
+from chunkflow.storage.zarr.direct import DirectArray
 from tests.helpers import assert_rows, assert_same, joined, write_hdf5
 
 
@@ -121,8 +121,9 @@ def test_an_archive_cannot_write_outside_the_target(tmp_path, target):
         for name in ("../up.npy", "/root.npy"):
             with archive.open(name, "w") as member:
                 np.save(member, [1])
-    with pytest.raises(ChunkflowError, match=r"(?s)/root: a name.*/\.\.: a name"):
-        chunkflow.convert(tmp_path / "in.npz", target)
+    report = chunkflow.convert(tmp_path / "in.npz", target, skip_unreadable=True)
+    assert (list(report.arrays), list(report.skipped)) == (["../up"], ["/%2Froot.npy"])
+    assert {path.name for path in tmp_path.iterdir()} == {"in.npz", "out.zarr"}
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
@@ -212,16 +213,17 @@ def test_masks_and_bare_nans_of_another_store_survive_conversion(
     )
 
 
-@pytest.mark.parametrize(
-    ("dtype", "value"), [(zarr.dtype.VariableLengthBytes(), b"\xff"), ("i4,f4", (1, 2.0))]
-)
-def test_types_of_another_store_that_are_read_but_not_converted(target, tmp_path, dtype, value):
-    zarr.create_array(target, name="x", shape=(2,), dtype=dtype)[...] = np.array(
-        [value] * 2, object if isinstance(value, bytes) else dtype
-    )
-    assert chunkflow.open_dataset(target).take([1])["x"].tolist() == [value]
-    with pytest.raises(ChunkflowError, match="cannot carry:\n  /x: "):
-        chunkflow.convert(target, tmp_path / "copy.zarr")
+def test_bytes_and_records_of_another_store(target, tmp_path):
+    blobs, records = np.array([b"\xff", b""], object), np.array([(1, 2.5), (3, 4)], "i4,f4")
+    zarr.create_array(target, name="blobs", shape=(2,), dtype=zarr.dtype.VariableLengthBytes())[
+        ...
+    ] = blobs
+    zarr.create_array(target, name="records", shape=(2,), dtype=records.dtype)[...] = records
+    copy = chunkflow.convert(target, tmp_path / "copy.zarr").target
+    expected = {"blobs": blobs, "records/f0": records["f0"], "records/f1": records["f1"]}
+    for store in (target, copy):
+        assert_rows(chunkflow.open_dataset(store).take([1, 0]), expected, [1, 0])
+    assert chunkflow.verify(copy, target)
 
 
 def test_another_store_with_a_stale_list_and_awkward_attributes(target, tmp_path):

@@ -125,7 +125,7 @@ def test_a_killed_conversion_is_refused_and_can_be_run_again(hdf5, target, data,
     for path in (target, *target.glob("*/")):
         with pytest.raises(ChunkflowError, match="unfinished"):
             chunkflow.open_dataset(path)
-    chunkflow.convert(hdf5, target)
+    assert chunkflow.convert(hdf5, target, chunks=10, shards=100).reused_shards >= renames - 2
     assert_holds(target, data)
 
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from chunkflow.errors import SourceError, counted
+from chunkflow.conversion.selection import dataset_of, find_unreadable
+from chunkflow.errors import counted
 from chunkflow.sizes import format_size
-from chunkflow.storage.arrays import Array, Attributes
 from chunkflow.storage.sources import open_source
-from chunkflow.storage.zarr.attributes import natural_json
+from chunkflow.storage.tree import Bare, Leaf, Link, Node
 from chunkflow.text import aligned, format_shape
 
 Facts = dict[str, Any]
@@ -14,41 +14,46 @@ Facts = dict[str, Any]
 
 def describe(location: str) -> Facts:
     source = open_source(location)
-    arrays, unsupported = {}, dict(source.refused)
-    for path, array in source.arrays.items():
-        try:
-            arrays[path] = _describe_array(array)
-        except SourceError as error:  # the size of text is sampled, and that may fail
-            unsupported[path] = str(error)
-    for path in (*source.groups, *arrays):
-        unsupported |= {f"{path}@{n}": why for n, why in source.refused_attributes(path).items()}
+    unreadable, dangling = find_unreadable(source), source.dangling
+    arrays = {
+        path: _describe_array(node)
+        for path, node in source.nodes.items()
+        if isinstance(node, Leaf) and f"/{dataset_of(source, path)}" not in unreadable
+    }
     return {
         "path": source.location,
         "format": source.kind,
         "nbytes": sum(array["nbytes"] for array in arrays.values()),
         "stored_bytes": sum(array["stored_bytes"] for array in arrays.values()),
-        "groups": {path: {"attrs": _shown(source.read_attributes(path))} for path in source.groups},
+        "groups": {path: {"attrs": _attributes(source.nodes[path])} for path in source.groups},
         "arrays": arrays,
-        "unsupported": unsupported,
+        "others": {
+            path: f"{node}, which leads nowhere" if f"/{path}" in dangling else str(node)
+            for path, node in source.nodes.items()
+            if isinstance(node, Link | Bare)
+        },
+        "unreadable": unreadable,
+        "skipped": source.record.get("skipped", {}),
     }
 
 
-def _describe_array(array: Array) -> Facts:
+def _describe_array(node: Leaf) -> Facts:
+    array = node.array
     return {
         "shape": array.shape,
-        "dtype": array.type_name,
+        "dtype": array.form.name,
         "chunks": array.chunks,
         "shards": array.shards,
         "compression": array.compression,
         "dimension_names": array.dimension_names,
         "nbytes": array.nbytes,
         "stored_bytes": array.measure_stored(),
-        "attrs": _shown(array.read_attributes()),
-    }
+        "attrs": _attributes(node),
+    } | ({"enum": node.hdf5["enum"]} if "enum" in node.hdf5 else {})
 
 
-def _shown(attributes: Attributes) -> Facts:
-    return {name: natural_json(value) for name, value in attributes.items()}
+def _attributes(node: Node) -> Facts:
+    return {name: attribute.plain for name, attribute in node.attributes.items()}
 
 
 def render(facts: Facts) -> str:
@@ -66,5 +71,7 @@ def render(facts: Facts) -> str:
         f"{facts['path']}: {facts['format']}, {counted(len(facts['arrays']), 'array')}, "
         f"{format_size(facts['nbytes'])} ({format_size(facts['stored_bytes'])} stored)"
     )
-    unsupported = [f"Not supported: /{path} ({why})" for path, why in facts["unsupported"].items()]
-    return "\n".join([title, *aligned(rows), *unsupported])
+    notes = [f"/{path}: {what}" for path, what in facts["others"].items()]
+    notes += [f"Cannot read {label}: {why}" for label, why in facts["unreadable"].items()]
+    notes += [f"The conversion left out {label}: {why}" for label, why in facts["skipped"].items()]
+    return "\n".join([title, *aligned(rows), *notes])

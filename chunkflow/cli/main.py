@@ -7,6 +7,7 @@ import click
 
 import chunkflow
 from chunkflow.errors import ChunkflowError, UsageError
+from chunkflow.text import printable
 
 
 class _Command(click.Command):
@@ -15,9 +16,9 @@ class _Command(click.Command):
         try:
             return super().invoke(ctx)
         except UsageError as error:
-            raise click.UsageError(str(error), ctx) from None
+            raise click.UsageError(printable(str(error)), ctx) from None
         except ChunkflowError as error:
-            raise click.ClickException(str(error)) from None
+            raise click.ClickException(printable(str(error))) from None
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -34,17 +35,25 @@ def _by_pattern(
     return dict(pairs) or None
 
 
-@main.command(cls=_Command)
-@click.argument("source")
-@click.argument("target")
-@click.option(
+_memory_budget = click.option(
     "--memory-budget",
     default="1GiB",
     show_default=True,
     metavar="SIZE",
     help="The most memory to hold, such as 512MiB, 2GB or 25%.",
 )
+_progress = click.option(
+    "--progress/--no-progress", default=None, help="Show a bar. [default: on a terminal]"
+)
+
+
+@main.command(cls=_Command)
+@click.argument("sources", nargs=-1, required=True, metavar="SOURCE...")
+@click.argument("target")
+@click.option("--concat", is_flag=True, help="Join several sources along their rows.")
+@_memory_budget
 @click.option("--overwrite", is_flag=True, help="Replace a Zarr store at TARGET.")
+@click.option("--skip-unreadable", is_flag=True, help="Leave out, and list, what cannot be read.")
 @click.option(
     "--chunks",
     multiple=True,
@@ -73,10 +82,45 @@ def _by_pattern(
     "--exclude", multiple=True, metavar="PATH", help="Leave out this path or glob. Repeatable."
 )
 @click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing.")
-@click.option("--progress/--no-progress", default=None, help="Show a bar. [default: on a terminal]")
-def convert(source: str, target: str, include: tuple[str, ...], **options: Any) -> None:
-    """Convert SOURCE (HDF5, .npy, .npz or Zarr) into the Zarr store TARGET."""
-    click.echo(chunkflow.convert(source, target, include=include or None, **options))
+@_progress
+def convert(
+    sources: tuple[str, ...], target: str, concat: bool, include: tuple[str, ...], **options: Any
+) -> None:
+    """Convert SOURCE (HDF5, .npy, .npz or Zarr) into the Zarr store TARGET.
+
+    If it is stopped, the same command goes on from where it was.
+    """
+    if len(sources) > 1 and not concat:
+        raise UsageError(
+            f"There are {len(sources)} sources before the target {target}. Add --concat to join "
+            "them along their rows, or convert them one at a time."
+        )
+    click.echo(chunkflow.convert(sources, target, include=include or None, **options))
+
+
+@main.command(cls=_Command)
+@click.argument("store")
+@click.argument("sources", nargs=-1, metavar="[SOURCE]...")
+@click.option("--source", "flagged", multiple=True, hidden=True)  # as the keyword is named
+@click.option("--concat", is_flag=True, hidden=True, expose_value=False)  # as `convert` was called
+@_memory_budget
+@_progress
+def verify(store: str, sources: tuple[str, ...], flagged: tuple[str, ...], **options: Any) -> None:
+    """Test every file and checksum of STORE, and compare it with SOURCE if that is given."""
+    report = chunkflow.verify(store, sources + flagged or None, **options)
+    click.echo(report)
+    click.get_current_context().exit(0 if report.ok else 1)
+
+
+@main.command(cls=_Command)
+@click.argument("store")
+@click.argument("target")
+@click.option("--overwrite", is_flag=True, help="Replace an HDF5 file at TARGET.")
+@_memory_budget
+@_progress
+def export(store: str, target: str, **options: Any) -> None:
+    """Write STORE back to the HDF5 file TARGET."""
+    click.echo(chunkflow.export(store, target, **options))
 
 
 @main.command(cls=_Command)
@@ -87,4 +131,6 @@ def info(source: str, as_json: bool) -> None:
     from chunkflow.cli.info import describe, render
 
     facts = describe(source)
-    click.echo(json.dumps(facts, indent=2, allow_nan=False) if as_json else render(facts))
+    click.echo(
+        json.dumps(facts, indent=2, allow_nan=False) if as_json else printable(render(facts))
+    )

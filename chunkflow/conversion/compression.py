@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from chunkflow.errors import UsageError
+from chunkflow.errors import DamageError, UsageError
 from chunkflow.sizes import KiB, MiB
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.zarr.codecs import Codec
@@ -35,10 +35,13 @@ def choose_codec(array: Array, compression: str, budget: int) -> Codec:
     candidates = [Codec("blosc", shuffle=True), Codec("blosc")]
     grain_nbytes = math.prod(array.grain) * array.item_nbytes
     is_cheap = grain_nbytes <= _LARGEST_SAMPLED_GRAIN and array.scratch_nbytes <= budget
-    if array.nbytes < _SAMPLE_NBYTES or not (is_cheap or array.is_stream):
+    if array.nbytes < _SAMPLE_NBYTES or array.dtype.hasobject or not (is_cheap or array.is_stream):
         return candidates[0]
-    samples = array.samples(_SAMPLE_NBYTES // array.item_nbytes)
-    values = np.concatenate([sample.reshape(-1) for sample in samples])
+    try:
+        samples = array.samples(_SAMPLE_NBYTES // array.item_nbytes)
+        values = np.concatenate([sample.reshape(-1) for sample in samples])
+    except DamageError:  # copying will find it again, and report it
+        return candidates[0]
     sizes = {codec: sum(map(len, codec.encode(values))) for codec in (*candidates, Codec())}
     best = min(candidates, key=sizes.__getitem__)
     gains = sizes[Codec()] >= _WORTHWHILE_RATIO * sizes[best]

@@ -1,30 +1,41 @@
 """The `convert` function."""
 
-import os
 import time
+from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 
 from chunkflow.conversion.compression import check_compression
-from chunkflow.conversion.copy import copy_arrays
+from chunkflow.conversion.copy import Copier
 from chunkflow.conversion.options import ExtentChoice, wishes
-from chunkflow.conversion.plan import plan_conversion
-from chunkflow.conversion.progress import progress_bar
+from chunkflow.conversion.plan import ConversionPlan, plan_conversion
 from chunkflow.conversion.report import ConversionReport
-from chunkflow.conversion.selection import Patterns, choose
+from chunkflow.conversion.selection import (
+    Patterns,
+    choose,
+    dataset_of,
+    find_unreadable,
+    refusal,
+    without,
+)
+from chunkflow.errors import SourceError
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
+from chunkflow.memory.ledger import Ledger
+from chunkflow.progress import progress_bar
 from chunkflow.storage.files import local_path
-from chunkflow.storage.sources import open_source
-from chunkflow.storage.zarr.format import user_block_record
+from chunkflow.storage.sources import Location, Locations, open_source
+from chunkflow.storage.tree import Source
+from chunkflow.storage.zarr.documents import documents
 from chunkflow.storage.zarr.target import Target
+from chunkflow.workers import Workers
 
 
 def convert(
-    source: str | os.PathLike[str],
-    target: str | os.PathLike[str],
+    source: Locations,
+    target: Location,
     *,
     memory_budget: int | str | MemoryBudget = DEFAULT_BUDGET,
     overwrite: bool = False,
+    skip_unreadable: bool = False,
     chunks: ExtentChoice = None,
     shards: ExtentChoice = None,
     compression: str | None = "auto",
@@ -35,7 +46,8 @@ def convert(
 ) -> ConversionReport:
     """Copy an HDF5, `.npy` or `.npz` file, or a Zarr store, into a sharded Zarr v3 store.
 
-    The source is only read. If anything goes wrong, a store that was at `target` stays whole.
+    A list or glob of sources is joined along the rows. Sources are only read. If the conversion
+    stops, a store that was at `target` stays whole, and the same call goes on from where it was.
 
     Parameters
     ----------
@@ -43,14 +55,15 @@ def convert(
         The most memory to hold.
     overwrite
         Replace a Zarr store at `target`, once the new one is finished.
+    skip_unreadable
+        Leave out what cannot be read, and list it in the report and the store.
     chunks, shards
         A number of rows, a shape or a size such as "4MiB"; or a dict of these by path or glob.
         By default, chunks are about 1 MiB over all columns, and shards about 32 MiB.
     compression
         "lz4", "zstd" (smaller and slower), "none", or "auto": LZ4 where a sample gains from it.
     include, exclude
-        Paths of arrays or groups, or globs, to convert or to leave out. `exclude` also takes
-        "path@name" for an attribute that cannot be carried.
+        Paths of arrays or groups, or globs, to convert or to leave out.
     dry_run
         Return the plan, and write nothing.
     progress
@@ -58,18 +71,59 @@ def convert(
     """
     started = time.perf_counter()
     ledger, compression = ledger_of(memory_budget), check_compression(compression)
-    chosen, skipped = choose(open_source(source), include, exclude)
-    store = Target(local_path(target), Path(chosen.location), overwrite=overwrite)
-    chunk_wishes = wishes(chunks, chosen.arrays, "chunks")
-    shard_wishes = wishes(shards, chosen.arrays, "shards")
-    plan = plan_conversion(chosen, chunk_wishes, shard_wishes, compression, ledger)
-    report = ConversionReport.of_plan(plan, store.path, skipped)
-    if dry_run:
-        return report
-    work = sum(each.array.nbytes * (2 if each.tile else 1) for each in plan.arrays)
-    with ledger.reserve(lambda _: plan), store.building(), progress_bar(work, progress) as advance:
-        copy_arrays(plan, store, advance)
-        stored = store.finish(
-            plan.root_attributes, user_block_record(chosen.user_block), plan.documents
-        )
-    return replace(report, stored_bytes=stored, seconds=time.perf_counter() - started)
+    with closing(open_source(source)) as opened:
+        chosen = choose(opened, include, exclude)
+        store = Target(local_path(target).resolve(), chosen.files, overwrite=overwrite)
+        if (unreadable := find_unreadable(chosen)) and not skip_unreadable:
+            raise refusal(chosen, unreadable)
+        readable = without(chosen, unreadable)
+        chunk_wishes = wishes(chunks, readable.arrays, "chunks")
+        shard_wishes = wishes(shards, readable.arrays, "shards")
+        plan = plan_conversion(readable, chunk_wishes, shard_wishes, compression, ledger)
+        if dry_run:
+            return ConversionReport.of_plan(plan, readable, chosen, store.path)
+        report = _carry_out(plan, chosen, store, ledger, skip_unreadable, progress)
+    return replace(report, seconds=time.perf_counter() - started)
+
+
+def _carry_out(
+    plan: ConversionPlan,
+    chosen: Source,
+    store: Target,
+    ledger: Ledger,
+    skip_unreadable: bool,
+    progress: bool | None,
+) -> ConversionReport:
+    work, job = sum(each.nbytes * (2 if each.tile else 1) for each in plan.arrays), plan.job()
+    with ledger.reserve(lambda _: plan), store.building(job):
+        with (
+            progress_bar("Converting", work, progress) as advance,
+            Workers(plan.threads, patient=True) as workers,
+        ):
+            copier = Copier(store, workers, advance)
+            copier.copy(plan)
+        if plan.job() != job:
+            raise SourceError(f"{chosen.location} changed while it was read. Convert it again.")
+        copied = _without_damage(plan, copier, store, skip_unreadable)
+        storage = {e.path: copier.storage(e) for e in plan.arrays if e.path in copied.nodes}
+        stored = store.finish(documents(copied, plan.keys, storage), copied.record)
+    return replace(
+        ConversionReport.of_plan(plan, copied, chosen, store.path),
+        stored_bytes=stored,
+        reused_shards=len(copier.reused),
+        started_over=store.started_over,
+    )
+
+
+def _without_damage(plan: ConversionPlan, copier: Copier, store: Target, skip: bool) -> Source:
+    """Drop the datasets whose damage showed only as they were copied."""
+    source = plan.source
+    damaged = {
+        dataset_of(source, p): copier.damaged[p] for p in source.arrays if p in copier.damaged
+    }
+    for path in damaged:
+        store.discard(plan.keys[path])
+    reasons = {f"/{path}": reason for path, reason in damaged.items()}
+    if reasons and not skip:
+        raise refusal(source, reasons)
+    return without(source, reasons)

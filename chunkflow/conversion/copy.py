@@ -1,97 +1,175 @@
 """Carrying out a conversion plan."""
 
-from collections.abc import Callable, Iterator
+import heapq
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import CancelledError
+from contextlib import ExitStack, closing
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
+from operator import floordiv, mod
 from pathlib import Path
 
 import numpy as np
 
-from chunkflow.conversion.plan import ArrayPlan, ConversionPlan
-from chunkflow.plans.regions import Region, Shape, cells, grid_shape, shape_of
-from chunkflow.storage.arrays import Array, Values
-from chunkflow.storage.scratch import ScratchArray
-from chunkflow.storage.zarr.format import chunk_key
-from chunkflow.storage.zarr.shards import ShardWriter, WholeFile
+from chunkflow.conversion.plan import ArrayPlan, Bundle, ConversionPlan, Shards
+from chunkflow.errors import DamageError
+from chunkflow.plans.coverage import join_rows
+from chunkflow.plans.regions import Index, Region, Shape, cells, grid_shape, shape_of
+from chunkflow.progress import Advance
+from chunkflow.sizes import KiB
+from chunkflow.storage.arrays import Array
+from chunkflow.storage.fields import sharing
+from chunkflow.storage.forms import Text, Values
+from chunkflow.storage.scratch import stage
+from chunkflow.storage.zarr.codecs import DamagedChunkError
+from chunkflow.storage.zarr.documents import Storage
+from chunkflow.storage.zarr.format import shard_key
+from chunkflow.storage.zarr.shards import ShardWriter, WholeFile, chunks_in
 from chunkflow.storage.zarr.target import Target
 from chunkflow.workers import Workers
 
-Advance = Callable[[int], None]
-"""Told of each number of source bytes that is done."""
+Task = Callable[[], None]
+
+# Handing a task to a thread costs more than copying a small array.
+_SMALL_NBYTES, _SMALL_PER_TASK = 64 * KiB, 64
 
 
-def copy_arrays(plan: ConversionPlan, target: Target, advance: Advance) -> None:
-    with Workers(plan.threads, patient=True) as workers:
+class Copier:
+    def __init__(self, target: Target, workers: Workers, advance: Advance) -> None:
+        self._target, self._workers, self._show_progress = target, workers, advance
+        self.damaged: dict[str, str] = {}
+        """The arrays that could not be read to their end, each with the reason."""
+        self.reused: list[Path] = []
+        """The shards that an earlier run had written."""
 
-        def report(nbytes: int) -> None:
-            if workers.closed:
-                raise CancelledError  # another task has failed, or the user pressed Ctrl-C
-            advance(nbytes)
-
-        def tasks(array_plan: ArrayPlan, array: Array) -> Iterator[Callable[[], None]]:
-            yield partial(plan.source.check, array_plan.array)
-            for region in cells(array.shape, array_plan.copy.task):
-                yield partial(write_shards, array_plan, array, region, target.folder, report)
-
-        workers.run(
-            task for each in plan.arrays if not each.tile for task in tasks(each, each.array)
+    def copy(self, plan: ConversionPlan) -> None:
+        direct = [bundle for bundle in plan.bundles if not bundle.arrays[0].tile]
+        large = (bundle for bundle in direct if not _is_small(bundle))
+        small = list(filter(_is_small, direct))
+        self._workers.run(
+            chain(
+                (task for bundle in large for task in self._tasks(bundle)),
+                (
+                    partial(self._copy_each, small[start : start + _SMALL_PER_TASK])
+                    for start in range(0, len(small), _SMALL_PER_TASK)
+                ),
+            )
         )
-        for each in plan.arrays:
-            if each.tile:
-                scratch = _stage(each.array, each.tile, target.scratch_file, workers, report)
-                workers.run(tasks(each, scratch))
+        for bundle in plan.bundles:
+            if bundle.arrays[0].tile:
+                self._guarded(bundle, partial(self._copy_through_scratch, bundle))
+
+    def _copy_each(self, bundles: list[Bundle]) -> None:
+        for bundle in bundles:
+            for task in self._tasks(bundle):
+                task()
+
+    def _tasks(self, bundle: Bundle, scratch: Array | None = None) -> Iterator[Task]:
+        yield partial(self._guarded, bundle, bundle.arrays[0].array.check)
+        for shards in bundle.tasks():
+            yield partial(self._guarded, bundle, partial(self._write, bundle, shards, scratch))
+
+    def _guarded(self, bundle: Bundle, task: Task) -> None:
+        """Go on with the other arrays after damage, so that the user gets the whole list."""
+        try:
+            if bundle.arrays[0].path not in self.damaged:
+                task()
+        except DamageError as error:
+            self.damaged |= {each.path: str(error) for each in bundle.arrays}
+
+    def _copy_through_scratch(self, bundle: Bundle) -> None:
+        (plan,) = bundle.arrays
+        assert plan.tile
+        if all(self._is_written(plan, index) for index, _ in plan.shards()):
+            self._advance(plan.nbytes)
+            scratch = None
+        else:
+            file = self._target.scratch_file
+            scratch = stage(plan.array, plan.tile, file, self._workers, self._advance)
+        self._workers.run(self._tasks(bundle, scratch))
+
+    def _write(self, bundle: Bundle, shards: list[Shards], scratch: Array | None) -> None:
+        arrays = [scratch] if scratch else [each.array for each in bundle.arrays]
+        jobs = zip(bundle.arrays, sharing(arrays) if arrays[1:] else arrays, shards, strict=True)
+        with ExitStack() as stack:
+            writers = [stack.enter_context(closing(self._writer(*job))) for job in jobs]
+            deque(heapq.merge(*writers), maxlen=0)  # always the one that is furthest behind
+
+    def _writer(self, plan: ArrayPlan, array: Array, shards: Shards) -> Generator[int, None, None]:
+        missing: list[Region] = []
+        for index, regions in shards.items():
+            if self._is_written(plan, index):
+                self.reused.append(self._path(plan, index))
+                self._advance(plan.nbytes_of(regions))
+            else:
+                missing += regions
+        return write_shards(plan, array, missing, self._target.folder, self._advance)
+
+    def _is_written(self, plan: ArrayPlan, index: Index) -> bool:
+        """A shard takes its name only when whole, but a power cut may have kept it off the disk."""
+        if not self._target.is_resumed:
+            return False
+        try:
+            deque(chunks_in(self._path(plan, index), _grid(plan)), maxlen=0)
+        except (FileNotFoundError, DamagedChunkError):
+            return False
+        return True
+
+    def storage(self, plan: ArrayPlan) -> Storage:
+        """Say how an array has been written. Whether it is valid text shows only afterwards."""
+        is_utf8 = isinstance(plan.array.form, Text)
+        if is_utf8:
+            fill, *_ = plan.codec.encode(plan.array.fill)
+            files = (self._path(plan, index) for index, _ in plan.shards())
+            chunks = (chunk for file in files for chunk in chunks_in(file, _grid(plan)))
+            is_utf8 = all(map(plan.codec.is_utf8, chain([fill], chunks)))
+        return Storage(plan.layout, plan.codec, plan.written, is_utf8)
+
+    def _path(self, plan: ArrayPlan, index: Index) -> Path:
+        return self._target.folder / shard_key(plan.key, plan.array, index)
+
+    def _advance(self, nbytes: int) -> None:
+        if self._workers.closed:
+            raise CancelledError  # another task has failed, or the user pressed Ctrl-C
+        self._show_progress(nbytes)
 
 
-def _stage(array: Array, tile: Shape, file: Path, workers: Workers, advance: Advance) -> Array:
-    """Decode an array into a scratch file, each of its chunks once."""
-    scratch = ScratchArray(
-        path=array.path, shape=array.shape, dtype=array.dtype, tile=tile, location=file
-    )
+def _is_small(bundle: Bundle) -> bool:
+    return sum(each.array.nbytes for each in bundle.arrays) <= _SMALL_NBYTES
 
-    def copy(*regions: Region) -> None:
-        for region in regions:
-            scratch.write_tile(region, array.values(region))
-            advance(array.item_nbytes * int(np.prod(shape_of(region))))
 
-    axes = slice(None, None, -1 if array.fortran_order else 1)
-    regions = (region[axes] for region in cells(array.shape[axes], tile[axes]))
-    workers.run(
-        [partial(copy, *regions)] if array.is_stream else (partial(copy, r) for r in regions)
-    )
-    return scratch
+def _grid(plan: ArrayPlan) -> Shape:
+    return grid_shape(plan.layout.shards, plan.layout.chunks)
 
 
 def write_shards(
-    plan: ArrayPlan, array: Array, region: Region, folder: Path, advance: Advance
-) -> None:
-    """Write the whole shards that cover a region. This is safe to do twice."""
-    if not region:
-        with WholeFile(folder / chunk_key(array.path, ())) as file:
+    plan: ArrayPlan, array: Array, regions: list[Region], folder: Path, advance: Advance
+) -> Generator[int, None, None]:
+    """Write the shards of some regions, pausing at each row reached. This is safe to do twice."""
+    if regions == [()]:
+        with WholeFile(folder / shard_key(plan.key, array, ())) as file:
             for piece in plan.codec.encode(array.values(())):
                 file.write(piece)
         advance(array.nbytes)
         return
-    chunks, shards = plan.layout
-    across = [axis.start // length for axis, length in zip(region[1:], shards[1:], strict=True)]
-    slabs = _slabs(plan, array, region)
-    for number, slabs_of_shard in groupby(slabs, key=lambda slab: slab[0] // shards[0]):
-        path = folder / chunk_key(array.path, (number, *across))
-        with ShardWriter(path, grid_shape(shards, chunks)) as writer:
-            for start, values in slabs_of_shard:
+    (chunks, shards), grid = plan.layout, _grid(plan)
+    slabs = (slab for region in join_rows(regions) for slab in _slabs(plan, array, region))
+    for shard, slabs_of_shard in groupby(slabs, lambda slab: tuple(map(floordiv, slab[0], shards))):
+        with ShardWriter(folder / shard_key(plan.key, array, shard), grid) as writer:
+            for corner, values in slabs_of_shard:
                 for part in cells(values.shape, chunks):
-                    inner = (
-                        axis.start // length
-                        for axis, length in zip(part[1:], chunks[1:], strict=True)
-                    )
-                    index = (start % shards[0] // chunks[0], *inner)
+                    starts = (start + axis.start for start, axis in zip(corner, part, strict=True))
+                    index = tuple(map(mod, map(floordiv, starts, chunks), grid))
                     writer.add(index, plan.codec.encode(_padded(values[part], chunks, array)))
                 advance(values.size * array.item_nbytes)
+                yield corner[0] + len(values)
 
 
-def _slabs(plan: ArrayPlan, array: Array, region: Region) -> Iterator[tuple[int, Values]]:
-    """Yield each chunk's worth of rows with its first row, reading in the source's own bands."""
+def _slabs(plan: ArrayPlan, array: Array, region: Region) -> Iterator[tuple[Index, Values]]:
+    """Yield each chunk's worth of rows with its corner, reading in the source's own bands."""
     rows, others = region[0], region[1:]
+    across = [axis.start for axis in others]
     chunk_rows, band_rows = plan.layout.chunks[0], plan.copy.band_rows
     buffer = np.empty((plan.copy.buffer_rows, *shape_of(others)), array.dtype)
     first = read = rows.start  # the buffer holds the rows from `first` up to `read`
@@ -101,7 +179,7 @@ def _slabs(plan: ArrayPlan, array: Array, region: Region) -> Iterator[tuple[int,
         held = stop - first
         full = held if stop == rows.stop else held - held % chunk_rows
         for offset in range(0, full, chunk_rows):
-            yield first + offset, buffer[offset : min(offset + chunk_rows, full)]
+            yield (first + offset, *across), buffer[offset : min(offset + chunk_rows, full)]
         if full:
             buffer[: held - full] = buffer[full:held]
         first, read = first + full, stop
@@ -111,6 +189,6 @@ def _padded(values: Values, shape: Shape, array: Array) -> Values:
     """Zarr stores a chunk at the array's edge at its full size."""
     if values.shape == shape:
         return values
-    chunk = np.full(shape, "", object) if array.dtype.hasobject else np.zeros(shape, array.dtype)
+    chunk = array.form.blank(shape)
     chunk[tuple(map(slice, values.shape))] = values
     return chunk

@@ -7,7 +7,8 @@ from chunkflow.conversion.plan import ConversionPlan
 from chunkflow.errors import counted
 from chunkflow.plans.regions import Shape
 from chunkflow.sizes import format_size
-from chunkflow.text import aligned, format_shape
+from chunkflow.storage.tree import Source
+from chunkflow.text import aligned, format_shape, printable
 
 
 @dataclass(frozen=True)
@@ -32,28 +33,41 @@ class ConversionReport:
     scratch_bytes: int
     """The size of the temporary file in the target, if the chunk shapes call for one."""
     skipped: dict[str, str]
-    """What was left out and could not have been carried: "/path" or "/path@name", and why."""
+    """What could not be read, as "/path" or "/path@attribute", and why."""
+    dangling: dict[str, str]
+    """The links that lead nowhere. They are kept as they are."""
     stored_bytes: int | None = None
     """None after a dry run."""
+    reused_shards: int = 0
+    """Those that a stopped run had written already."""
+    started_over: bool = False
+    """Whether the shards of a stopped run were of no use, as the source or the options differ."""
     seconds: float = 0.0
 
     @classmethod
     def of_plan(
-        cls, plan: ConversionPlan, target: Path, skipped: dict[str, str]
+        cls, plan: ConversionPlan, copied: Source, chosen: Source, target: Path
     ) -> "ConversionReport":
+        plans = [each for each in plan.arrays if each.path in copied.nodes]
         arrays = {
-            each.array.path: ArrayReport(
+            each.path: ArrayReport(
                 each.array.shape,
-                each.array.type_name,
+                each.array.form.name,
                 *each.layout,
                 each.codec.name,
                 each.array.nbytes,
             )
-            for each in plan.arrays
+            for each in plans
         }
-        files = 1 + len(plan.documents) + sum(each.file_count for each in plan.arrays)
-        scratch = max((each.array.nbytes for each in plan.arrays if each.tile), default=0)
-        return cls(target, arrays, files, plan.threads, plan.nbytes, scratch, skipped)
+        files = len(copied.groups) + sum(1 + each.file_count for each in plans)
+        scratch = max((each.nbytes for each in plans if each.tile), default=0)
+        earlier = chosen.record.get("skipped", {})
+        skipped = {
+            k: why for k, why in copied.record.get("skipped", {}).items() if k not in earlier
+        }
+        return cls(
+            target, arrays, files, plan.threads, plan.nbytes, scratch, skipped, copied.dangling
+        )
 
     @property
     def nbytes(self) -> int:
@@ -61,18 +75,33 @@ class ConversionReport:
         return sum(array.nbytes for array in self.arrays.values())
 
     def __repr__(self) -> str:
-        data = f"{counted(len(self.arrays), 'array')} ({format_size(self.nbytes)})"
-        files = counted(self.files, "file")
-        if self.stored_bytes is not None:
-            stored = f"{format_size(self.stored_bytes)} in {files}"
-            return f"Converted {data} to {self.target} ({stored}) in {self.seconds:.1f} s."
+        skipped = (f"Left out {label}: {reason}" for label, reason in self.skipped.items())
+        dangling = (
+            f"Kept {path}, whose {link} leads nowhere." for path, link in self.dangling.items()
+        )
+        lines = self._plan() if self.stored_bytes is None else [self._summary(self.stored_bytes)]
+        return printable("\n".join([*lines, *skipped, *dangling]))
+
+    @property
+    def _data(self) -> str:
+        return f"{counted(len(self.arrays), 'array')} ({format_size(self.nbytes)})"
+
+    def _summary(self, stored_bytes: int) -> str:
+        stored = f"{format_size(stored_bytes)} in {counted(self.files, 'file')}"
+        summary = f"Converted {self._data} to {self.target} ({stored}) in {self.seconds:.1f} s."
+        if self.reused_shards:
+            return f"{summary} Resumed with {counted(self.reused_shards, 'shard')} written."
+        if self.started_over:
+            return f"{summary} Started over, as the source or the options had changed."
+        return summary
+
+    def _plan(self) -> list[str]:
         rows = [["array", "type", "shape", "chunks", "shards", "compression", "size"]]
         for path, array in self.arrays.items():
             shapes = map(format_shape, (array.shape, array.chunks, array.shards))
             rows.append([path, array.dtype, *shapes, array.compression, format_size(array.nbytes)])
+        outcome = f"Would convert {self._data} to {self.target}, in {counted(self.files, 'file')}."
         needs = f"Peak memory: {format_size(self.peak_bytes)} on {counted(self.threads, 'thread')}."
         if self.scratch_bytes:
             needs += f" Scratch file: {format_size(self.scratch_bytes)}."
-        return "\n".join(
-            [*aligned(rows), f"Would convert {data} to {self.target}, in {files}.", needs]
-        )
+        return [*aligned(rows), outcome, needs]

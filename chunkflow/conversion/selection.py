@@ -1,59 +1,92 @@
-"""What a conversion takes from its source, and what it has to refuse."""
+"""What a conversion takes from its source, and what it has to leave."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from chunkflow.errors import SourceError, UsageError
+from chunkflow.errors import DamageError, SourceError, UsageError
 from chunkflow.patterns import as_patterns, lineage, select
-from chunkflow.storage.arrays import Source
-from chunkflow.storage.zarr import format
+from chunkflow.storage.forms import Json
+from chunkflow.storage.joining import misaligned
+from chunkflow.storage.pruning import pruned
+from chunkflow.storage.tree import Compound, Link, Source
 
 Patterns = str | Iterable[str] | None
 
 
-def choose(source: Source, include: Patterns, exclude: Patterns) -> tuple[Source, dict[str, str]]:
-    """Return the part of a source to convert, and why each thing left out could not be carried.
-
-    Anything else that cannot be carried is an error.
-    """
-    paths = [*source.groups, *source.arrays, *source.refused]
-    refusals = dict(_refusals(source))
-    attributes = [f"{path}@{name}" for path, name in refusals if name is not None]
-    kept = set(paths) if include is None else _named(paths, include, "include")
-    dropped = set() if exclude is None else _named([*paths, *attributes], exclude, "exclude")
-    kept -= dropped
-    if not kept - {""} and len(paths) > 1:
+def choose(source: Source, include: Patterns, exclude: Patterns) -> Source:
+    """Return the part of a source that the user wants. Its record says how it was chosen."""
+    choice: Json = {
+        argument: patterns
+        for argument, given in (("include", include), ("exclude", exclude))
+        if given is not None
+        and ((patterns := as_patterns(given, argument)) or argument == "include")
+    }
+    record = {
+        key: value for key, value in source.record.items() if key not in ("include", "exclude")
+    }
+    if not choice:
+        return replace(source, record=record)
+    kept = _named(source, choice.get("include", [""]))
+    dropped = _named(source, choice.get("exclude", []))
+    if not kept - dropped - {""}:
         raise UsageError("include and exclude leave nothing to convert.")
-    kept = {step for path in kept | {""} for step in lineage(path)}
-
-    skipped, blocking = {}, []
-    for (path, name), reason in refusals.items():
-        label = path if name is None else f"{path}@{name}"
-        skipped[f"/{label}"] = reason
-        if path in kept and (name is None or label not in dropped):
-            blocking.append(f"  /{label}: {reason}\n")
-    if blocking:
-        raise SourceError(
-            f"{source.location} holds things that chunkflow cannot carry:\n{''.join(blocking)}"
-            "Nothing was written. To convert the rest, leave these out with exclude= or --exclude."
-        )
-    groups = [path for path in source.groups if path in kept]
-    arrays = {path: array for path, array in source.arrays.items() if path in kept}
-    return replace(source, groups=groups, arrays=arrays, refused={}), skipped
+    kept = {step for path in kept - dropped for step in lineage(path)}
+    return replace(source, nodes=pruned(source, kept, dropped), record=record | choice)
 
 
-def _named(paths: list[str], patterns: str | Iterable[str], argument: str) -> set[str]:
-    found = (select(paths, pattern, "path") for pattern in as_patterns(patterns, argument))
-    return set().union(*found)
+def _named(source: Source, patterns: list[str]) -> set[str]:
+    return set().union(*(select(source.nodes, pattern, "path") for pattern in patterns))
 
 
-def _refusals(source: Source) -> Iterator[tuple[tuple[str, str | None], str]]:
-    """Yield the path, the attribute's name if it is one, and the reason."""
-    yield from (((path, None), reason) for path, reason in source.refused.items())
-    for path in (*source.groups, *source.arrays):
-        reason = format.name_refusal(path.rpartition("/")[2])
-        if path in source.arrays:
-            reason = reason or format.type_refusal(source.arrays[path])
-        if reason:
-            yield (path, None), reason
-        yield from (((path, name), why) for name, why in source.refused_attributes(path).items())
+def find_unreadable(source: Source) -> dict[str, str]:
+    """Return all that is known to be unreadable before any copying, each with the reason."""
+    reasons = source.unreadable
+    reasons |= {f"/{path}": why for path, why in misaligned(source.arrays).items()}
+    for path, array in source.arrays.items():
+        try:
+            array.nbytes, array.allocated  # noqa: B018  (both read from the source)
+        except DamageError as error:
+            reasons[f"/{dataset_of(source, path)}"] = str(error)
+    return reasons
+
+
+def dataset_of(source: Source, path: str) -> str:
+    """Return the compound dataset that an array is a field of, or else the array."""
+    return next((p for p in lineage(path) if isinstance(source.nodes[p], Compound)), path)
+
+
+def without(source: Source, reasons: Mapping[str, str]) -> Source:
+    """Leave out each "/path" or "/path@attribute", and record that."""
+    tops = [label[1:] for label in reasons if label[1:] in source.nodes]
+    gone = {path for top in tops for path in source.below(top)}
+    skipped = {**source.record.get("skipped", {}), **reasons}
+    nodes = {}
+    for path, node in source.nodes.items():
+        if isinstance(node, Link) and node.kind == "hard" and node.target[1:] in gone:
+            skipped[f"/{path}"] = f"it is a {node}"
+        elif path not in gone:
+            lost = {
+                n: why for n, why in node.lost_attributes.items() if f"/{path}@{n}" not in reasons
+            }
+            nodes[path] = replace(node, lost_attributes=lost) if node.lost_attributes else node
+    return replace(
+        source, nodes=nodes, record=source.record | ({"skipped": skipped} if skipped else {})
+    )
+
+
+def refusal(source: Source, reasons: Mapping[str, str]) -> SourceError:
+    lines = "".join(f"  {label}: {reason}\n" for label, reason in reasons.items())
+    return SourceError(
+        f"These parts of {source.location} cannot be converted:\n{lines}"
+        "To convert the rest, use skip_unreadable=True or --skip-unreadable."
+    )
+
+
+def omissions(store: Source) -> list[str]:
+    """Say what the conversion that made a store left out."""
+    record = store.record
+    lines = [f"Left out {label}: {why}" for label, why in record.get("skipped", {}).items()]
+    chosen = [f"{key}={record[key]}" for key in ("include", "exclude") if key in record]
+    return lines + [
+        f"The store has only a part of its source, chosen by {' and '.join(chosen)}."
+    ] * bool(chosen)

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from chunkflow.errors import UsageError
 from chunkflow.loading.table import Table
 from chunkflow.patterns import unknown_name
-from chunkflow.storage.arrays import Values
+from chunkflow.storage.forms import Values
 
 Casts = dict[str, np.dtype[Any]]
 
@@ -18,7 +18,7 @@ _NUMBERS = "biufc"
 
 def resolve_casts(dtypes: DTypeLike | Mapping[str, DTypeLike] | None, table: Table) -> Casts:
     """Return the columns that change type. A single type stands for every column of numbers."""
-    stored = {name: column.array.dtype for name, column in table.columns.items()}
+    stored = {name: column.array.form.shown_dtype for name, column in table.columns.items()}
     if dtypes is None:
         return {}
     numeric = [name for name, dtype in stored.items() if dtype.kind in _NUMBERS]

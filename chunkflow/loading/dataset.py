@@ -24,8 +24,7 @@ from chunkflow.plans.rows import Rows, pick
 from chunkflow.plans.splits import split_by_chunk, split_by_row
 from chunkflow.plans.working_set import default_partition_nbytes
 from chunkflow.sizes import format_size, parse_size
-from chunkflow.storage.arrays import Attributes
-from chunkflow.text import aligned
+from chunkflow.text import aligned, printable
 
 if TYPE_CHECKING:
     import dask.array
@@ -45,8 +44,14 @@ class Dataset:
         The attributes of the group that was opened.
     """
 
-    def __init__(self, table: Table, rows: Rows, attrs: Attributes) -> None:
-        self._table, self._rows, self.attrs = table, rows, attrs
+    def __init__(
+        self,
+        table: Table,
+        rows: Rows,
+        attrs: dict[str, Any],
+        column_attrs: Mapping[str, dict[str, Any]],
+    ) -> None:
+        self._table, self._rows, self.attrs, self._column_attrs = table, rows, attrs, column_attrs
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -57,8 +62,8 @@ class Dataset:
 
     @property
     def nbytes(self) -> int:
-        """The size of all rows in memory; an estimate where there is text."""
-        return len(self) * self._table.row_nbytes
+        """The size of all rows in memory."""
+        return self._table.nbytes_of(self._rows)
 
     @property
     def stats(self) -> Stats:
@@ -71,14 +76,14 @@ class Dataset:
         )
         arrays = [(name, column.array) for name, column in table.columns.items()]
         cells = [
-            [name, a.type_name, str((len(self), *a.shape[1:]))]
+            [name, a.form.name, str((len(self), *a.shape[1:]))]
             for name, a in arrays[:_COLUMNS_SHOWN]
         ]
         more = [f"and {len(arrays) - len(cells):,} more"] if len(arrays) > len(cells) else []
         chunks, budget = counted(table.chunk_rows, "row"), format_size(table.ledger.limit)
         lines = [*aligned(cells), *more, f"chunks of {chunks}; memory budget {budget}"]
         title = f"<chunkflow dataset: {rows}, {format_size(self.nbytes)}, in {table.location}>"
-        return "\n  ".join([title, *lines])
+        return printable("\n  ".join([title, *lines]))
 
     def __contains__(self, column: object) -> bool:
         return column in self._table.columns
@@ -97,7 +102,7 @@ class Dataset:
 
     def to_xarray(self) -> "xarray.Dataset":
         """Return the columns as Dask-backed variables, with their values as they are stored."""
-        return views.to_xarray(self._table, self._rows, self.attrs)
+        return views.to_xarray(self._table, self._rows, self.attrs, self._column_attrs)
 
     def take(self, rows: ArrayLike | slice, *, cache: bool = True) -> Batch:
         """Read rows, given as for `subset`, into a dict of arrays. No chunk is decoded twice."""
@@ -105,7 +110,7 @@ class Dataset:
 
     def subset(self, rows: ArrayLike | slice) -> "Dataset":
         """Return some rows as a dataset. Give a slice, a mask, or numbers in any order."""
-        return Dataset(self._table, self._select(rows), self.attrs)
+        return self._with_rows(self._select(rows))
 
     def split(
         self, fractions: Sequence[float], by: Literal["row", "chunk"] = "row", seed: int = 0
@@ -129,7 +134,7 @@ class Dataset:
                 raise UsageError("There are too few chunks to give each part one. Use by='row'.")
         else:
             raise UsageError(f"by must be 'row' or 'chunk', not {by!r}.")
-        return [Dataset(self._table, rows, self.attrs) for rows in parts]
+        return list(map(self._with_rows, parts))
 
     def partitions(
         self,
@@ -171,12 +176,12 @@ class Dataset:
         table = self._table
         if nbytes is None:
             most = max(
-                table.chunk_rows * table.row_nbytes,
+                table.chunk_rows * table.reserved_row_nbytes,
                 default_partition_nbytes(table.costs, table.ledger.limit),
             )
         else:
             most = parse_size(nbytes, "nbytes")
-        rows = max(1, most // max(1, table.row_nbytes))
+        rows = max(1, most // max(1, table.reserved_row_nbytes))
         return rows - rows % table.chunk_rows or rows
 
     def batches(
@@ -234,6 +239,9 @@ class Dataset:
             shuffle_window=shuffle_window,
             drop_last=drop_last,
         )
+
+    def _with_rows(self, rows: Rows) -> "Dataset":
+        return Dataset(self._table, rows, self.attrs, self._column_attrs)
 
     def _select(self, rows: ArrayLike | slice) -> Rows:
         return pick(self._rows, _positions(rows, len(self)))

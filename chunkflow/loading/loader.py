@@ -55,7 +55,7 @@ class Loader:
 
     def _least_memory(self, rows: Rows, batch_size: int, *, shuffles: bool) -> WorkingSet:
         table, options = self._table, self._options
-        row_nbytes = table.row_nbytes + _NUMBER_NBYTES * bool(options.row_index)
+        row_nbytes = table.reserved_row_nbytes + _NUMBER_NBYTES * bool(options.row_index)
         # For each row of a window: its place in the order, and for picked rows the way there.
         numbers = shuffles + 3 * (not isinstance(rows, range))
         arrays = {name: table.columns[name].array for name in options.casts}

@@ -1,29 +1,29 @@
 """Opening a source as a dataset or a tree."""
 
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from chunkflow.errors import SourceError, UsageError, counted, listing
 from chunkflow.loading.dataset import Dataset
 from chunkflow.loading.table import Table
-from chunkflow.loading.views import to_datatree
+from chunkflow.loading.views import to_datatree, variable_attributes
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.patterns import as_patterns, select, unknown_name
-from chunkflow.storage.arrays import Array, Source
-from chunkflow.storage.sources import open_source
+from chunkflow.storage.arrays import Array
+from chunkflow.storage.attributes import values_of
+from chunkflow.storage.joining import misaligned
+from chunkflow.storage.sources import Locations, open_source
+from chunkflow.storage.tree import Group, Leaf, Link, Node, Source, Unreadable, child, name_of
 
 if TYPE_CHECKING:
     import xarray
-
-T = TypeVar("T")
 
 _SETS_SHOWN = 12
 
 
 def open_dataset(
-    source: str | os.PathLike[str],
+    source: Locations,
     group: str | None = None,
     columns: str | Iterable[str] | None = None,
     memory_budget: int | str | MemoryBudget = DEFAULT_BUDGET,
@@ -33,7 +33,8 @@ def open_dataset(
     Parameters
     ----------
     source
-        A Zarr store, an HDF5 file, or a `.npy` or `.npz` file.
+        A Zarr store, an HDF5 file, or a `.npy` or `.npz` file. A list or glob of them is joined
+        along the rows.
     group
         The group to open. A column's name is its path from there.
     columns
@@ -45,60 +46,92 @@ def open_dataset(
     ledger = ledger_of(memory_budget)
     opened = open_source(source)
     path = _find_group(opened, group)
-    arrays = _choose_columns(opened, path, columns)
+    leaves = _choose_columns(opened, path, columns)
+    arrays = {name: leaf.array for name, leaf in leaves.items()}
+    mismatches = {name: Unreadable(reason=why) for name, why in misaligned(arrays).items()}
+    _check_readable(opened, mismatches, "Mend that source, or choose other arrays with columns=.")
     _check_lengths(opened, arrays)
     table = Table(opened.location, arrays, ledger)
-    return Dataset(table, range(table.length), opened.read_attributes(path))
+    column_attrs = {name: variable_attributes(leaf) for name, leaf in leaves.items()}
+    attrs = values_of(opened.nodes[path].attributes)
+    return Dataset(table, range(table.length), attrs, column_attrs)
 
 
-def open_datatree(source: str | os.PathLike[str]) -> "xarray.DataTree":
+def open_datatree(source: Locations) -> "xarray.DataTree":
     """Open a whole hierarchy as lazy Dask arrays, with their values as they are stored."""
     opened = open_source(source)
-    _check_readable(opened, opened.refused, "Convert it with exclude= to leave them out.")
+    nodes = {path: node for path, node in opened.nodes.items() if isinstance(node, Unreadable)}
+    _check_readable(opened, nodes, "Convert it with skip_unreadable=True to leave them out.")
     return to_datatree(opened)
 
 
 def _find_group(source: Source, group: str | None) -> str:
     if group is not None and not isinstance(group, str):
         raise UsageError(f"group must be a path, not {group!r}. Did you mean columns=?")
-    path = (group or "").strip("/")
+    name = (group or "").strip("/")
+    path = source.resolve(name)
     if path in source.arrays:
-        raise UsageError(f"{group!r} is an array, not a group. Open it with columns=[{path!r}].")
-    if path in source.refused:
-        _check_readable(source, {path: source.refused[path]}, "Choose another group.")
-    if path not in source.groups:
+        raise UsageError(f"{group!r} is an array, not a group. Open it with columns=[{name!r}].")
+    if node := source.nodes.get(name if path is None else path):
+        _check_readable(source, {name: node}, "Choose another group.")
+    if path is None or not isinstance(source.nodes[path], Group):
         raise unknown_name(group, source.groups, "group")
     return path
 
 
-def _below(group: str, members: Mapping[str, T]) -> dict[str, T]:
-    prefix = f"{group}/" if group else ""
-    return {p.removeprefix(prefix): member for p, member in members.items() if p.startswith(prefix)}
+def _reachable(source: Source, group: str, prefix: str = "") -> dict[str, Node]:
+    """Return what is under a group, by its name there. Each object comes once, links or not."""
+    found: dict[str, Node] = {}
+    seen: set[str] = set()
+    tops = [(prefix, group)]
+    for name, top in tops:  # grows as links are found
+        stack = [(name, top)]
+        while stack:
+            name, path = stack.pop()
+            if path in seen:
+                continue
+            seen.add(path)
+            node = source.nodes[path]
+            if isinstance(node, Link) and (target := source.resolve(path)) is not None:
+                tops.append((name, target))
+            elif isinstance(node, Leaf | Unreadable) or (isinstance(node, Link) and node.file):
+                found[name] = node
+            stack += [(child(name, name_of(m)), m) for m in reversed(source.members[path])]
+    return found
 
 
 def _choose_columns(
     source: Source, group: str, columns: str | Iterable[str] | None
-) -> dict[str, Array]:
-    arrays, refused = _below(group, source.arrays), _below(group, source.refused)
-    names = [*arrays, *refused]
+) -> dict[str, Leaf]:
+    nodes = everything = _reachable(source, group)
     if columns is not None:
-        patterns = as_patterns(columns, "columns")
-        for name in (pattern.strip("/") for pattern in patterns):
-            if name in arrays and not arrays[name].shape:
+        nodes = {}
+        for pattern in as_patterns(columns, "columns"):
+            name = pattern.strip("/")
+            path = source.resolve(whole := child(group, name))
+            if path is None and whole not in source.nodes:
+                nodes |= {name: everything[name] for name in select(everything, pattern, "column")}
+            elif path is None:
+                nodes[name] = source.nodes[whole]
+            elif path in source.arrays and not source.arrays[path].shape:
                 raise UsageError(
                     f"{name!r} is a scalar, so it has no rows. Read it with open_datatree."
                 )
-        names = [name for pattern in patterns for name in select(names, pattern, "column")]
-    unreadable = {name: refused[name] for name in names if name in refused}
-    _check_readable(source, unreadable, "Choose the other arrays with columns= or group=.")
-    return {name: arrays[name] for name in names if arrays[name].shape}
+            else:
+                nodes |= _reachable(source, path, name)
+    _check_readable(source, nodes, "Choose the other arrays with columns= or group=.")
+    return {n: node for n, node in nodes.items() if isinstance(node, Leaf) and node.array.shape}
 
 
-def _check_readable(source: Source, refused: Mapping[str, str], remedy: str) -> None:
-    if refused:
-        found = listing(f"{path!r} ({reason})" for path, reason in refused.items())
+def _check_readable(source: Source, nodes: Mapping[str, Node], remedy: str) -> None:
+    reasons = [
+        f"{name!r} ({node.reason if isinstance(node, Unreadable) else f'its {node} leads nowhere'})"
+        for name, node in nodes.items()
+        if isinstance(node, Unreadable | Link)
+    ]
+    if reasons:
         raise SourceError(
-            f"{source.location} holds things that chunkflow cannot read: {found}. {remedy}"
+            f"These parts of {source.location} cannot be read: {listing(reasons)}. {remedy}"
         )
 
 

@@ -50,7 +50,7 @@ class Partition:
     @property
     def nbytes(self) -> int:
         """The size of what `load` returns."""
-        return len(self.rows) * self._table.row_nbytes
+        return self._table.nbytes_of(self._stored_rows)
 
     def __getitem__(self, column: str) -> "dask.array.Array":
         return column_array(self._table, column, self._stored_rows)
@@ -77,7 +77,7 @@ class Partitions(Sequence[Partition]):
 
     @property
     def _most_nbytes(self) -> int:
-        return self._plan.most_rows * self._table.row_nbytes
+        return self._plan.most_rows * self._table.reserved_row_nbytes
 
     @overload
     def __getitem__(self, index: int) -> Partition: ...
@@ -119,7 +119,7 @@ class _Prefetcher:
             return None
         partitions = self._partitions
         start = self._start = self._start or self._open()
-        result = self._ahead.get(position) or start(partitions[position]._stored_rows)
+        result = self._ahead.pop(position, None) or start(partitions[position]._stored_rows)
         following = position + 1
         self._ahead = {p: read for p, read in self._ahead.items() if p == following}
         if self._reads_ahead and following < len(partitions) and not self._ahead:

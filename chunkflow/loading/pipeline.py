@@ -155,7 +155,7 @@ class Pipeline:
         return batches
 
     def _complete(self, draft: _Draft) -> Any:
-        batch, transform = draft.arrays, self._options.transform
+        batch, transform = self._table.present(draft.arrays), self._options.transform
         for name, dtype in self._options.casts.items():
             try:
                 batch[name] = cast(batch[name], dtype)

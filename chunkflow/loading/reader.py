@@ -15,7 +15,8 @@ from chunkflow.memory.ledger import Entry
 from chunkflow.plans.rows import Move, Rows, moves_by_block
 from chunkflow.plans.working_set import ReadCosts, fit_reads
 from chunkflow.sizes import KiB, MiB
-from chunkflow.storage.arrays import ChunkedArray, StoredChunk, StoredRegion, Values, true_nbytes
+from chunkflow.storage.arrays import ChunkedArray, StoredChunk, StoredRegion
+from chunkflow.storage.forms import Values
 from chunkflow.workers import Workers, core_count, finish
 
 Job = Callable[[], None]
@@ -57,7 +58,7 @@ class Reader:
         def result() -> Batch:
             with self._table.tally.waiting():
                 finish(futures)
-            return out
+            return self._table.present(out)
 
         return result
 
@@ -126,7 +127,7 @@ class _ColumnReader:
 
     def _read(self, block: int, counts: Counts) -> Entry:
         values = self._decode(block, None, self.column.empty(self.column.rows_in(block)), counts)
-        return block, values, true_nbytes(values) + ENTRY_OVERHEAD_NBYTES
+        return block, values, self.column.array.true_nbytes(values) + ENTRY_OVERHEAD_NBYTES
 
     def _copy_block(
         self, block: int, held: object, moves: list[Move], out: Values, counts: Counts

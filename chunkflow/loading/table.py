@@ -12,9 +12,11 @@ from chunkflow.loading.stats import Tally
 from chunkflow.memory.ledger import Ledger
 from chunkflow.plans.chunking import ColumnGrain, choose_chunk_rows
 from chunkflow.plans.regions import Region, ceil_div, whole
+from chunkflow.plans.rows import Rows
 from chunkflow.plans.working_set import ReadCosts
 from chunkflow.sizes import MiB
-from chunkflow.storage.arrays import Array, Values
+from chunkflow.storage.arrays import Array
+from chunkflow.storage.forms import Values
 
 Batch = dict[str, Values]
 
@@ -49,13 +51,17 @@ class Column:
     def block_nbytes(self) -> int:
         return self.block_rows * self.array.row_nbytes
 
+    @property
+    def most_block_nbytes(self) -> int:
+        return self.array.box_nbytes((self.block_rows, *self.array.shape[1:]))
+
 
 class Table:
     def __init__(self, location: str, arrays: Mapping[str, Array], ledger: Ledger) -> None:
         self.location, self.ledger = location, ledger
         self.length = next(iter(arrays.values())).shape[0]
         self.row_nbytes = sum(array.row_nbytes for array in arrays.values())
-        self.chunk_rows = choose_chunk_rows(self.length, [_grain(a) for a in arrays.values()])
+        self.chunk_rows = choose_chunk_rows(self.length, list(map(_grain, arrays.values())))
         self.columns = {name: self._column(name, array) for name, array in arrays.items()}
         self.tally = Tally()
 
@@ -74,12 +80,36 @@ class Table:
     def empty(self, rows: int) -> Batch:
         return {name: column.empty(rows) for name, column in self.columns.items()}
 
+    def present(self, batch: Batch) -> Batch:
+        """Turn arrays that belong to the caller into what the caller expects, such as text."""
+        for name, column in self.columns.items():
+            batch[name] = column.array.form.present(batch[name])
+        return batch
+
+    def nbytes_of(self, rows: Rows) -> int:
+        if not isinstance(rows, range):
+            return len(rows) * self.row_nbytes
+        stop = rows.start + len(rows)
+        return sum(column.array.rows_nbytes(rows.start, stop) for column in self.columns.values())
+
+    @cached_property
+    def _chunk_bounds(self) -> list[tuple[int, int]]:
+        return [column.array.chunks_nbytes(self.chunk_rows) for column in self.columns.values()]
+
+    @cached_property
+    def reserved_row_nbytes(self) -> int:
+        """The size of a row in all but the few largest chunks, whose excess is in `costs`."""
+        return ceil_div(sum(typical for typical, _ in self._chunk_bounds), self.chunk_rows)
+
     @cached_property
     def costs(self) -> ReadCosts:
         columns = self.columns.values()
         # A thread holds a block, and a stored or picked copy of it, beside what decoding takes.
-        thread = max(2 * column.block_nbytes + column.array.scratch_nbytes for column in columns)
-        return ReadCosts(sum(column.array.index_nbytes for column in columns), thread)
+        thread = max(
+            2 * column.most_block_nbytes + column.array.scratch_nbytes for column in columns
+        )
+        indexes = sum(column.array.index_nbytes for column in columns)
+        return ReadCosts(indexes + sum(excess for _, excess in self._chunk_bounds), thread)
 
     def require(self, nbytes: int, job: str) -> None:
         """Refuse a job that cannot fit the budget, pointing at the layout if that is to blame."""
@@ -89,5 +119,7 @@ class Table:
 
 
 def _grain(array: Array) -> ColumnGrain:
-    is_free = array.chunks is None and array.grain[0] == 1
-    return ColumnGrain(array.row_nbytes, None if is_free else array.grain[0])
+    is_free = array.grain[0] == 1 and array.grain != array.chunks
+    return ColumnGrain(
+        array.footprint.allowing_for_skew().row_nbytes, None if is_free else array.grain[0]
+    )

@@ -13,11 +13,18 @@ from chunkflow.plans.dimensions import name_dimensions
 from chunkflow.plans.regions import Shape, clip, grow, shape_of
 from chunkflow.plans.rows import Rows, moves_by_block, pick
 from chunkflow.sizes import MiB
-from chunkflow.storage.arrays import Array, Attributes, Source, Values
+from chunkflow.storage import netcdf
+from chunkflow.storage.arrays import Array
+from chunkflow.storage.attributes import values_of
+from chunkflow.storage.forms import Values, decode
+from chunkflow.storage.tree import Group, Leaf, Link, Node, Source, child, name_of, parent_of
+from chunkflow.storage.zarr.attributes import TEXT_ONLY
 
 if TYPE_CHECKING:
     import dask.array
     import xarray
+
+Attributes = dict[str, Any]
 
 _BLOCK_NBYTES = 64 * MiB
 
@@ -40,13 +47,14 @@ class _Sliceable:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.array.dtype
+        return self.array.form.shown_dtype
 
     def __getitem__(self, key: Any) -> Values:
         keys = key if isinstance(key, tuple) else (key,)
         keys += (slice(None),) * (self.ndim - len(keys))
         pairs = list(map(_enclose, keys, self.shape))
-        return np.asarray(self._read(*(box for box, _ in pairs))[(*(key for _, key in pairs), ...)])
+        values = self.array.form.present(self._read(*(box for box, _ in pairs)))
+        return np.asarray(values[(*(key for _, key in pairs), ...)])
 
     def _read(self, *region: slice) -> Values:
         if self.rows is None:
@@ -54,7 +62,7 @@ class _Sliceable:
         rows, others = pick(self.rows, range(region[0].start, region[0].stop)), region[1:]
         if isinstance(rows, range):
             return self.array.values((slice(rows.start, rows.start + len(rows)), *others))
-        out = np.empty(shape_of(region), self.dtype)
+        out = np.empty(shape_of(region), self.array.dtype)
         for block, moves in moves_by_block([rows], self.step_rows).items():
             stop = min((block + 1) * self.step_rows, self.array.shape[0])
             values = self.array.values((slice(block * self.step_rows, stop), *others))
@@ -89,7 +97,7 @@ def _to_dask(view: _Sliceable, block_rows: int | None = None) -> "dask.array.Arr
         chunks=tuple(chunks),
         # Named by its path, a rewritten store would show the values that Dask kept of the old one.
         name=f"chunkflow-{uuid.uuid4().hex}",
-        meta=np.empty((0,) * view.ndim, array.dtype),
+        meta=np.empty((0,) * view.ndim, view.dtype),
     )
     return lazy
 
@@ -110,7 +118,19 @@ def column_array(
     return _to_dask(_Sliceable(column.array, rows, column.block_rows), block_rows)
 
 
-def to_xarray(table: Table, rows: Rows, attributes: Attributes) -> "xarray.Dataset":
+def variable_attributes(node: Node) -> Attributes:
+    """Return an array's attributes, with text for the bytes that `xarray.decode_cf` must read."""
+    hidden = netcdf.bookkeeping(node)
+    attributes = {
+        name: value for name, value in values_of(node.attributes).items() if name not in hidden
+    }
+    texts = {name: attributes.get(name) for name in TEXT_ONLY}
+    return attributes | {name: decode(t) for name, t in texts.items() if isinstance(t, bytes)}
+
+
+def to_xarray(
+    table: Table, rows: Rows, attributes: Attributes, column_attributes: Mapping[str, Attributes]
+) -> "xarray.Dataset":
     import xarray
 
     arrays = {name: column.array for name, column in table.columns.items()}
@@ -118,7 +138,7 @@ def to_xarray(table: Table, rows: Rows, attributes: Attributes) -> "xarray.Datas
     chunks = max(1, _BLOCK_NBYTES // max(1, table.chunk_rows * table.row_nbytes))
     lazy = {name: column_array(table, name, rows, chunks * table.chunk_rows) for name in arrays}
     names = _shared_dimensions(arrays, {name: view.shape for name, view in lazy.items()})
-    variables = {name: (names[name], lazy[name], arrays[name].read_attributes()) for name in arrays}
+    variables = {name: (names[name], lazy[name], column_attributes[name]) for name in arrays}
     return xarray.Dataset(variables, attrs=attributes)
 
 
@@ -146,17 +166,31 @@ def _shared_dimensions(
 def to_datatree(source: Source) -> "xarray.DataTree":
     import xarray
 
-    shapes = {path: array.shape for path, array in source.arrays.items()}
-    declared = {path: array.dimension_names for path, array in source.arrays.items()}
-    names = name_dimensions(shapes, declared, source.groups)
+    reached = {path: source.resolve(path) for path in source.nodes}
+    paths = {_variable_path(source, p): own for p, own in reached.items() if own in source.arrays}
+    arrays = {path: source.arrays[own] for path, own in paths.items()}
+    shapes = {path: array.shape for path, array in arrays.items()}
+    declared = {path: array.dimension_names for path, array in arrays.items()}
+    names = name_dimensions(shapes, declared, source.groups, as_tree=True)
     variables: dict[str, dict[str, Any]] = {group: {} for group in source.groups}
-    for path, array in source.arrays.items():
-        group, _, name = path.rpartition("/")
+    for path, array in arrays.items():
         lazy = _to_dask(_Sliceable(array, None, 1))
-        variables[group][name] = (names[path], lazy, array.read_attributes())
-    return xarray.DataTree.from_dict(
-        {
-            f"/{group}": xarray.Dataset(members, attrs=source.read_attributes(group))
-            for group, members in variables.items()
-        }
-    )
+        attributes = variable_attributes(source.nodes[paths[path]])
+        variables[parent_of(path)][name_of(path)] = (names[path], lazy, attributes)
+    trees: dict[str, xarray.DataTree] = {}
+    for group in reversed(source.groups):
+        members = (path for path in source.members[group] if path in trees)
+        children = {_child_name(name_of(path)): trees.pop(path) for path in members}
+        attributes = values_of(source.nodes[group].attributes)
+        trees[group] = xarray.DataTree(xarray.Dataset(variables[group], attrs=attributes), children)
+    return trees[""]
+
+
+def _variable_path(source: Source, path: str) -> str:
+    plain = child(parent_of(path), name_of(path).removeprefix(netcdf.NON_COORDINATE_PREFIX))
+    return path if isinstance(source.nodes.get(plain), Group | Leaf | Link) else plain
+
+
+def _child_name(name: str) -> str:
+    """xarray would take these for steps of a path."""
+    return name.replace(".", "%2E") if name in (".", "..") else name

@@ -32,7 +32,7 @@ class CopyPlan:
         return self.decodes > _TOLERATED_DECODES
 
 
-def plan_copy(array: Footprint, layout: Layout, room: int) -> CopyPlan:
+def plan_copy(array: Footprint, layout: Layout, room: int, band_rows: int = 0) -> CopyPlan:
     if not array.shape:
         return CopyPlan((), 1, 1, 4 * array.item_nbytes, 1.0)
     grain = clip(array.grain, array.shape)
@@ -45,7 +45,9 @@ def plan_copy(array: Footprint, layout: Layout, room: int) -> CopyPlan:
     row_nbytes = array.item_nbytes * math.prod(extent[1:])
     # Bands of whole chunks leave no rows to carry over, if the source's grain allows them.
     step = chunk_rows if chunk_rows % grain[0] == 0 else grain[0]
-    band_rows = step * max(1, min(_BAND_NBYTES, room // 8) // max(1, row_nbytes * step))
+    band_rows = band_rows or step * max(
+        1, min(_BAND_NBYTES, room // 8) // max(1, row_nbytes * step)
+    )
     buffer_rows = min(band_rows + (chunk_rows if band_rows % chunk_rows else 0), extent[0])
     chunk_nbytes = array.item_nbytes * math.prod(layout.chunks)
     index_nbytes = 16 * cell_count(layout.shards, layout.chunks)

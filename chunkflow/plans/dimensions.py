@@ -1,35 +1,49 @@
 """Names for axes that xarray accepts, in a group and over a whole tree."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
+from chunkflow.patterns import lineage
 from chunkflow.plans.regions import Shape
 
 ROW_DIMENSION = "row"
+
+
+def is_given_name(name: str | None) -> bool:
+    """Whether a first axis has its name from the data, and not from `name_dimensions`."""
+    return bool(name) and not re.fullmatch(rf"{ROW_DIMENSION}(_\d+)*", name or "")
 
 
 def name_dimensions(
     shapes: Mapping[str, Shape],
     declared: Mapping[str, Sequence[str | None] | None],
     groups: Collection[str] = (),
+    *,
+    as_tree: bool = False,
 ) -> dict[str, tuple[str, ...]]:
     """Name every axis, keeping the declared names where they can stand.
 
     First axes are "row", or "row_100" where lengths differ; axis 1 of "x" is "x_1". xarray needs a
-    name to have one length in a group and all below it, and to be no other array's name.
+    name to have one length in a group, and not to be that of a scalar or a group. A tree of xarray
+    also needs the one length, and the one coordinate, in all below the group. Declared names give
+    way to that only `as_tree`, since netCDF lets each group have its own.
     """
     one_length = len({shape[0] for shape in shapes.values() if shape}) == 1
-    nodes: dict[str, set[Shape]] = defaultdict(set)
-    for path in [*groups, *shapes]:
-        nodes[path.rpartition("/")[2]].add(shapes.get(path, ()))
-    lengths: dict[tuple[str, str], int] = {}
+    taken = {path.rpartition("/")[2] for path in [*groups, *shapes]}
+    group_paths = set(groups)
+    lengths: dict[str, dict[str, int]] = defaultdict(dict)
 
     def is_free(name: str, length: int, group: str, is_declared: bool) -> bool:
-        parts = group.split("/") if group else []
-        scopes = ("/".join(parts[:depth]) for depth in range(len(parts) + 1))
-        if any(lengths.get((scope, name), length) != length for scope in scopes):
+        scopes = lineage(group) if as_tree or not is_declared else [group]
+        if any(lengths[scope].get(name, length) != length for scope in scopes):
             return False
-        return name not in nodes or (is_declared and () not in nodes[name])
+        if not is_declared:
+            return name not in taken
+        namesakes = [f"{scope}/{name}".lstrip("/") for scope in scopes]
+        if as_tree and namesakes[-1] in shapes and any(name in lengths[s] for s in scopes[:-1]):
+            return False
+        return not any(shapes.get(p) == () or (as_tree and p in group_paths) for p in namesakes)
 
     named = {}
     for path in sorted(shapes, key=lambda path: (path.count("/"), not declared.get(path))):
@@ -41,7 +55,7 @@ def name_dimensions(
             name = given or (f"{base}_{axis}" if axis else first)
             while name in names or not is_free(name, length, group, name == given):
                 name = f"{name}_{length}"
-            lengths[group, name] = length
+            lengths[group][name] = length
             names.append(name)
         named[path] = tuple(names)
     return named

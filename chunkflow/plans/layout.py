@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,12 +11,14 @@ import numpy as np
 from chunkflow.errors import UsageError
 from chunkflow.plans.chunking import CHUNK_NBYTES
 from chunkflow.plans.regions import Shape, ceil_div, clip, grid_shape, grow, round_up
+from chunkflow.plans.row_sizes import RowSizes
 from chunkflow.sizes import MiB
 
 SHARD_NBYTES = 32 * MiB
 _MOST_CHUNKS_PER_SHARD = 4096
 # Past this many wide columns, a chunk grows rather than give each column a sliver of it.
 _MOST_SHARES = 64
+_TOLERATED_SKEW = 4
 
 
 @dataclass(frozen=True)
@@ -27,10 +29,21 @@ class Footprint:
     item_nbytes: int
     grain: Shape
     """The box that the source decodes at once."""
+    row_sizes: RowSizes | None = None
 
     @property
     def row_nbytes(self) -> int:
         return self.item_nbytes * math.prod(self.shape[1:])
+
+    def allowing_for_skew(self) -> "Footprint":
+        """Count items as larger than their mean where long ones lie together in a few chunks."""
+        if not self.row_sizes or not self.shape:
+            return self
+        limit = max(_TOLERATED_SKEW * CHUNK_NBYTES, 2 * self.row_sizes.most(1))
+        item_nbytes, row_items = self.item_nbytes, max(1, math.prod(self.shape[1:]))
+        while self.row_sizes.most(CHUNK_NBYTES // (item_nbytes * row_items)) > limit:
+            item_nbytes *= 2
+        return replace(self, item_nbytes=item_nbytes)
 
 
 class Layout(NamedTuple):
@@ -50,6 +63,7 @@ def choose_layouts(
     arrays: Mapping[str, Footprint], chunks: Mapping[str, Wish], shards: Mapping[str, Wish]
 ) -> dict[str, Layout]:
     """Lay out each array. Arrays of one length are read together, so they are cut together."""
+    arrays = {path: array.allowing_for_skew() for path, array in arrays.items()}
     layouts = {path: Layout((), ()) for path, array in arrays.items() if not array.shape}
     families: dict[tuple[int, int], list[str]] = defaultdict(list)
     for path, array in arrays.items():

@@ -34,6 +34,20 @@ def within(region: Region, part: Region) -> Region:
     )
 
 
+def seen_from(region: Region, part: Region) -> Region:
+    """Undo `within`."""
+    pairs = zip(region, part, strict=True)
+    return tuple(
+        slice(inner.start - outer.start, inner.stop - outer.start) for outer, inner in pairs
+    )
+
+
+def intersection(first: Region, second: Region) -> Region | None:
+    pairs = zip(first, second, strict=True)
+    common = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
+    return common if all(axis.start < axis.stop for axis in common) else None
+
+
 def clip(cell: Shape, shape: Shape) -> Shape:
     """Cut a cell down to the array, leaving no axis empty."""
     return tuple(max(1, min(pair)) for pair in zip(cell, shape, strict=True))
@@ -53,6 +67,15 @@ def flat_index(index: Index, grid: Shape) -> int:
     for position, length in zip(index, grid, strict=True):
         number = number * length + position
     return number
+
+
+def grid_index(number: int, grid: Shape) -> Index:
+    """Undo `flat_index`."""
+    index = []
+    for length in reversed(grid):
+        number, position = divmod(number, length)
+        index.append(position)
+    return tuple(reversed(index))
 
 
 def cell_region(index: Index, cell: Shape, shape: Shape) -> Region:

@@ -19,7 +19,8 @@ _PARTITIONS_ALIVE = 3
 class ReadCosts(NamedTuple):
     """The bytes that reading a dataset takes, whatever becomes of its rows."""
 
-    indexes: int
+    fixed: int
+    """Chunk indexes, and what the longest strings take beyond the usual."""
     thread: int
     fetch_ahead: int = 0
     """How much a thread fetches before it decodes any; it is faster with some than with none."""
@@ -28,10 +29,10 @@ class ReadCosts(NamedTuple):
         return self._replace(fetch_ahead=_FETCH_AHEAD_NBYTES)
 
     def total(self, threads: int) -> int:
-        return self.indexes + threads * (self.thread + self.fetch_ahead)
+        return self.fixed + threads * (self.thread + self.fetch_ahead)
 
     def threads_within(self, nbytes: int, cores: int) -> int:
-        return max(1, min(cores, (nbytes - self.indexes) // max(1, self.thread)))
+        return max(1, min(cores, (nbytes - self.fixed) // max(1, self.thread)))
 
 
 @dataclass(frozen=True)

@@ -1,26 +1,39 @@
 """The protocol that every source follows: read this region into that buffer."""
 
 import math
-import sys
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice, repeat
+from itertools import groupby, islice, repeat
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from chunkflow.plans.coverage import Boxes, blocks
 from chunkflow.plans.layout import Footprint
-from chunkflow.plans.regions import Index, Region, Shape, clip, grow, overlaps, shape_of, whole
+from chunkflow.plans.permutation import Integers
+from chunkflow.plans.regions import (
+    Index,
+    Region,
+    Shape,
+    ceil_div,
+    clip,
+    grow,
+    overlaps,
+    shape_of,
+    whole,
+    within,
+)
+from chunkflow.plans.row_sizes import RowSizes
 from chunkflow.sizes import MiB
+from chunkflow.storage.forms import Form, Values
 
-Values = NDArray[Any]
-Attributes = dict[str, Any]
 Buffer = bytes | bytearray | memoryview
 
-_SAMPLED_ITEMS = 256
+_MEASURED_ITEMS = 2**16
+# Items of unknown size are read only a few at a time.
+_UNMEASURED_ITEMS = 256
 _FETCH_NBYTES = MiB
 _MOST_CHUNKS_PER_FETCH = 16
 
@@ -30,9 +43,20 @@ def view(values: Values, region: Region) -> Values:
     return values[region] if region else values
 
 
-def true_nbytes(values: Values) -> int:
-    """Return the memory that an array takes, with the objects that it points to."""
-    return values.nbytes + (sum(map(sys.getsizeof, values.flat)) if values.dtype.hasobject else 0)
+def view_of_last_axes(values: Values, region: Region) -> Values:
+    key: Any = (..., *region)
+    return np.asarray(values[key])
+
+
+def same_values(first: Values, second: Values) -> Values:
+    """Say of each item whether it has the very same bits in both, NaN or not."""
+    if first.dtype.hasobject:
+        return np.asarray(first == second)
+    size = first.itemsize
+    word = np.dtype(f"u{math.gcd(size, 8)}")
+    words = [np.ascontiguousarray(values).reshape(-1).view(word) for values in (first, second)]
+    same: Values = (words[0] == words[1]).reshape(*first.shape, size // word.itemsize)
+    return same[..., 0] if size == word.itemsize else np.asarray(same.all(axis=-1))
 
 
 @dataclass(eq=False, kw_only=True)
@@ -41,15 +65,13 @@ class Array(ABC):
 
     path: str
     shape: Shape
-    dtype: np.dtype[Any]
-    """The type of the values read: in native byte order, and `object` for text of any length."""
+    form: Form
     chunks: Shape | None = None
     shards: Shape | None = None
     compression: str = "none"
     dimension_names: tuple[str | None, ...] | None = None
     fill_value: Any = None
-    holds_bytes: bool = False
-    """Whether the objects are `bytes` rather than `str`."""
+    """What is read where nothing is allocated. None stands for zero or an empty item."""
     fortran_order: bool = False
     is_stream: bool = False
     """Whether the array can only be decoded from its start onwards."""
@@ -58,12 +80,49 @@ class Array(ABC):
     def read(self, region: Region, out: Values) -> int:
         """Fill `out`, which has the region's shape, and return the bytes taken from storage."""
 
-    def read_attributes(self) -> Attributes:
-        return {}
+    def values(self, region: Region) -> Values:
+        out = np.empty(shape_of(region), self.dtype)
+        self.read(region, out)
+        return out
 
-    def measure_stored(self) -> int:
-        """Return the bytes that the array takes on disk."""
-        return self.nbytes
+    def check(self) -> None:
+        """Test a checksum that covers the whole array, which reading it in parts cannot."""
+        return
+
+    @cached_property
+    def independent(self) -> "Array":
+        """The same array, read by its format's own library and by no shortcut of ours."""
+        return self.with_pieces(lambda piece: piece.through_library())
+
+    def through_library(self) -> "Array":
+        return self
+
+    def pieces(self) -> Sequence["Array"]:
+        """Return the arrays that this one is made of."""
+        return [self]
+
+    def with_pieces(self, change: Callable[["Array"], "Array"]) -> "Array":
+        return change(self)
+
+    @cached_property
+    def allocated(self) -> Boxes:
+        """The parts that hold data. All the rest has the fill value."""
+        return self.find_allocated() if self.shape and all(self.shape) else None
+
+    def find_allocated(self) -> Boxes:
+        return None
+
+    @property
+    def fill(self) -> Values:
+        """The fill value, as an array without axes."""
+        fill = self.form.blank(())
+        if self.fill_value is not None:
+            fill[()] = self.fill_value
+        return fill
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        return self.form.dtype
 
     @property
     def grain(self) -> Shape:
@@ -73,49 +132,89 @@ class Array(ABC):
     @property
     def scratch_nbytes(self) -> int:
         """The most that a read holds beside `out`: a chunk as stored, and decoded."""
-        return 2 * math.prod(self.grain) * self.item_nbytes
+        return 2 * self.box_nbytes(self.grain)
 
     @property
     def index_nbytes(self) -> int:
         """The most that the array keeps between reads to find its chunks."""
         return 0
 
+    def measure_stored(self) -> int:
+        """Return the bytes that the array takes on disk."""
+        return self.nbytes
+
+    @cached_property
+    def nbytes(self) -> int:
+        """The memory that all the values take."""
+        content = self.row_sizes.total if self.row_sizes else 0
+        return self._fixed_nbytes * math.prod(self.shape) + content
+
     @cached_property
     def item_nbytes(self) -> int:
-        """The memory that one item takes; for text, the mean over a sample."""
-        if not self.dtype.hasobject:
-            return max(1, self.dtype.itemsize)
-        samples = self.samples(_SAMPLED_ITEMS)
-        count = sum(sample.size for sample in samples)
-        return sum(map(true_nbytes, samples)) // count if count else self.dtype.itemsize
-
-    @property
-    def type_name(self) -> str:
-        if self.dtype.hasobject:
-            return "bytes" if self.holds_bytes else "text"
-        return str(self.dtype).lstrip("|<")
+        """The memory that one item takes, on average."""
+        return max(self._fixed_nbytes, ceil_div(self.nbytes, max(1, math.prod(self.shape))))
 
     @property
     def row_nbytes(self) -> int:
         return self.item_nbytes * math.prod(self.shape[1:])
 
+    def rows_nbytes(self, start: int, stop: int) -> int:
+        content = self.row_sizes.between(start, stop) if self.row_sizes else 0
+        return self._fixed_nbytes * (stop - start) * math.prod(self.shape[1:]) + content
+
+    def box_nbytes(self, box: Shape) -> int:
+        """Return the most that a box of this shape takes, wherever it lies."""
+        content = self.row_sizes.most(box[0] if box else 1) if self.row_sizes else 0
+        share = min(1, math.prod(box[1:]) / max(1, math.prod(self.shape[1:])))
+        return self._fixed_nbytes * math.prod(box) + math.ceil(content * share)
+
+    def chunks_nbytes(self, rows: int) -> tuple[int, int]:
+        """Bound the size of any n chunks of some rows by n times one number, plus another."""
+        typical, excess = self.row_sizes.typical_and_excess(rows) if self.row_sizes else (0, 0)
+        return self._fixed_nbytes * rows * math.prod(self.shape[1:]) + typical, excess
+
+    def true_nbytes(self, values: Values) -> int:
+        content = sum(map(len, values.flat)) if values.dtype.hasobject else 0
+        return self._fixed_nbytes * values.size + content
+
     @property
-    def nbytes(self) -> int:
-        return self.item_nbytes * math.prod(self.shape)
+    def _fixed_nbytes(self) -> int:
+        return self.form.overhead_nbytes or max(1, self.dtype.itemsize)
 
     @property
     def footprint(self) -> Footprint:
-        return Footprint(self.shape, self.item_nbytes, self.grain)
+        return Footprint(self.shape, self.item_nbytes, self.grain, self.row_sizes)
 
-    def values(self, region: Region) -> Values:
-        out = np.empty(shape_of(region), self.dtype)
-        self.read(region, out)
-        return out
+    @cached_property
+    def row_sizes(self) -> RowSizes | None:
+        """The size of the items, if that varies. Finding it may take a pass over the array."""
+        return self.find_row_sizes() if self.dtype.hasobject else None
 
-    def samples(self, items: int) -> list[Values]:
+    def find_row_sizes(self) -> RowSizes:
+        if not self.shape:
+            return RowSizes.of_bands(1, [(0, self.measure(()).reshape(1))])
+        block = grow(clip(self.grain, self.shape), self.shape, _MEASURED_ITEMS)
+        across = tuple(range(1, len(block)))
+        bands = groupby(blocks(self.shape, block, self.allocated), lambda region: region[0].start)
+        return RowSizes.of_bands(
+            self.shape[0],
+            (
+                (start, np.asarray(sum(self.measure(region).sum(across) for region in regions)))
+                for start, regions in bands
+            ),
+        )
+
+    def measure(self, region: Region) -> Integers:
+        """Return the length in bytes of each item in a region."""
+        sizes = np.empty(shape_of(region), np.int64)
+        box = grow(clip(self.grain, self.shape), self.shape, _UNMEASURED_ITEMS)
+        for _, _, part in overlaps(region, box):
+            values = self.values(within(region, part))
+            view(sizes, part)[...] = np.reshape(list(map(len, values.flat)), values.shape)
+        return sizes
+
+    def samples(self, items: int) -> Iterator[Values]:
         """Read about `items` items at the start, the middle and the end, decoding little else."""
-        if not math.prod(self.shape):
-            return []
         grain = clip(self.grain, self.shape)
         span = grow(grain, self.shape, items)
         box = grow((1,) * len(span), clip(span, self.shape), items)
@@ -125,9 +224,8 @@ class Array(ABC):
             )
             for half in range(3)
         }
-        return [
-            self.values(tuple(map(_bounded, corner, box, self.shape))) for corner in sorted(corners)
-        ]
+        for corner in sorted(corners):
+            yield self.values(tuple(map(_bounded, corner, box, self.shape)))
 
 
 def _bounded(start: int, count: int, length: int) -> slice:
@@ -179,7 +277,7 @@ class ChunkedArray(Array):
 
     @property
     def scratch_nbytes(self) -> int:
-        return (self._chunks_per_fetch + 2) * math.prod(self.chunks) * self.item_nbytes
+        return (self._chunks_per_fetch + 2) * self.box_nbytes(self.chunks)
 
     @cached_property
     def _chunks_per_fetch(self) -> int:
@@ -190,7 +288,7 @@ class ChunkedArray(Array):
 
     def _place(self, index: Index, stored: Buffer | None, part: Region, out: Values) -> None:
         if stored is None:
-            out[...] = self.fill_value
+            out[...] = self.fill
         elif out.shape == self.chunks and out.flags.c_contiguous:
             self.decode_chunk(index, stored, out)
         else:
@@ -235,26 +333,3 @@ class StoredRegion:
     def decode(self, out: Values) -> None:
         for (index, in_chunk, in_region), stored in zip(self.parts, self.chunks, strict=True):
             self.array._place(index, stored, in_chunk, view(out, in_region))
-
-
-@dataclass(eq=False, kw_only=True)
-class Source:
-    """What a file or store holds. Paths have no leading slash, and the root's is empty."""
-
-    location: str
-    kind: str
-    arrays: dict[str, Array] = field(default_factory=dict)
-    groups: list[str] = field(default_factory=lambda: [""])
-    refused: dict[str, str] = field(default_factory=dict)
-    """The paths that cannot be read, each with the reason."""
-    user_block: bytes = b""
-
-    def read_attributes(self, group: str) -> Attributes:
-        return {}
-
-    def refused_attributes(self, path: str) -> Mapping[str, str]:
-        """Return the attributes of a group or array that cannot be read, each with the reason."""
-        return {}
-
-    def check(self, array: Array) -> None:
-        """Test a checksum that covers a whole array, which reading it in parts cannot."""

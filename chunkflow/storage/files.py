@@ -3,10 +3,14 @@
 import os
 import threading
 import weakref
+from collections import deque
 from pathlib import Path
 from typing import Any, Protocol
 
-from chunkflow.errors import SourceError
+from chunkflow.errors import DamageError, SourceError
+
+# A dataset may join more files than a process can have open.
+_MOST_OPEN_FILES = 64
 
 
 class ByteSource(Protocol):
@@ -15,7 +19,7 @@ class ByteSource(Protocol):
 
 
 def local_path(location: object) -> Path:
-    """Return the absolute path that a user means."""
+    """Return the absolute path that a user means. A symbolic link at its end is left as it is."""
     if not isinstance(location, str | os.PathLike):
         raise SourceError(f"Expected the path of a file or store, not a {type(location).__name__}.")
     if isinstance(location, str) and "://" in location:
@@ -23,7 +27,8 @@ def local_path(location: object) -> Path:
     if not str(location) or "\0" in str(location):
         raise SourceError(f"{location!r} is not a path. Name a file or store.")
     path = Path(location)
-    return (path if os.path.lexists(path) else Path(os.path.expanduser(path))).resolve()  # noqa: PTH111
+    path = path if os.path.lexists(path) else Path(os.path.expanduser(path))  # noqa: PTH111
+    return path.parent.resolve() / path.name if path.is_symlink() else path.resolve()
 
 
 def folder_nbytes(folder: Path) -> int:
@@ -61,11 +66,11 @@ def open_for_reading(path: str | Path, folder: int | None = None) -> int:
 
 
 class SourceFile:
-    """A file that must stay as it was when opened. A pickled copy opens it again."""
+    """A file that must stay as it was when first opened. It is opened again as needed."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._descriptor: int | None = None
+        self._descriptor: _Descriptor | None = None
         self._identity = identity(path.stat())
 
     def __getstate__(self) -> dict[str, Any]:
@@ -76,7 +81,8 @@ class SourceFile:
         return self._identity[0]
 
     def check_unchanged(self) -> None:
-        if identity(os.fstat(self._open())) != self._identity:
+        descriptor = self._open()
+        if identity(os.fstat(descriptor.number)) != self._identity:
             raise SourceError(f"{self.path} has changed since it was opened. Open it again.")
 
     def read(self, offset: int, size: int) -> bytes | bytearray | memoryview:
@@ -85,23 +91,52 @@ class SourceFile:
         return buffer
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        if not read_at(self._open(), offset, buffer):
-            raise SourceError(
-                f"{self.path} is truncated: it ends before byte {offset + len(buffer):,}. "
-                "Copy or download it again."
-            )
+        descriptor = self._open()
+        try:
+            if read_at(descriptor.number, offset, buffer):
+                return
+        except OSError as error:
+            raise SourceError(f"Cannot read {self.path}: {error.strerror}.") from error
+        self.check_unchanged()
+        raise DamageError(
+            f"{self.path} is truncated: it ends before byte {offset + len(buffer):,}. "
+            "Copy or download it again."
+        )
 
-    def _open(self) -> int:
-        if self._descriptor is None:
+    def release(self) -> None:
+        """Close the file, once the reads that are under way have ended."""
+        self._descriptor = None
+
+    def _open(self) -> "_Descriptor":
+        if (descriptor := self._descriptor) is None:
             try:
-                descriptor = open_for_reading(self.path)
+                descriptor = self._descriptor = _Descriptor(open_for_reading(self.path))
             except OSError as error:
                 raise SourceError(f"Cannot open {self.path}: {error.strerror}.") from error
-            weakref.finalize(self, os.close, descriptor)
-            self._descriptor = descriptor
-        return self._descriptor
+            _open_files.append(weakref.ref(self))
+            if len(_open_files) > _MOST_OPEN_FILES and (oldest := _open_files.popleft()()):
+                oldest.release()
+        return descriptor
+
+
+class _Descriptor:
+    def __init__(self, number: int) -> None:
+        self.number = number
+        weakref.finalize(self, os.close, number)
+
+
+_open_files: deque[weakref.ref[SourceFile]] = deque()
 
 
 def identity(status: os.stat_result) -> tuple[int, int]:
     """Return what changes when a file is written."""
     return status.st_size, status.st_mtime_ns
+
+
+def fingerprint(path: Path) -> list[tuple[int, int, int]]:
+    """Return what any write to a file or folder changes, even one that puts its date back."""
+    files = sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]
+    try:
+        return [(*identity(status), status.st_ctime_ns) for status in map(Path.stat, files)]
+    except OSError as error:
+        raise SourceError(f"Cannot read {error.filename}: {error.strerror}.") from error

@@ -8,7 +8,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from tokenize import TokenError
 from typing import IO, Any
@@ -16,11 +16,15 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from chunkflow.errors import SourceError
+from chunkflow.errors import DamageError, SourceError
+from chunkflow.patterns import lineage
 from chunkflow.plans.regions import Region, Shape, clip
-from chunkflow.storage.arrays import Array, Source, Values
+from chunkflow.storage.arrays import Array, view
+from chunkflow.storage.fields import field_names, field_type, numpy_nodes
 from chunkflow.storage.files import ByteSource, SourceFile
+from chunkflow.storage.forms import Values, form_of
 from chunkflow.storage.raw import SCRATCH_NBYTES, raw_grain, read_raw
+from chunkflow.storage.tree import Group, Node, Source, Unreadable
 
 NPY_COLUMN = "data"
 _LOCAL_HEADER = struct.Struct("<26xHH")
@@ -33,6 +37,8 @@ class NumpyArray(Array):
     offset: int
     stored_dtype: np.dtype[Any]
     stored_nbytes: int
+    member: str | None = None
+    """Its name in a zip file."""
 
     def read(self, region: Region, out: Values) -> int:
         shape = self.shape
@@ -41,6 +47,22 @@ class NumpyArray(Array):
         nbytes = read_raw(self.content, self.offset, shape, self.stored_dtype, region, out)
         self.file.check_unchanged()
         return nbytes
+
+    def check(self) -> None:
+        if self.member is None or self.is_stream:
+            return  # zipfile tests the checksum when a stream reaches its end
+        path = self.file.path
+        with (
+            _zip_errors(path),
+            zipfile.ZipFile(path) as archive,
+            archive.open(self.member) as stream,
+        ):
+            while stream.read(SCRATCH_NBYTES):
+                pass
+
+    def through_library(self) -> Array:
+        arguments = {field.name: getattr(self, field.name) for field in fields(self)}
+        return self if self.is_stream else _MappedArray(**arguments)
 
     def measure_stored(self) -> int:
         return self.stored_nbytes
@@ -57,6 +79,17 @@ class NumpyArray(Array):
     @property
     def scratch_nbytes(self) -> int:
         return min(self.nbytes, SCRATCH_NBYTES) * (4 if self.is_stream else 1)
+
+
+class _MappedArray(NumpyArray):
+    def read(self, region: Region, out: Values) -> int:
+        if out.size:
+            # A new map for each read, as the pages of one count as memory until it is closed.
+            order: Any = "F" if self.fortran_order else "C"
+            path, dtype = self.file.path, self.stored_dtype
+            self.file.check_unchanged()
+            out[...] = view(np.memmap(path, dtype, "r", self.offset, self.shape, order), region)
+        return out.nbytes
 
 
 class _CompressedMember:
@@ -100,115 +133,93 @@ def _zip_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
-        raise SourceError(
+        raise DamageError(
             f"{path} is a damaged or truncated zip file ({error}). Copy or download it again."
         ) from error
 
 
-@dataclass(eq=False, kw_only=True)
-class NpzSource(Source):
-    def check(self, array: Array) -> None:
-        if array.is_stream:
-            return  # zipfile tests the checksum when the stream reaches its end
-        path = Path(self.location)
-        member = f"{array.path}.npy"
-        with _zip_errors(path), zipfile.ZipFile(path) as archive, archive.open(member) as stream:
-            while stream.read(SCRATCH_NBYTES):
-                pass
-
-
 def open_npy(path: Path) -> Source:
-    source = Source(location=str(path), kind="NumPy array")
     file = SourceFile(path)
     with path.open("rb") as stream:
-        _add_array(source, NPY_COLUMN, stream, file.size, file=file, content=file)
-    return source
+        nodes = _describe(NPY_COLUMN, stream, file.size, file=file, content=file)
+    return Source(
+        location=str(path), kind="NumPy array", nodes={"": Group(), **nodes}, files=[path]
+    )
 
 
 def open_npz(path: Path) -> Source:
-    source = NpzSource(location=str(path), kind="NumPy archive")
     file = SourceFile(path)
+    nodes: dict[str, Node] = {"": Group()}
     with _zip_errors(path), zipfile.ZipFile(path) as archive:
         members = [member for member in archive.infolist() if not member.is_dir()]
         if members and not any(member.filename.endswith(".npy") for member in members):
             raise SourceError(f"{path} is a zip file with no .npy arrays in it. Unpack it first.")
-        for member in members:
-            name = member.filename.removesuffix(".npy")
-            if name == member.filename:
-                source.refused[name] = "a member of the archive that is not a .npy array"
-            elif not all(name.split("/")) or name in source.arrays:
-                source.refused[name] = "a name that is repeated or has an empty part"
+        names = [member.filename.removesuffix(".npy") for member in members]
+        usable = [name for name in names if all(name.split("/"))]
+        nodes |= {folder: Group() for name in usable for folder in lineage(name)[:-1]}
+        for name, member in zip(names, members, strict=True):
+            if name in nodes or not all(name.split("/")):
+                reason = "a name that is repeated, is that of a folder, or has an empty part"
+                nodes[member.filename.replace("/", "%2F")] = Unreadable(reason=reason)
+            elif name == member.filename:
+                nodes[name] = Unreadable(reason="a member of the archive that is not a .npy array")
             else:
                 with archive.open(member) as stream:
-                    _add_member(source, name, stream, file, member)
-    parents = {name[:end] for name in source.arrays for end, c in enumerate(name) if c == "/"}
-    source.groups += sorted(parents)
-    for name in parents & source.arrays.keys():
-        del source.arrays[name]
-        source.refused[name] = "an array with the name of a folder in the archive"
-    return source
+                    nodes |= _describe_member(name, stream, file, member)
+    return Source(location=str(path), kind="NumPy archive", nodes=nodes, files=[path])
 
 
-def _add_member(
-    source: Source, name: str, stream: IO[bytes], file: SourceFile, member: zipfile.ZipInfo
-) -> None:
+def _describe_member(
+    name: str, stream: IO[bytes], file: SourceFile, member: zipfile.ZipInfo
+) -> dict[str, Node]:
+    size, where = member.file_size, {"file": file, "member": member.filename}
     if member.compress_type == zipfile.ZIP_STORED:
-        header = bytearray(_LOCAL_HEADER.size)
-        file.read_into(member.header_offset, memoryview(header))
+        header = file.read(member.header_offset, _LOCAL_HEADER.size)
         start = member.header_offset + len(header) + sum(_LOCAL_HEADER.unpack(header))
-        _add_array(source, name, stream, member.file_size, file=file, content=file, start=start)
-        return
-    content = _CompressedMember(file.path, member.filename, member.file_size)
-    if array := _add_array(source, name, stream, member.file_size, file=file, content=content):
-        array.compression, array.is_stream, array.stored_nbytes = "zip", True, member.compress_size
+        return _describe(name, stream, size, start, content=file, **where)
+    content = _CompressedMember(file.path, member.filename, size)
+    packing = {"compression": "zip", "is_stream": True, "stored_nbytes": member.compress_size}
+    return _describe(name, stream, size, 0, content=content, **where, **packing)
 
 
-def _add_array(
-    source: Source,
-    name: str,
-    stream: IO[bytes],
-    size: int,
-    *,
-    file: SourceFile,
-    content: ByteSource,
-    start: int = 0,
-) -> NumpyArray | None:
+def _describe(
+    name: str, stream: IO[bytes], size: int, start: int = 0, /, **where: Any
+) -> dict[str, Node]:
+    path = where["file"].path
     try:
         is_first_version = npy.read_magic(stream) == (1, 0)
         read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
         shape, fortran_order, dtype = read_header(stream)
     except (ValueError, SyntaxError, TokenError) as error:
         raise SourceError(
-            f"{file.path} has a damaged .npy header ({error}). Copy or download it again."
+            f"{path} has a damaged .npy header ({error}). Copy or download it again."
         ) from error
     if reason := _refusal(dtype):
-        source.refused[name] = reason
-        return None
+        return {name: Unreadable(reason=reason)}
     nbytes = dtype.itemsize * math.prod(shape)
     if stream.tell() + nbytes > size:
         raise SourceError(
-            f"{file.path} is truncated: {name!r} needs {nbytes:,} bytes, and "
+            f"{path} is truncated: {name!r} needs {nbytes:,} bytes, and "
             f"{size - stream.tell():,} are there. Copy or download it again."
         )
-    source.arrays[name] = array = NumpyArray(
+    form = form_of(dtype)
+    array = NumpyArray(
         path=name,
         shape=shape,
-        dtype=dtype.newbyteorder("="),
-        file=file,
-        content=content,
+        form=form,
         offset=start + stream.tell(),
-        stored_dtype=dtype,
-        stored_nbytes=nbytes,
+        stored_dtype=form.dtype if form.dtype.kind == "V" else dtype,
         fortran_order=fortran_order,
+        **{"stored_nbytes": nbytes, **where},
     )
-    return array
+    return numpy_nodes(name, array, dtype)
 
 
 def _refusal(dtype: np.dtype[Any]) -> str | None:
     if dtype.hasobject:
         return "pickled Python objects, which are unsafe to load"
-    if dtype.names:
-        return "a structured type"
-    if dtype.char in "gGV" or not dtype.itemsize:
-        return f"the type {dtype}"
+    for names in field_names(dtype):
+        field, _ = field_type(dtype, names)
+        if not field.itemsize or (field.char in "gG" and not field.isnative):
+            return f"the type {field}, which NumPy itself cannot use"
     return None

@@ -7,8 +7,8 @@ import numpy as np
 
 from chunkflow.plans.regions import Region, Shape, ceil_div
 from chunkflow.sizes import KiB
-from chunkflow.storage.arrays import Values
 from chunkflow.storage.files import ByteSource
+from chunkflow.storage.forms import Values
 
 SCRATCH_NBYTES = 256 * KiB
 # Reading through a gap of this size costs about as much as another call.

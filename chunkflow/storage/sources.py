@@ -1,10 +1,19 @@
 """Recognising a source by its content, whatever its name."""
 
+import glob
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Set
 from pathlib import Path
 
-from chunkflow.errors import SourceError
-from chunkflow.storage.arrays import Source
+from chunkflow.errors import SourceError, UsageError, listing
 from chunkflow.storage.files import local_path
+from chunkflow.storage.joining import join
+from chunkflow.storage.tree import Source
+
+Location = str | os.PathLike[str]
+Locations = Location | Iterable[Location]
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
@@ -22,8 +31,43 @@ _OTHER_FORMATS = {
 
 
 def open_source(location: object) -> Source:
-    """Open an HDF5 file, a `.npy` or `.npz` file, or a Zarr store."""
-    path = local_path(location)
+    """Open an HDF5, `.npy` or `.npz` file or a Zarr store; or join a list or glob of them."""
+    paths = _expand(location)
+    if len(paths) == 1:
+        return _open_one(paths[0])
+    return join(map(_open_one, paths))
+
+
+def _expand(location: object) -> list[Path]:
+    items = list(location) if isinstance(location, list | tuple | Set | Iterator) else [location]
+    if not items:
+        raise UsageError("The list of sources is empty. Name at least one file or store.")
+    paths = sorted((path for item in items for path in _matches(item)), key=_natural_order)
+    counts = Counter(paths)
+    if repeated := [path for path, count in counts.items() if count > 1]:
+        raise UsageError(f"{listing(repeated)} would be joined more than once. Name each once.")
+    return paths
+
+
+def _matches(item: object) -> list[Path]:
+    path = local_path(item)
+    if os.path.lexists(path) or not any(sign in str(item) for sign in "*?["):
+        return [path]
+    # Only the parts that name nothing are patterns: a folder may have brackets in its name.
+    folder = next(parent for parent in path.parents if parent.exists())
+    found = glob.glob(str(path.relative_to(folder)), root_dir=folder, recursive=True)  # noqa: PTH207
+    if not found:
+        raise SourceError(f"{path} does not exist, and as a glob it matches nothing. Check it.")
+    return [local_path(folder / name) for name in found]
+
+
+def _natural_order(path: Path) -> tuple[list[str | int], str]:
+    """Put "part2" before "part10"."""
+    pieces = re.split(r"([0-9]+)", str(path))
+    return [int(piece) if odd % 2 else piece for odd, piece in enumerate(pieces)], str(path)
+
+
+def _open_one(path: Path) -> Source:
     try:
         return _open(path)
     except FileNotFoundError as error:
@@ -37,7 +81,7 @@ def _open(path: Path) -> Source:
     if path.is_dir():
         from chunkflow.storage.zarr.source import open_zarr
 
-        return open_zarr(path)
+        return open_zarr(path.resolve())
     if path.exists() and not path.is_file():
         raise SourceError(f"{path} is a pipe or device. Save the data to a file first.")
     with path.open("rb") as stream:

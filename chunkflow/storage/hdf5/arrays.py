@@ -1,18 +1,17 @@
-"""HDF5 datasets as arrays. h5py reads any of them; plain ones are read without it, in parallel."""
+"""HDF5 datasets as arrays. The library reads any; plain ones are read without it, in parallel."""
 
 import math
-from array import array as packed_array
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
 import deflate
-import h5py
 import numpy as np
 
-from chunkflow.errors import SourceError
+from chunkflow.errors import DamageError
+from chunkflow.plans.coverage import Boxes
 from chunkflow.plans.regions import (
     Index,
     Region,
@@ -22,84 +21,112 @@ from chunkflow.plans.regions import (
     flat_index,
     grid_shape,
     grow,
+    intersection,
     overlaps,
+    seen_from,
     shape_of,
     whole,
     within,
 )
-from chunkflow.sizes import KiB
-from chunkflow.storage.arrays import Array, Attributes, Buffer, ChunkedArray, Values
-from chunkflow.storage.hdf5 import filters
-from chunkflow.storage.hdf5.attributes import read_attributes
-from chunkflow.storage.hdf5.file import H5PY_ERRORS, Hdf5File
-from chunkflow.storage.hdf5.types import is_stored_as_numpy, memory_dtype
+from chunkflow.storage.arrays import Array, Buffer, ChunkedArray, view
+from chunkflow.storage.attributes import Names
+from chunkflow.storage.forms import Values
+from chunkflow.storage.hdf5 import chunks, filters
+from chunkflow.storage.hdf5.file import Hdf5File
+from chunkflow.storage.hdf5.library import CHUNKS_PER_CALL, H5PY_ERRORS, transfer
+from chunkflow.storage.hdf5.types import Type, parse
 from chunkflow.storage.raw import SCRATCH_NBYTES, as_bytes, raw_grain, read_raw
 
-# Below this size, HDF5's own loop over chunks is faster than one in Python.
-_SMALL_CHUNK_NBYTES = 4 * KiB
-_MOST_INDEXED_CHUNKS = 2**19
 _INDEX_ENTRY_NBYTES = 24
-# HDF5 takes kilobytes of memory for each chunk that one call touches.
-_CHUNKS_PER_CALL = 256
 
 
 @dataclass(eq=False, kw_only=True)
 class Hdf5Array(Array):
-    """Any dataset, read through h5py, which serves one thread at a time."""
+    """Items of a fixed size, read by the HDF5 library, which serves one thread at a time."""
 
     file: Hdf5File
-    stored_dtype: np.dtype[Any]
+    name: str
+    """The dataset's path in that file, which an external link may have led to."""
+    encoded_type: bytes
+    only: frozenset[Names] | None = None
+    """The fields to read, if not all."""
+    has_fill_in_heap: bool = False
+    """HDF5 cannot give a fill value of variable size without writing to the file."""
+
+    @property
+    def type(self) -> Type:
+        return parse(self.encoded_type, self.only)
+
+    @cached_property
+    def stored_dtype(self) -> np.dtype[Any]:
+        return self.dtype if self.dtype.kind == "V" else self.type.layout
 
     def read(self, region: Region, out: Values) -> int:
         if not out.size:
             return 0
-        parts = [(region, out)]
+        parts = [region]
+        if self.has_fill_in_heap and self.allocated is not None:
+            out[...] = self.fill
+            parts = list(filter(None, (intersection(region, box) for box in self.allocated)))
         if self.chunks:
-            box = grow(self.chunks, self.shape, _CHUNKS_PER_CALL * math.prod(self.chunks))
-            parts = [(within(region, to), out[to]) for _, _, to in overlaps(region, box)]
-        for part, target in parts:
-            self._read_with_h5py(part, target)
-        self.file.check_unchanged()
+            call = grow(self.chunks, self.shape, CHUNKS_PER_CALL * math.prod(self.chunks))
+            parts = [within(part, to) for part in parts for _, _, to in overlaps(part, call)]
+        try:
+            for part in parts:
+                self._read_with_library(part, view(out, seen_from(region, part)))
+        finally:
+            self.file.check_unchanged()
         return out.nbytes
 
-    def _read_with_h5py(self, region: Region, out: Values) -> None:
+    def _read_with_library(self, region: Region, out: Values) -> None:
+        is_direct = out.flags.c_contiguous and out.dtype == self.stored_dtype
+        items = out if is_direct else np.empty(out.shape, self.stored_dtype)
+        # Where a dataset has no fill value, HDF5 leaves unwritten parts as it finds them.
+        np.asarray(as_bytes(items)).fill(0)
         try:
-            dataset = self.file.node(self.path)
-            if self.dtype.hasobject:
-                out[...] = dataset.asstr("utf-8")[(*region, ...)]
-            elif out.flags.c_contiguous and self.stored_dtype.isnative:
-                # Where a dataset has no fill value, HDF5 leaves unwritten parts as it finds them.
-                np.asarray(as_bytes(out)).fill(0)
-                dataset.read_direct(out.view(dataset.dtype), region or None)
-            else:
-                out[...] = dataset[(*region, ...)]
-        except UnicodeDecodeError as error:
-            raise SourceError(
-                f"{self.path!r} in {self.file.path} holds strings that are not UTF-8, which "
-                "chunkflow cannot carry. Leave it out."
-            ) from error
+            transfer("H5Dread", self.file.dataset(self.name), self.type.memory, region, items)
         except H5PY_ERRORS as error:
             raise self._damaged(error) from error
+        if not is_direct:
+            out[...] = items
+
+    @property
+    def grain(self) -> Shape:
+        if self.chunks and self.compression == "none":
+            return raw_grain(self.chunks, self.item_nbytes)
+        return super().grain
 
     @property
     def scratch_nbytes(self) -> int:
         # HDF5's filters each decode into a buffer of their own.
         return super().scratch_nbytes * 3 // 2
 
-    def read_attributes(self) -> Attributes:
-        return read_attributes(self.file.node(self.path))
-
     def measure_stored(self) -> int:
-        return int(self.file.node(self.path).id.get_storage_size())
+        return int(self.file.node(self.name).get_storage_size())
 
-    def _damaged(self, error: Exception) -> SourceError:
-        return SourceError(
+    def find_allocated(self) -> Boxes:
+        try:
+            boxes = chunks.allocated(self.file.node(self.name))
+        except H5PY_ERRORS as error:
+            raise self._damaged(error) from error
+        return boxes and [(*box, *whole(self.shape[len(box) :])) for box in boxes]
+
+    def _damaged(self, error: Exception) -> DamageError:
+        return DamageError(
             f"{self.path!r} in {self.file.path} is damaged ({error}). Restore the file from a copy."
         )
 
 
 @dataclass(eq=False, kw_only=True)
-class ContiguousArray(Hdf5Array):
+class ShortcutArray(Hdf5Array):
+    """A dataset whose stored bytes are its values, so that any thread can read them."""
+
+    def through_library(self) -> Array:
+        return Hdf5Array(**{field.name: getattr(self, field.name) for field in fields(Hdf5Array)})
+
+
+@dataclass(eq=False, kw_only=True)
+class ContiguousArray(ShortcutArray):
     offset: int
 
     def read(self, region: Region, out: Values) -> int:
@@ -111,9 +138,12 @@ class ContiguousArray(Hdf5Array):
     def scratch_nbytes(self) -> int:
         return min(self.nbytes, SCRATCH_NBYTES)
 
+    def find_allocated(self) -> Boxes:
+        return None
+
 
 @dataclass(eq=False, kw_only=True)
-class IndexedArray(Hdf5Array):
+class IndexedArray(ShortcutArray):
     """A chunked dataset that knows where in the file each chunk lies."""
 
     chunks: Shape
@@ -126,7 +156,7 @@ class IndexedArray(Hdf5Array):
         return _INDEX_ENTRY_NBYTES * cell_count(self.shape, self.chunks)
 
     def locate(self, index: Index) -> tuple[int, int] | None:
-        """Return a chunk's offset and size, or None to leave it to h5py, which knows every case."""
+        """Return a chunk's offset and size, or None to leave it to HDF5, which knows every case."""
         if "_index" not in vars(self):
             vars(self)["_index"] = self._list_chunks()
         numbers, offsets, sizes = vars(self)["_index"]
@@ -140,19 +170,13 @@ class IndexedArray(Hdf5Array):
         return grid_shape(self.shape, self.chunks)
 
     def _list_chunks(self) -> list[memoryview]:
-        entries = packed_array("q")
-
-        def note(chunk: Any) -> None:
-            if not chunk.filter_mask:  # it is set where a chunk skipped a filter
-                entries.extend((*chunk.chunk_offset, chunk.byte_offset, chunk.size))
-
         try:
-            self.file.node(self.path).id.chunk_iter(note)
+            table = chunks.listed(self.file.node(self.name))
         except H5PY_ERRORS as error:
             raise self._damaged(error) from error
-        table = np.array(entries, np.int64).reshape(-1, len(self.shape) + 2)
-        if np.any(table[:, :-2] >= self.shape):
-            table = table[:0]  # a list with an impossible entry is not to be trusted at all
+        # The mask is set where a chunk skipped a filter.
+        table = np.zeros((0, len(self.shape) + 3), int) if table is None else table
+        table = table[table[:, -1] == 0, :-1]
         numbers = np.ravel_multi_index(tuple((table[:, :-2] // self.chunks).T), self._grid)
         order = np.argsort(numbers)
         return [column[order].data for column in (numbers, table[:, -2], table[:, -1])]
@@ -169,13 +193,9 @@ class UnfilteredArray(IndexedArray):
                     self.file, place[0], self.chunks, self.stored_dtype, in_chunk, part
                 )
             else:
-                self._read_with_h5py(within(region, in_region), part)
+                self._read_with_library(within(region, in_region), part)
         self.file.check_unchanged()
         return nbytes
-
-    @property
-    def grain(self) -> Shape:
-        return raw_grain(self.chunks, self.item_nbytes)
 
     @property
     def scratch_nbytes(self) -> int:
@@ -196,48 +216,9 @@ class GzipArray(ChunkedArray, IndexedArray):
         try:
             filters.inflate(stored, out, shuffled=self.shuffled)
         except (deflate.DeflateError, ValueError):
-            # It was never written, is stored without its filters, or is damaged: h5py can tell.
+            # It was never written, is stored without its filters, or is damaged: HDF5 can tell.
             region = cell_region(index, self.chunks, self.shape)
-            self._read_with_h5py(region, out[whole(shape_of(region))])
+            self._read_with_library(region, out[whole(shape_of(region))])
             return
         if not self.stored_dtype.isnative:
             out.byteswap(inplace=True)
-
-
-def _lists_chunks_truly(maxshape: tuple[int | None, ...]) -> bool:
-    """HDF5 reports wrong places for the chunks of a dataset that grows along one later axis."""
-    return maxshape.count(None) != 1 or maxshape[0] is None
-
-
-def open_array(file: Hdf5File, path: str, dataset: h5py.Dataset) -> Hdf5Array:
-    """Choose the fastest way to read a dataset that is sure to give h5py's values."""
-    properties = dataset.id.get_create_plist()
-    pipeline = filters.pipeline(properties)
-    stored_dtype, chunks = np.dtype(dataset.dtype.str), dataset.chunks
-    has_fill = stored_dtype.kind in "biufc" and properties.fill_value_defined()
-    common: dict[str, Any] = {
-        "path": path,
-        "shape": dataset.shape,
-        "dtype": memory_dtype(stored_dtype),
-        "chunks": chunks,
-        "compression": "+".join(pipeline.values()) or "none",
-        "fill_value": dataset.fillvalue if has_fill else None,
-        "file": file,
-        "stored_dtype": stored_dtype,
-    }
-    if not is_stored_as_numpy(dataset.id.get_type()):
-        return Hdf5Array(**common)
-    if properties.get_layout() == h5py.h5d.CONTIGUOUS and dataset.id.get_storage_size():
-        return ContiguousArray(offset=dataset.id.get_offset(), **common)
-    is_indexable = (
-        chunks
-        and _lists_chunks_truly(dataset.maxshape)
-        and math.prod(chunks) * stored_dtype.itemsize >= _SMALL_CHUNK_NBYTES
-        and 0 < cell_count(dataset.shape, chunks) <= _MOST_INDEXED_CHUNKS
-        and hasattr(dataset.id, "chunk_iter")
-    )
-    if is_indexable and not pipeline:
-        return UnfilteredArray(**common)
-    if is_indexable and tuple(pipeline) in filters.FAST_PIPELINES:
-        return GzipArray(shuffled=filters.SHUFFLE in pipeline, **common)
-    return Hdf5Array(**common)

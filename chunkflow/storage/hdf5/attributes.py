@@ -1,34 +1,88 @@
-"""The attributes of HDF5 groups and datasets."""
+"""The attributes of HDF5 objects, and their fill values, which are kept in the same way."""
 
+import base64
+import ctypes
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from chunkflow.storage.arrays import Attributes
-from chunkflow.storage.hdf5.file import H5PY_ERRORS
-from chunkflow.storage.hdf5.types import type_refusal
+import numpy as np
+from h5py import h5, h5a, h5i, h5p
+
+from chunkflow.plans.regions import Shape
+from chunkflow.storage.attributes import Attribute, Typed
+from chunkflow.storage.forms import Json, Values, decode
+from chunkflow.storage.hdf5.library import H5PY_ERRORS, call, reclaimed
+from chunkflow.storage.hdf5.references import ReferenceReader, address_of
+from chunkflow.storage.hdf5.types import Fields, Type, is_usual, parse
+from chunkflow.storage.tree import Node
 
 
-def read_attributes(node: Any) -> Attributes:
-    """Return the attributes that can be carried, as h5py gives them."""
-    refused = refused_attributes(node)
-    return {name: node.attrs[name] for name in node.attrs if _shown(name) not in refused}
+def read_attributes(node: Node, item: Any, references: ReferenceReader) -> None:
+    """Give a node the attributes of an object, and the names of those that cannot be read."""
+    names: list[bytes] = []
+    is_ordered = _tracks_order(item)
+    if h5a.get_num_attrs(item):
+        index = h5.INDEX_CRT_ORDER if is_ordered else h5.INDEX_NAME
+        h5a.iterate(item, names.append, index_type=index)
+    for name in names if is_ordered else sorted(names):
+        try:
+            node.attributes[decode(name)] = _read(h5a.open(item, name), references)
+        except H5PY_ERRORS as error:
+            node.lost_attributes[decode(name)] = f"HDF5 cannot read it ({error})"
+    if is_ordered:
+        node.hdf5["attributes_in_order"] = True
+    if size := call("H5Oget_comment", item, None, ctypes.c_size_t(0)):
+        comment = ctypes.create_string_buffer(size + 1)
+        call("H5Oget_comment", item, comment, ctypes.c_size_t(len(comment)))
+        node.hdf5["comment"] = decode(comment.value)
 
 
-def refused_attributes(node: Any) -> dict[str, str]:
-    reasons = {_shown(name): _refusal(node.attrs, name) for name in node.attrs}
-    return {name: reason for name, reason in reasons.items() if reason}
+def _tracks_order(item: Any) -> bool:
+    if h5i.get_type(item) == h5i.DATATYPE:
+        return False
+    return bool(item.get_create_plist().get_attr_creation_order() & h5p.CRT_ORDER_TRACKED)
 
 
-def _shown(name: str | bytes) -> str:
-    return name if isinstance(name, str) else name.decode(errors="backslashreplace")
+def _read(attribute: Any, references: ReferenceReader) -> Attribute:
+    stored, shape = attribute.get_type(), attribute.shape
+    memory = parse(stored.encode())
+    if shape is None:
+        result = Attribute.null(next(iter(memory.fields.values())).form)
+    else:
+        fields = read_items(
+            memory, shape, references, lambda out: call("H5Aread", attribute, memory.memory, out)
+        )
+        result = as_attribute(memory, fields, shape)
+    if not (record := type_record(stored, references)):
+        return result
+    return replace(result, note={**result.note, **record})
 
 
-def _refusal(attributes: Any, name: str | bytes) -> str | None:
-    if isinstance(name, bytes):
-        return "a name that is not UTF-8"
-    try:
-        attribute = attributes.get_id(name)
-        if attribute.shape is None:
-            return "a null dataspace"
-        return type_refusal(attribute.get_type())
-    except H5PY_ERRORS as error:
-        return f"unreadable ({error})"
+def read_items(
+    memory: Type, shape: Shape, references: ReferenceReader, read: Callable[[Values], object]
+) -> Fields:
+    items = np.zeros(shape, memory.layout)
+    if not memory.has_pointers:
+        read(items)
+        return memory.split(items, references)
+    with reclaimed(memory.memory, shape, items):
+        read(items)
+        return memory.split(items, references)
+
+
+def as_attribute(memory: Type, fields: Fields, shape: Shape) -> Attribute:
+    typed = {names: Typed(memory.fields[names].form, values) for names, values in fields.items()}
+    return Attribute.of_fields(typed, shape)
+
+
+def type_record(stored: Any, references: ReferenceReader) -> Json:
+    """Say what the form of the values does not say of their type."""
+    record: Json = {}
+    if not is_usual(encoded := stored.encode()):
+        record["type"] = base64.b64encode(encoded).decode()
+    if (field := parse(encoded).fields.get(())) and field.enum:
+        record["enum"] = field.enum
+    if stored.committed() and (path := references.paths.get(address_of(stored))) is not None:
+        record["named_type"] = f"/{path}"
+    return record

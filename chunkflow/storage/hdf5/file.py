@@ -1,21 +1,25 @@
 """An open HDF5 file that survives pickling."""
 
-from functools import lru_cache
+import math
+import os
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import h5py
 import hdf5plugin  # noqa: F401  (registers the compression filters)
+from h5py import h5d, h5o, h5p
 
 from chunkflow.errors import SourceError
 from chunkflow.sizes import MiB
 from chunkflow.storage.files import SourceFile
-
-H5PY_ERRORS = (OSError, RuntimeError, ValueError, TypeError, KeyError)
-"""What h5py raises for a file that it cannot read."""
+from chunkflow.storage.forms import encode
+from chunkflow.storage.hdf5.library import H5PY_ERRORS
 
 _OPEN_DATASETS = 64
 _METADATA_CACHE_NBYTES = MiB // 2
+_CHUNK_CACHE_SLOTS = 521
+CACHED_CHUNKS = 4
 
 
 class Hdf5File(SourceFile):
@@ -31,21 +35,62 @@ class Hdf5File(SourceFile):
         return self._opened().file
 
     def node(self, path: str) -> Any:
-        return self._opened().node(path or "/")
+        """Return h5py's identifier for the object at a path that has only hard links."""
+        return self._opened().node(path)
+
+    def dataset(self, path: str, cached_item_nbytes: int = 0) -> Any:
+        """Return a dataset, ready to be read. With an item's size, it keeps a few chunks."""
+        return self._opened().dataset(path, cached_item_nbytes)
+
+    def beside(self, name: str) -> Path | None:
+        """Find a file that this one names. HDF5 would also try the working directory."""
+        wanted = Path(name)
+        names = (wanted, wanted.name) if wanted.is_absolute() else (wanted,)
+        folders = (self.path.parent, self.path.resolve().parent)
+        return next((f / n for n in names for f in folders if os.path.isfile(f / n)), None)  # noqa: PTH113
+
+    def release(self) -> None:
+        super().release()
+        self._handle = None
 
     def _opened(self) -> "_Handle":
-        if self._handle is None:
+        if (handle := self._handle) is None:
             file = _open(self.path)
             self.check_unchanged()
-            self._handle = _Handle(file)
-        return self._handle
+            handle = self._handle = _Handle(file, self.path)
+        return handle
 
 
 class _Handle:
-    def __init__(self, file: h5py.File) -> None:
+    def __init__(self, file: h5py.File, path: Path) -> None:
         self.file = file
         # Each open dataset takes tens of kilobytes, and a file may have a million.
-        self.node = lru_cache(_OPEN_DATASETS)(file.__getitem__)
+        self.dataset = lru_cache(_OPEN_DATASETS)(partial(_open_dataset, file, path))
+
+    def node(self, path: str) -> Any:
+        return h5o.open(self.file.id, encode(f"/{path}"))
+
+
+def _open_dataset(file: h5py.File, location: Path, path: str, cached_item_nbytes: int) -> Any:
+    name = encode(f"/{path}")
+    dataset = h5d.open(file.id, name)
+    properties, access = dataset.get_create_plist(), h5p.create(h5p.DATASET_ACCESS)
+    if properties.get_external_count():
+        folder = external_folder(location, properties)
+        access.set_efile_prefix(os.fsencode(folder))
+    elif cached_item_nbytes and properties.get_layout() == h5d.CHUNKED:
+        nbytes = CACHED_CHUNKS * cached_item_nbytes * math.prod(properties.get_chunk())
+        access.set_chunk_cache(_CHUNK_CACHE_SLOTS, nbytes, 0)
+    else:
+        return dataset
+    del dataset  # only its first opening takes these settings
+    return h5d.open(file.id, name, access)
+
+
+def external_folder(location: Path, properties: Any) -> Path:
+    """Return the folder from which a dataset's external storage is named."""
+    first = os.fsdecode(properties.get_external(0)[0])
+    return location.parent if (location.parent / first).exists() else location.resolve().parent
 
 
 def _open(path: Path) -> h5py.File:

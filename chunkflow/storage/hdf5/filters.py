@@ -6,7 +6,8 @@ import deflate
 import numpy as np
 from h5py import h5z
 
-from chunkflow.storage.arrays import Buffer, Values
+from chunkflow.storage.arrays import Buffer
+from chunkflow.storage.forms import Values
 from chunkflow.storage.raw import as_bytes
 
 GZIP, SHUFFLE = h5z.FILTER_DEFLATE, h5z.FILTER_SHUFFLE
@@ -19,14 +20,28 @@ _NAMES = {
     h5z.FILTER_SZIP: "szip",
     h5z.FILTER_NBIT: "nbit",
     h5z.FILTER_SCALEOFFSET: "scaleoffset",
+    h5z.FILTER_LZF: "lzf",
+    305: "lzo",
     307: "bzip2",
     32001: "blosc",
     32004: "lz4",
     32008: "bitshuffle",
     32013: "zfp",
     32015: "zstd",
+    32020: "vbz",
     32026: "blosc2",
 }
+_HOMES = {
+    305: "PyTables has it if built with LZO: `ptrepack --complib=zlib` rewrites the file",
+    32020: "the package ont-vbz-hdf-plugin has it, as does vbz-h5py-plugin: install one, and set "
+    "HDF5_PLUGIN_PATH to the folder of its library",
+}
+_ANY_HOME = (
+    "upgrade hdf5plugin, or find its maker in The HDF Group's list of registered filters and set "
+    "HDF5_PLUGIN_PATH to the folder of their library"
+)
+# A loop over the bytes of an item beats NumPy's transposition up to about this size.
+_NARROW_ITEM_NBYTES = 16
 
 
 def pipeline(properties: Any) -> dict[int, str]:
@@ -42,7 +57,8 @@ def missing_filter(filters: dict[int, str]) -> str | None:
     """Name a filter that this HDF5 cannot undo, or return None."""
     for number, name in filters.items():
         if not h5z.filter_avail(number):
-            return f"the filter {name} ({number}), which neither h5py nor hdf5plugin has"
+            home = _HOMES.get(number, _ANY_HOME)
+            return f"it needs the filter {name} ({number}), which is not installed; {home}"
     return None
 
 
@@ -54,6 +70,8 @@ def inflate(stored: Buffer, out: Values, *, shuffled: bool) -> None:
     planes, target = np.frombuffer(inflated, np.uint8), np.asarray(as_bytes(out))
     if not shuffled:
         target[:] = planes
-        return
-    for byte, plane in enumerate(planes.reshape(out.itemsize, -1)):
-        target[byte :: out.itemsize] = plane
+    elif out.itemsize > _NARROW_ITEM_NBYTES:
+        target.reshape(-1, out.itemsize)[...] = planes.reshape(out.itemsize, -1).T
+    else:
+        for byte, plane in enumerate(planes.reshape(out.itemsize, -1)):
+            target[byte :: out.itemsize] = plane

@@ -7,12 +7,11 @@ from typing import Any, Self
 
 import numpy as np
 from fastcrc import crc32
-from numcodecs import VLenUTF8, blosc, zstd
+from numcodecs import VLenBytes, VLenUTF8, blosc, zstd
 
-from chunkflow.storage.arrays import Buffer, Values
+from chunkflow.storage.arrays import Buffer
+from chunkflow.storage.forms import Json, Values
 from chunkflow.storage.raw import as_bytes
-
-Json = dict[str, Any]
 
 CHECKSUM = struct.Struct("<I")
 LITTLE_ENDIAN: Json = {"name": "bytes", "configuration": {"endian": "little"}}
@@ -44,7 +43,7 @@ def verified(stored: Buffer) -> memoryview:
 
 @dataclass(frozen=True)
 class Codec:
-    """Little-endian values or UTF-8 text, then perhaps a compressor, then perhaps a checksum."""
+    """Little-endian or variable-size items, then perhaps a compressor, then perhaps a checksum."""
 
     compressor: str | None = None
     """"blosc" or "zstd". chunkflow writes Blosc with LZ4, and reads it with anything inside."""
@@ -56,7 +55,7 @@ class Codec:
         """Recognise a list of Zarr v3 codecs, or return None if it needs zarr-python."""
         serializer, *names = (codec["name"] for codec in chain)
         endian = chain[0].get("configuration", {}).get("endian", "little")
-        if serializer not in ("bytes", "vlen-utf8") or endian != "little":
+        if serializer not in ("bytes", "vlen-bytes", "vlen-utf8") or endian != "little":
             return None
         checksummed = names[-1:] == [CRC32C["name"]]
         compressors = names[:-1] if checksummed else names
@@ -64,8 +63,10 @@ class Codec:
             return None
         return cls(compressors[0] if compressors else None, checksummed=checksummed)
 
-    def chain(self, dtype: np.dtype[Any]) -> list[Json]:
-        codecs = [{"name": "vlen-utf8", "configuration": {}} if dtype.hasobject else LITTLE_ENDIAN]
+    def chain(self, dtype: np.dtype[Any], *, is_utf8: bool) -> list[Json]:
+        # The two write the same bytes, so the choice can wait until the chunks are written.
+        variable: Json = {"name": "vlen-utf8" if is_utf8 else "vlen-bytes", "configuration": {}}
+        codecs = [variable if dtype.hasobject else LITTLE_ENDIAN]
         if self.compressor == "blosc":
             settings = {
                 "cname": "lz4",
@@ -89,7 +90,7 @@ class Codec:
         """Return the pieces of a stored chunk, which may share memory with `values`."""
         data: Buffer
         if values.dtype.hasobject:
-            data = VLenUTF8().encode(values.reshape(-1))
+            data = VLenBytes().encode(values.reshape(-1))
         else:
             data = as_bytes(np.ascontiguousarray(values, values.dtype.newbyteorder("<")))
         if self.compressor == "blosc":
@@ -105,7 +106,7 @@ class Codec:
         """Decode a chunk, less its checksum, into a contiguous array."""
         try:
             if out.dtype.hasobject:
-                out[...] = VLenUTF8().decode(self._decompress(data)).reshape(out.shape)
+                out[...] = VLenBytes().decode(self._decompress(data)).reshape(out.shape)
             elif self.compressor == "blosc":
                 # Blosc would leave the rest of a longer buffer as it was, without a word.
                 _expect_size(_blosc_size(data), out)
@@ -116,6 +117,14 @@ class Codec:
                 np.asarray(as_bytes(out))[:] = plain
         except (RuntimeError, ValueError, struct.error) as error:
             raise DamagedChunkError(str(error)) from error
+
+    def is_utf8(self, data: Buffer) -> bool:
+        """Whether all the items of a chunk are valid text."""
+        try:
+            VLenUTF8().decode(self._decompress(data))
+        except UnicodeDecodeError:
+            return False
+        return True
 
     def _decompress(self, data: Buffer) -> Buffer:
         plain: Buffer = data

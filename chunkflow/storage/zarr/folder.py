@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from chunkflow.errors import SourceError
-from chunkflow.storage.files import open_for_reading
-from chunkflow.storage.zarr.format import read_root_mark
+from chunkflow.storage.files import identity, open_for_reading
+from chunkflow.storage.zarr.format import METADATA, read_root_mark
 
 
 class StoreFolder:
@@ -19,6 +19,7 @@ class StoreFolder:
         """What tells this chunkflow store from a later one at the same path; None for others."""
         self._descriptor: int | None = None
         self._is_pinned = False
+        self._root_status: object = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.path, self.store_id)
@@ -49,8 +50,20 @@ class StoreFolder:
         if is_there and self._descriptor is not None:
             is_there = os.path.samestat(os.fstat(self._descriptor), self.path.stat())
         if is_there and self.store_id:
-            is_there = (read_root_mark(self.path) or {}).get("id") == self.store_id
+            is_there = self._has_our_mark()
         if not is_there:
             raise SourceError(
                 f"{self.path} was replaced or removed after it was opened. Open it again."
             )
+
+    def _has_our_mark(self) -> bool:
+        """The root's document may be megabytes long, so it is read only if it has changed."""
+        try:
+            status = (self.path / METADATA).stat()
+        except OSError:
+            return False
+        if (seen := (status.st_ino, *identity(status))) != self._root_status:
+            if (read_root_mark(self.path) or {}).get("id") != self.store_id:
+                return False
+            self._root_status = seen
+        return True

@@ -1,113 +1,62 @@
-"""The metadata documents of a chunkflow store, as docs/format.md specifies them."""
+"""The keys of a chunkflow store, and the mark at its root. docs/format.md specifies them."""
 
-import base64
+import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from chunkflow.errors import SourceError
-from chunkflow.plans.layout import Layout
 from chunkflow.storage.arrays import Array
-from chunkflow.storage.zarr.attributes import RECORD, natural_json
-from chunkflow.storage.zarr.codecs import Codec, Json
-from chunkflow.storage.zarr.shards import INDEX_CODECS
+from chunkflow.storage.forms import Json
+from chunkflow.storage.zarr.attributes import RECORD
 
 FORMAT_VERSION = 1
 METADATA = "zarr.json"
 METADATA_NAMES = frozenset({METADATA, ".zarray", ".zgroup", ".zattrs", ".zmetadata"})
 
-_LONGEST_NAME = 255
+
+def shard_key(key: str, array: Array, index: Sequence[int]) -> str:
+    is_variable_scalar = array.dtype.hasobject and not array.shape
+    steps = (*index, *[0 for _ in byte_axis(array)])
+    return "/".join([key, "0" if is_variable_scalar else "c", *map(str, steps)])
 
 
-def chunk_key(path: str, index: Sequence[int]) -> str:
-    return "/".join([path, "c", *map(str, index)])
+def byte_axis(array: Array) -> tuple[int, ...]:
+    """Raw items are stored as uint8 along a last axis, as no other form suits every reader."""
+    return (array.dtype.itemsize,) if array.dtype.kind == "V" else ()
 
 
-def name_refusal(name: str) -> str | None:
-    """Say why a group or array cannot have this name in a store, or None if it can."""
-    if name in (".", "..", *METADATA_NAMES) or name.lower().startswith(METADATA):
-        return "a name that Zarr reserves"
-    if "\\" in name:
-        return "a name with a backslash, which zarr-python takes for a slash"
-    if len(name.encode()) > _LONGEST_NAME:
-        return f"a name of more than {_LONGEST_NAME} bytes"
-    return None
-
-
-def type_refusal(array: Array) -> str | None:
-    """Say why a store cannot hold the values of an array that can be read, or None if it can."""
-    if array.dtype.kind == "V":
-        return "a structured or opaque type"
-    return "bytes of variable length" if array.holds_bytes else None
+def has_zarr_fill(array: Array) -> bool:
+    """Whether Zarr can say the fill value, without which every chunk has to be written."""
+    return not byte_axis(array) or len(set(array.fill.tobytes())) == 1
 
 
 def group_document(attributes: Json) -> Json:
     return {"zarr_format": 3, "node_type": "group", "attributes": attributes}
 
 
-def root_document(attributes: Json, mark: Json, nodes: Mapping[str, Json] | None = None) -> Json:
+def root_document(documents: Mapping[str, Json], mark: Json) -> Json:
     """Return the root's document, with the store's mark and a copy of every other document."""
+    attributes = documents[""]["attributes"]
     record = {"version": FORMAT_VERSION, **mark, **attributes.get(RECORD, {})}
     document = group_document({**attributes, RECORD: record})
-    if nodes is not None:
+    if mark["finished"]:
         # zarr-python loses members unless those of one group stand together.
-        paths = sorted(nodes, key=lambda path: (path.count("/"), path.split("/")))
-        copies = {path: nodes[path] for path in paths}
+        keys = sorted(filter(None, documents), key=lambda key: (key.count("/"), key.split("/")))
+        copies = {key: documents[key] for key in keys}
         listed = {"kind": "inline", "must_understand": False, "metadata": copies}
         document["consolidated_metadata"] = listed
+        record["checksum"] = metadata_checksum(document)
     return document
 
 
-def array_document(
-    array: Array, layout: Layout, codec: Codec, dimension_names: Sequence[str], attributes: Json
-) -> Json:
-    codecs = codec.chain(array.dtype)
-    if array.shape:
-        sharding = {
-            "chunk_shape": layout.chunks,
-            "codecs": codecs,
-            "index_codecs": INDEX_CODECS,
-            "index_location": "end",
-        }
-        codecs = [{"name": "sharding_indexed", "configuration": sharding}]
-    return {
-        "zarr_format": 3,
-        "node_type": "array",
-        "shape": array.shape,
-        "data_type": _data_type(array.dtype),
-        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": layout.shards}},
-        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
-        "fill_value": _fill_value(array),
-        "codecs": codecs,
-        "dimension_names": dimension_names,
-        "attributes": attributes,
-    }
+def metadata_checksum(root: Json) -> str:
+    record = {**root["attributes"][RECORD], "checksum": ""}
+    return digest({**root, "attributes": {**root["attributes"], RECORD: record}})
 
 
-def _data_type(dtype: np.dtype[Any]) -> str | Json:
-    if dtype.kind in "SU":
-        name = "null_terminated_bytes" if dtype.kind == "S" else "fixed_length_utf32"
-        return {"name": name, "configuration": {"length_bytes": dtype.itemsize}}
-    if dtype.kind in "mM":
-        unit, factor = np.datetime_data(dtype)
-        name = "numpy.datetime64" if dtype.kind == "M" else "numpy.timedelta64"
-        return {"name": name, "configuration": {"unit": unit, "scale_factor": factor}}
-    return "string" if dtype.hasobject else dtype.name
-
-
-def _fill_value(array: Array) -> Any:
-    if array.dtype.kind in "OSU":
-        return ""
-    if array.dtype.kind in "mM":
-        return np.iinfo(np.int64).min
-    return natural_json(np.array(0 if array.fill_value is None else array.fill_value, array.dtype))
-
-
-def user_block_record(user_block: bytes) -> Json:
-    return {"user_block": base64.b64encode(user_block).decode()} if user_block else {}
+def digest(facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def serialize(document: Json) -> bytes:

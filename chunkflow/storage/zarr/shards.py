@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from chunkflow.plans.regions import Index, Shape
 from chunkflow.storage.arrays import Buffer
-from chunkflow.storage.files import read_at, read_bytes
+from chunkflow.storage.files import open_for_reading, read_at, read_bytes
 from chunkflow.storage.raw import as_bytes
 from chunkflow.storage.zarr.codecs import (
     CHECKSUM,
@@ -41,6 +42,18 @@ def read_index(descriptor: int, grid: Shape) -> ShardIndex:
     size = index_nbytes(grid)
     stored = read_part(descriptor, os.fstat(descriptor).st_size - size, size)
     return np.frombuffer(verified(stored), "<u8").reshape(*grid, 2)
+
+
+def chunks_in(path: Path, grid: Shape) -> Iterator[Buffer]:
+    """Yield each chunk of one of our files, having tested its checksum. A scalar has no grid."""
+    descriptor = open_for_reading(path)
+    try:
+        places = read_index(descriptor, grid) if grid else np.array([0, path.stat().st_size])
+        for offset, size in places.reshape(-1, 2).tolist():
+            if offset != ABSENT:
+                yield verified(read_part(descriptor, offset, size))
+    finally:
+        os.close(descriptor)
 
 
 def read_part(descriptor: int, offset: int, size: int) -> Buffer:

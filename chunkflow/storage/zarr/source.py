@@ -1,30 +1,40 @@
 """Listing what a Zarr store holds, and refusing one that is not whole."""
 
-import base64
-import copy
 import warnings
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import zarr
 from zarr.storage import LocalStore
 
 from chunkflow.errors import SourceError
-from chunkflow.storage.arrays import Attributes, Source
+from chunkflow.storage.attributes import Attribute
+from chunkflow.storage.fields import numpy_nodes
+from chunkflow.storage.forms import Json, form_of
 from chunkflow.storage.numpy_files import NPY_COLUMN
-from chunkflow.storage.zarr.arrays import open_array
-from chunkflow.storage.zarr.attributes import decode_attributes
-from chunkflow.storage.zarr.codecs import Json
+from chunkflow.storage.pruning import rooted_at
+from chunkflow.storage.tree import (
+    Bare,
+    Compound,
+    Group,
+    Link,
+    Node,
+    Source,
+    child,
+    name_of,
+    parent_of,
+)
+from chunkflow.storage.zarr.attributes import RECORD, decode_attributes
 from chunkflow.storage.zarr.folder import StoreFolder
 from chunkflow.storage.zarr.format import FORMAT_VERSION, METADATA, is_zarr_node, read_root_mark
+from chunkflow.storage.zarr.names import unquoted
+from chunkflow.storage.zarr.opening import open_array
 
-
-@dataclass(eq=False, kw_only=True)
-class ZarrSource(Source):
-    attributes: dict[str, Attributes] = field(default_factory=dict)
-
-    def read_attributes(self, group: str) -> Attributes:
-        return copy.deepcopy(self.attributes.get(group, {}))
+OUR_KIND = "chunkflow store"
+_SOURCE_RECORD = ("user_block", "sources", "skipped", "include", "exclude")
 
 
 def open_zarr(path: Path) -> Source:
@@ -76,28 +86,68 @@ def _check_mark(root: Path, mark: Json) -> None:
 
 
 def _list(folder: StoreFolder, path: Path, mark: Json) -> Source:
-    inside = "/".join(path.relative_to(folder.path).parts)
     # A string would be read as a URL, and cut at a "#".
     store = LocalStore(folder.path, read_only=True)
     top = zarr.open(store, mode="r")
     if isinstance(top, zarr.Group) and not mark:  # another program's list of members may be stale
         top = zarr.open_group(store, mode="r", use_consolidated=False)
-    top = top[inside] if isinstance(top, zarr.Group) and inside else top
-    source = ZarrSource(
-        location=str(path),
-        kind="chunkflow store" if mark else f"Zarr v{top.metadata.zarr_format}",
-        groups=[] if isinstance(top, zarr.Group) else [""],
-        user_block=base64.b64decode("" if inside else mark.get("user_block", "")),
-    )
+    nodes: dict[str, Node] = {"": Group()}
+    members: dict[str, Any] = {NPY_COLUMN: top}
     if isinstance(top, zarr.Group):
-        nodes = {"": top, **dict(top.members(max_depth=None))}
-    else:
-        nodes = {NPY_COLUMN: top}
-    for name in sorted(nodes):
-        node = nodes[name]
-        if isinstance(node, zarr.Group):
-            source.groups.append(name)
-            source.attributes[name] = decode_attributes(node.attrs)
-        else:
-            source.arrays[name] = open_array(folder, name, node)
-    return source
+        members = {"": top, **dict(top.members(max_depth=None))}
+    paths = {"": ""}
+    for key in sorted(members):
+        shown = dict(members[key].attrs)
+        record = unquoted(shown.pop(RECORD)) if isinstance(shown.get(RECORD), dict) else {}
+        if not mark:  # a copy by another program, which may have changed any array
+            record = {"attributes": record.get("attributes", {})}
+        paths[key] = key and child(paths[parent_of(key)], record.get("name", name_of(key)))
+        nodes |= _nodes(folder, paths[key], members[key], shown, record)
+    source = Source(
+        location=str(path),
+        kind=OUR_KIND if mark else f"Zarr v{top.metadata.zarr_format}",
+        nodes=nodes,
+        files=[folder.path],
+        record={key: unquoted(mark[key]) for key in _SOURCE_RECORD if key in mark},
+    )
+    if path == folder.path:
+        return source
+    inside = paths[path.relative_to(folder.path).as_posix()]
+    if inside in source.arrays:
+        return replace(source, nodes={"": Group(), NPY_COLUMN: nodes[inside]}, record={})
+    return replace(source, nodes=rooted_at(source, inside), record={})
+
+
+def _nodes(folder: StoreFolder, path: str, item: Any, shown: Json, record: Json) -> dict[str, Node]:
+    nodes: dict[str, Node]
+    if isinstance(item, zarr.Group):
+        nodes = {path: (Compound if record.get("compound") else Group)(order=record.get("order"))}
+        for name, entry in record.get("members", {}).items():
+            nodes[child(path, name)] = _member(entry)
+        _describe(nodes[path], shown, record, None)
+        return nodes
+    nodes = numpy_nodes(path, open_array(folder, path, item, record), item.dtype)
+    is_from_xarray = shown.pop("_ARRAY_DIMENSIONS", None) is not None
+    _describe(nodes[path], shown, record, item.dtype)
+    is_masked = is_from_xarray and item.metadata.zarr_format == 2 and item.fill_value is not None
+    if is_masked and item.dtype.kind in "iuf":  # that is what xarray means by a fill value there
+        mask = Attribute.of(
+            form_of(item.dtype), np.array(item.fill_value, form_of(item.dtype).dtype)
+        )
+        nodes[path].attributes.setdefault("_FillValue", mask)
+    return nodes
+
+
+def _member(entry: Json) -> Node:
+    if "link" in entry:
+        return Link(kind=entry["link"], target=entry["target"], file=entry.get("file"))
+    _describe(bare := Bare(kind=entry["kind"]), entry["shown"], entry, None)
+    return bare
+
+
+def _describe(
+    node: Node, shown: Mapping[str, Any], record: Json, dtype: np.dtype[Any] | None
+) -> None:
+    node.attributes = decode_attributes(shown, record.get("attributes", {}), dtype)
+    node.hdf5 |= record.get("hdf5", {})
+    node.parts = record.get("parts", {})

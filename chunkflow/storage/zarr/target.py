@@ -1,27 +1,27 @@
-"""Where a new store is written. Nothing is ever deleted here but a Zarr store."""
+"""Where a new store is written, and how a stopped conversion finds its work there again."""
 
-import errno
 import os
-import re
 import shutil
-import sys
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from chunkflow.errors import SourceError, TargetError, listing
-from chunkflow.storage.files import folder_nbytes
-from chunkflow.storage.zarr import format
-from chunkflow.storage.zarr.codecs import Json
-from chunkflow.storage.zarr.shards import PARTIAL_SUFFIX, WholeFile
-from chunkflow.workers import Workers
+from chunkflow.errors import TargetError
+from chunkflow.storage.durability import explaining_errors, flush, flush_tree, locked
+from chunkflow.storage.forms import Json
+from chunkflow.storage.zarr import format, guards
+from chunkflow.storage.zarr.names import quoted
+from chunkflow.storage.zarr.shards import WholeFile
 
-_SCRATCH_NAME = "zarr.json.scratch"
-_CHUNK_NAME = re.compile(r"(c|\d+)(\.\d+)*")
-_LITTER = (".DS_Store", "Thumbs.db", _SCRATCH_NAME)
-_FLUSHING_THREADS = 16
+
+class Job(NamedTuple):
+    """Digests of all that decides what is in the shards."""
+
+    sources: str
+    contents: str
+    options: str
 
 
 class Target:
@@ -31,192 +31,107 @@ class Target:
     places at the end.
     """
 
-    def __init__(self, path: Path, source: Path, *, overwrite: bool) -> None:
-        self.path = path
-        self._source, self._overwrite = source, overwrite
+    def __init__(self, path: Path, sources: Sequence[Path], *, overwrite: bool) -> None:
+        self.path, self._overwrite = path, overwrite
         self._incoming = path.parent / f".{path.name}.chunkflow-new"
         self._outgoing = path.parent / f".{path.name}.chunkflow-old"
-        self._id = uuid.uuid4().hex
-        with self._explaining_errors():
-            self.folder = self._incoming if self._check() else path
+        self._mark: Json = {"id": uuid.uuid4().hex}
+        self.is_resumed = False
+        self.started_over = False
+        """Whether the work of an earlier run was there, and of no use."""
+        guards.check_apart(path, sources, (self._incoming, self._outgoing))
+        with explaining_errors(path):
+            self.folder = self._choose_folder()
 
     @property
     def scratch_file(self) -> Path:
-        return self.folder / _SCRATCH_NAME
+        return self.folder / guards.SCRATCH_NAME
 
     @contextmanager
-    def building(self) -> Iterator[None]:
-        """Make an unfinished store in `folder`, and remove it again if anything goes wrong."""
-        with self._explaining_errors(), ExitStack() as locks:
+    def building(self, job: Job) -> Iterator[None]:
+        """Make an unfinished store in `folder`. If the job stops, its whole shards stay there."""
+        with explaining_errors(self.path), ExitStack() as locks:
             self._undo_broken_swap()
             is_new = not self.path.exists()
             self.path.mkdir(parents=True, exist_ok=True)
-            locks.enter_context(self._locked(self.path))
-            self.folder = self._incoming if self._check() else self.path
-            for leftover in (self._outgoing, self._incoming):
+            locks.enter_context(locked(self.path, self.path))
+            self.folder = self._choose_folder()
+            for leftover in {self._outgoing, self._incoming} - {self.folder}:
                 _remove(leftover)
             self.folder.mkdir(exist_ok=True)
             if self.folder != self.path:
-                locks.enter_context(self._locked(self.folder))
-            _empty(self.folder)
+                locks.enter_context(locked(self.folder, self.path))
+            self._take_over(job)
             try:
-                self._write_root({}, {"finished": False})
+                self._write_root({"": format.group_document({})}, {"finished": False})
                 yield
             except BaseException:
-                _empty(self.folder)
-                if is_new or self.folder != self.path:
-                    self.folder.rmdir()
+                self.scratch_file.unlink(missing_ok=True)
+                if not self._has_shards():
+                    _empty(self.folder)
+                    if is_new or self.folder != self.path:
+                        self.folder.rmdir()
                 raise
             if self.folder != self.path:
                 self._swap()
 
-    def finish(self, attributes: Json, record: Json, nodes: Mapping[str, Json]) -> int:
+    def _take_over(self, job: Job) -> None:
+        """Keep what an earlier run of this very job has written, and nothing else."""
+        self._mark["job"] = job._asdict()
+        earlier = (guards.mark_of(self.folder) or {}).get("job", {})
+        self.is_resumed = earlier == self._mark["job"]
+        if self.is_resumed:
+            return
+        self.started_over = self._has_shards()
+        has_same_sources = earlier.get("sources") == job.sources
+        is_stale = has_same_sources and earlier.get("contents") != job.contents
+        if self.started_over and not is_stale and not self._overwrite:
+            difference = "with other options" if has_same_sources else "from another source"
+            raise TargetError(
+                f"{self.path} is an unfinished conversion {difference}. Run that one again to "
+                "finish it, or start over with overwrite=True or --overwrite."
+            )
+        _empty(self.folder)
+
+    def _has_shards(self) -> bool:
+        names = (name for _, _, names in os.walk(self.folder) for name in names)
+        return any(name == "c" or name.isdigit() for name in names)
+
+    def discard(self, key: str) -> None:
+        """Remove an array that could not be read to its end."""
+        _remove(self.folder / key)
+
+    def finish(self, documents: Mapping[str, Json], record: Json) -> int:
         """Write the metadata, flush it all to disk, mark the store finished and return its size."""
         self.scratch_file.unlink(missing_ok=True)
-        for path, document in nodes.items():
-            (self.folder / path).mkdir(parents=True, exist_ok=True)
-            (self.folder / path / format.METADATA).write_bytes(format.serialize(document))
-        # A file system commits flushes that wait together in one go.
-        with Workers(_FLUSHING_THREADS) as workers:
-            workers.run(partial(_flush, path) for path in self.folder.rglob("*"))
-        _flush(self.folder)
-        self._write_root(attributes, {"finished": True, **record}, nodes)
-        _flush(self.folder.parent)
-        return folder_nbytes(self.folder)
+        for key in filter(None, documents):
+            (folder := self.folder / key).mkdir(exist_ok=True)
+            (folder / format.METADATA).write_bytes(format.serialize(documents[key]))
+        root = self.folder / format.METADATA
+        nbytes = flush_tree(self.folder) - root.stat().st_size
+        self._write_root(documents, {"finished": True, **quoted(record)})
+        flush(self.folder.parent)
+        return nbytes + root.stat().st_size
 
-    def _write_root(
-        self, attributes: Json, mark: Json, nodes: Mapping[str, Json] | None = None
-    ) -> None:
-        document = format.root_document(attributes, {"id": self._id, **mark}, nodes)
+    def _write_root(self, documents: Mapping[str, Json], mark: Json) -> None:
+        document = format.root_document(documents, self._mark | mark)
         with WholeFile(self.folder / format.METADATA, flush=True) as file:
             file.write(format.serialize(document))
-        _flush(self.folder)
+        flush(self.folder)
 
-    def _check(self) -> bool:
-        """Refuse a path that must not be written, and say whether a whole store is there."""
-        path, source = self.path, self._source
-        if source.is_relative_to(path) or path.is_relative_to(source):
-            relation = (
-                "is" if path == source else "lies in" if source in path.parents else "contains"
-            )
-            raise TargetError(f"The target {path} {relation} the source. Choose another target.")
-        if any(map(source.is_relative_to, (self._incoming, self._outgoing))):
-            raise TargetError(f"{source} is left from replacing {path}. Rename it first.")
-        if _is_in_a_store(path):
-            raise TargetError(f"{path} lies inside a Zarr store. Choose a target outside it.")
-        if not path.exists():
-            return False
-        if not path.is_dir():
-            raise TargetError(
-                f"{path} is a file, and only a Zarr store is ever replaced. Choose another target."
-            )
-        if all(
-            entry.name in (*_LITTER, format.METADATA + PARTIAL_SUFFIX) for entry in path.iterdir()
-        ):
-            return False
-        if not format.is_zarr_node(path):
-            raise TargetError(
-                f"{path} is a folder that holds other things, and only a Zarr store is ever "
-                f"replaced. Choose a new path, such as {path / source.stem}.zarr."
-            )
-        is_unfinished = (_mark(path) or {}).get("finished") is False
-        if not is_unfinished and not self._overwrite:
-            raise TargetError(
-                f"{path} already exists. Replace it with overwrite=True or --overwrite."
-            )
-        if strangers := list(_strangers(path, in_array=is_unfinished)):
-            raise TargetError(
-                f"{path} holds files that are no part of the store: "
-                f"{listing(stranger.relative_to(path) for stranger in strangers)}. "
-                "Move them out, or choose another target."
-            )
-        return not is_unfinished
+    def _choose_folder(self) -> Path:
+        is_taken = guards.holds_whole_store(self.path, overwrite=self._overwrite)
+        return self._incoming if is_taken else self.path
 
     def _swap(self) -> None:
         self.path.rename(self._outgoing)
         self._incoming.rename(self.path)
-        _flush(self.path.parent)
+        flush(self.path.parent)
         _remove(self._outgoing)
 
     def _undo_broken_swap(self) -> None:
         if self._outgoing.exists() and self._incoming.exists() and not self.path.exists():
             self._outgoing.rename(self.path)
-
-    @contextmanager
-    def _locked(self, folder: Path) -> Iterator[None]:
-        """Keep other writers out. The lock dies with its process, so none is ever left behind."""
-        if sys.platform == "win32":
-            yield
-            return
-        import fcntl
-
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise TargetError(
-                    f"Another conversion is writing to {self.path}. Wait for it, or stop it."
-                ) from None
-            except OSError:
-                pass  # some network file systems have no locks on folders
-            yield
-        finally:
-            os.close(descriptor)
-
-    @contextmanager
-    def _explaining_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-            remedy = "Free some space, or choose" if is_full else "Choose"
-            raise TargetError(
-                f"Cannot write {self.path}: {error.strerror or error}. {remedy} another target."
-            ) from error
-
-
-def _is_in_a_store(path: Path) -> bool:
-    """A store's root lists all that it holds, so nothing can be added to it or replaced in it."""
-    return format.is_zarr_node(next(parent for parent in path.parents if parent.exists()))
-
-
-def _mark(folder: Path) -> Json | None:
-    try:
-        return format.read_root_mark(folder)
-    except SourceError:  # a damaged store, which only `overwrite` replaces
-        return None
-
-
-def _strangers(folder: Path, *, in_array: bool) -> Iterator[Path]:
-    """Yield the files that are neither metadata nor chunks of an array."""
-    in_array = in_array or _is_array(folder)
-    for entry in folder.iterdir():
-        name = entry.name.removesuffix(PARTIAL_SUFFIX)
-        if entry.is_dir() and not entry.is_symlink():
-            if _is_another_store(entry, in_array=in_array):
-                yield entry
-            else:
-                yield from _strangers(entry, in_array=in_array)
-        elif name not in (*format.METADATA_NAMES, *_LITTER) and not (
-            in_array and _CHUNK_NAME.fullmatch(name)
-        ):
-            yield entry
-
-
-def _is_another_store(folder: Path, *, in_array: bool) -> bool:
-    if not format.is_zarr_node(folder):
-        return False
-    is_member = in_array or format.is_zarr_node(folder.parent)
-    return not is_member or _mark(folder) is not None
-
-
-def _is_array(folder: Path) -> bool:
-    try:
-        document = format.read_document(folder) or {}
-    except SourceError:
-        return True
-    return document.get("node_type") == "array" or (folder / ".zarray").exists()
 
 
 def _empty(folder: Path) -> None:
@@ -231,16 +146,3 @@ def _empty(folder: Path) -> None:
 def _remove(folder: Path) -> None:
     if folder.exists():
         shutil.rmtree(folder)
-
-
-def _flush(path: Path) -> None:
-    if sys.platform == "win32" and path.is_dir():
-        return
-    descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # how a file system says that it has no such thing
-            raise
-    finally:
-        os.close(descriptor)

@@ -5,9 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
+Advance = Callable[[int], None]
+"""Told of each number of bytes that is done."""
+
 
 @contextmanager
-def progress_bar(total_nbytes: int, show: bool | None) -> Iterator[Callable[[int], None]]:
+def progress_bar(title: str, total_nbytes: int, show: bool | None) -> Iterator[Advance]:
     """Yield the function that advances the bar. With `show` None, only a terminal gets one."""
     if show is None:
         show = sys.stderr is not None and sys.stderr.isatty()
@@ -18,7 +21,7 @@ def progress_bar(total_nbytes: int, show: bool | None) -> Iterator[Callable[[int
     from rich.console import Console
 
     columns = (
-        "Converting",
+        title,
         progress.BarColumn(),
         progress.TaskProgressColumn(),
         progress.DownloadColumn(binary_units=True),

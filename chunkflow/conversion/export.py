@@ -1,0 +1,186 @@
+"""The `export` function."""
+
+import math
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import h5py
+
+from chunkflow.conversion.selection import omissions
+from chunkflow.errors import SourceError, TargetError, counted
+from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
+from chunkflow.plans.coverage import occupied
+from chunkflow.plans.regions import Region, grow, intersection, overlaps, whole, within
+from chunkflow.plans.working_set import ReadCosts, fit_reads
+from chunkflow.progress import Advance, progress_bar
+from chunkflow.sizes import format_size
+from chunkflow.storage.arrays import view
+from chunkflow.storage.durability import explaining_errors, flush, locked
+from chunkflow.storage.files import local_path
+from chunkflow.storage.hdf5.library import CHUNKS_PER_CALL, H5PY_ERRORS
+from chunkflow.storage.hdf5.outlines import Outline, objects_of, outline_of
+from chunkflow.storage.hdf5.writing import Hdf5Writer, create_file, user_block
+from chunkflow.storage.sources import Location, open_source
+from chunkflow.storage.tree import Link, Source
+from chunkflow.storage.zarr.guards import is_in_a_store
+from chunkflow.text import printable
+
+# A block is held as read, as HDF5's records, and as HDF5 converts and compresses it.
+_COPIES = 4
+
+
+@dataclass(frozen=True, repr=False)
+class ExportReport:
+    """Prints as a line of summary, and a line for each thing that the file lacks."""
+
+    target: Path
+    datasets: int
+    stored_bytes: int
+    omissions: list[str]
+    """What the conversion left out, and the references that lead nowhere for that reason."""
+    seconds: float
+
+    def __repr__(self) -> str:
+        data = f"{counted(self.datasets, 'dataset')} to {self.target}"
+        summary = f"Exported {data} ({format_size(self.stored_bytes)}) in {self.seconds:.1f} s."
+        return printable("\n".join([summary, *self.omissions]))
+
+
+def export(
+    store: Location,
+    target: Location,
+    *,
+    overwrite: bool = False,
+    memory_budget: int | str | MemoryBudget = DEFAULT_BUDGET,
+    progress: bool | None = None,
+) -> ExportReport:
+    """Write a Zarr store to an HDF5 file, which for a converted file is that file again.
+
+    The file takes its name only when it is whole and on disk.
+
+    Parameters
+    ----------
+    overwrite
+        Replace an HDF5 file at `target`.
+    memory_budget
+        The most memory to hold.
+    progress
+        Show a progress bar; by default, only on a terminal.
+    """
+    started, ledger = time.perf_counter(), ledger_of(memory_budget)
+    folder, path = local_path(store), local_path(target).resolve()
+    if folder.is_file():
+        raise SourceError(
+            f"{folder} is a file. Name the Zarr store first, and the new file second."
+        )
+    source = open_source(folder)
+    _check_target(path, overwrite)
+    reading = ReadCosts(
+        sum(array.index_nbytes for array in source.arrays.values()),
+        max((array.scratch_nbytes for array in source.arrays.values()), default=0),
+    )
+    room = max(0, ledger.limit - reading.total(1)) // _COPIES
+    found = {name: outline_of(source, name, room) for name in objects_of(source)}
+    outlines = {name: outline for name, outline in found.items() if outline}
+    largest = max((outline.block_nbytes for outline in outlines.values()), default=0)
+    costs = reading._replace(thread=reading.thread + _COPIES * largest)
+    ledger.require(costs.total(1), f"exporting {source.location}")
+    with ledger.reserve(partial(fit_reads, costs, cores=1)), _whole_file(path) as partial_path:
+        lost = _write(partial_path, source, outlines, progress)
+    notes = [
+        f"{label} has null references where the store lacks {what}." for label, what in lost.items()
+    ]
+    seconds = time.perf_counter() - started
+    return ExportReport(
+        path, len(outlines), path.stat().st_size, omissions(source) + notes, seconds
+    )
+
+
+def _check_target(path: Path, overwrite: bool) -> None:
+    with explaining_errors(path):
+        if is_in_a_store(path):
+            raise TargetError(f"{path} lies inside a Zarr store. Choose a target outside it.")
+        if path.exists() and not (
+            path.is_file() and (h5py.is_hdf5(path) or not path.stat().st_size)
+        ):
+            raise TargetError(
+                f"{path} exists, and only an HDF5 file is ever replaced. Choose another target."
+            )
+    if path.exists() and path.stat().st_size and not overwrite:
+        raise TargetError(f"{path} already exists. Replace it with overwrite=True or --overwrite.")
+
+
+@contextmanager
+def _whole_file(path: Path) -> Iterator[Path]:
+    partial_path = path.with_name(f".{path.name[-200:]}.chunkflow-new")
+    with explaining_errors(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial_path.touch()
+        with locked(partial_path, path):
+            try:
+                yield partial_path
+                flush(partial_path)
+                partial_path.replace(path)
+            finally:
+                partial_path.unlink(missing_ok=True)
+        flush(path.parent)
+
+
+def _write(
+    path: Path, source: Source, outlines: Mapping[str, Outline], progress: bool | None
+) -> dict[str, str]:
+    """Write the file, and return the references that it lacks."""
+    paths = list(objects_of(source))
+    regions = {name: list(_regions(outline)) for name, outline in outlines.items()}
+    work = sum(len(regions[name]) * outline.block_nbytes for name, outline in outlines.items())
+    file, name = create_file(path, source), ""
+    try:
+        writer = Hdf5Writer(file, source, outlines)
+        for name in paths:
+            writer.make(name)
+        with progress_bar("Exporting", work, progress) as advance:
+            for name in paths:
+                if not isinstance(source.nodes[name], Link):
+                    writer.write_attributes(name)
+                if regions.get(name):
+                    _copy(writer, name, outlines[name], regions[name], advance)
+        file.close()
+    except H5PY_ERRORS as error:
+        raise TargetError(
+            f"Cannot write /{name} to HDF5 ({error}). If the disk is full, free some space."
+        ) from error
+    finally:
+        with suppress(*H5PY_ERRORS):
+            file.close()
+    with path.open("r+b") as stream:
+        stream.write(user_block(source))
+    return writer.lost_references
+
+
+def _regions(outline: Outline) -> Iterator[Region]:
+    if outline.arrays and outline.shape is not None:
+        shape = next(iter(outline.arrays.values())).shape[: len(outline.shape)]
+        for _, regions in occupied(shape, outline.block, outline.boxes, (1,) * len(shape)):
+            # The store may have a netCDF variable padded.
+            cut = (intersection(region, whole(outline.shape)) for region in regions)
+            yield from (region for region in cut if region is not None)
+
+
+def _copy(
+    writer: Hdf5Writer, path: str, outline: Outline, regions: list[Region], advance: Advance
+) -> None:
+    dataset, chunks = writer.open(path), outline.chunks or outline.block
+    call = grow(chunks, outline.shape or (), CHUNKS_PER_CALL * math.prod(chunks))
+    for region in regions:
+        fields = {
+            names: array.values((*region, *whole(array.shape[len(region) :])))
+            for names, array in outline.arrays.items()
+        }
+        for _, _, part in overlaps(region, call):
+            parts = {names: view(values, part) for names, values in fields.items()}
+            writer.write(path, dataset, within(region, part), parts)
+        advance(outline.block_nbytes)

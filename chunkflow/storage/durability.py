@@ -1,0 +1,80 @@
+"""Writing safely: one writer at a time, flushed to disk, and clear words when that fails."""
+
+import errno
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from chunkflow.errors import TargetError
+from chunkflow.workers import Workers
+
+# A file system commits flushes that wait together in one go.
+_FLUSHING_THREADS = 16
+
+
+def flush_tree(top: Path) -> int:
+    """Flush a folder and all in it, and return the size of its files."""
+    folders, files = [], []
+    for folder, _, names in os.walk(top):
+        folders.append(folder)
+        files += [f"{folder}/{name}" for name in names]
+
+    def flush_all(paths: list[str]) -> None:
+        for path in paths:
+            flush(path)
+
+    paths = files + folders
+    with Workers(_FLUSHING_THREADS, patient=True) as workers:
+        workers.run(partial(flush_all, paths[n :: workers.count]) for n in range(workers.count))
+    return sum(map(os.path.getsize, files))
+
+
+def flush(path: str | Path) -> None:
+    if sys.platform == "win32" and Path(path).is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # how a file system says that it has no such thing
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def locked(path: Path, target: Path) -> Iterator[None]:
+    """Keep other writers out. The lock dies with its process, so none is ever left behind."""
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise TargetError(
+                f"Another conversion is writing to {target}. Wait for it, or stop it."
+            ) from None
+        except OSError:
+            pass  # some network file systems have no locks on folders
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def explaining_errors(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = "Free some space, or choose" if is_full else "Choose"
+        raise TargetError(
+            f"Cannot write {target}: {error.strerror or error}. {remedy} another target."
+        ) from error

@@ -1,0 +1,59 @@
+"""What HDF5 says of where a dataset's values lie."""
+
+import ctypes
+from array import array as packed_array
+from typing import Any
+
+import numpy as np
+from h5py import h5d, h5s
+
+from chunkflow.plans.coverage import Boxes, boxes_of_cells
+from chunkflow.plans.permutation import Integers
+from chunkflow.plans.regions import cell_count
+from chunkflow.storage.hdf5.library import call
+
+_EXTENSIBLE_ARRAY = 4
+# Past this, listing the chunks is worth its memory only if the gaps are most of the dataset.
+_MANY_CHUNKS = 2**20
+
+
+def is_listed_truly(dataset: Any) -> bool:
+    """HDF5 reports wrong places for the chunks in an index that grows along a later axis."""
+    if dataset.get_space().get_simple_extent_dims(True)[0] == h5s.UNLIMITED:
+        return True
+    kind = ctypes.c_int()
+    call("H5Dget_chunk_index_type", dataset, ctypes.byref(kind))
+    return kind.value != _EXTENSIBLE_ARRAY
+
+
+def listed(dataset: Any) -> Integers | None:
+    """Return a row for each chunk: its first item, then its offset, size and filter mask."""
+    if not is_listed_truly(dataset):
+        return None
+    entries = packed_array("q")
+
+    def note(chunk: Any) -> None:
+        entries.extend((*chunk.chunk_offset, chunk.byte_offset, chunk.size, chunk.filter_mask))
+
+    dataset.chunk_iter(note)
+    table = np.frombuffer(entries, np.int64).reshape(-1, dataset.rank + 3)
+    # A list with an impossible entry is not to be trusted at all.
+    return None if np.any(table[:, :-3] >= dataset.shape) else table
+
+
+def allocated(dataset: Any) -> Boxes:
+    properties, shape = dataset.get_create_plist(), dataset.shape
+    if not shape or properties.get_layout() == h5d.VIRTUAL or properties.get_external_count():
+        return None
+    if properties.get_layout() != h5d.CHUNKED:
+        return None if dataset.get_storage_size() else []
+    chunks = properties.get_chunk()
+    count, possible = dataset.get_num_chunks(), cell_count(shape, chunks)
+    if not count:
+        return []
+    if count >= possible or count > max(_MANY_CHUNKS, possible // 2):
+        return None
+    table = listed(dataset)
+    if table is None or len(table) != count:
+        return None
+    return boxes_of_cells(table[:, :-3] // chunks, chunks, shape)

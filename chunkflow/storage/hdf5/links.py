@@ -1,0 +1,164 @@
+"""Walking an HDF5 file's links, through other files too, and finding each object once."""
+
+from collections import deque
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from h5py import h5, h5g, h5l, h5p
+
+from chunkflow.errors import SourceError
+from chunkflow.storage.forms import decode, encode
+from chunkflow.storage.hdf5.file import Hdf5File
+from chunkflow.storage.hdf5.library import H5PY_ERRORS
+from chunkflow.storage.hdf5.references import ReferenceReader, address_of
+from chunkflow.storage.tree import MOST_LINK_HOPS, Group, Link, Node, Unreadable, child, parent_of
+
+
+class Place(NamedTuple):
+    """An object, as its file and a path of hard links in that file."""
+
+    file: Hdf5File
+    name: str
+
+    def open(self) -> Any:
+        return self.file.node(self.name)
+
+
+class Files:
+    """The files that one source draws on, each opened once."""
+
+    def __init__(self) -> None:
+        self.hdf5: dict[Path, Hdf5File] = {}
+        self.raw: set[Path] = set()
+
+    def open(self, path: Path) -> Hdf5File:
+        if (real := path.resolve()) not in self.hdf5:
+            self.hdf5[real] = Hdf5File(path)
+        return self.hdf5[real]
+
+    def follow(self, start: Place, path: str) -> Place | None:
+        """Return the object at a path from a group, or None if it leads nowhere."""
+        here, steps, hops = start, [path], 0
+        while steps:
+            name = steps.pop()
+            if "/" in name:
+                here = here._replace(name="") if name.startswith("/") else here
+                steps += name.split("/")[::-1]
+            if "/" in name or name in ("", "."):
+                continue
+            group = here.open()
+            if not isinstance(group, h5g.GroupID) or not group.links.exists(encode(name)):
+                return None
+            kind = group.links.get_info(encode(name)).type
+            if kind == h5l.TYPE_HARD:
+                here = Place(here.file, child(here.name, name))
+                continue
+            if (hops := hops + 1) > MOST_LINK_HOPS or not (link := _link(group, name, kind)):
+                return None
+            if link.file is not None:
+                if not (found := here.file.beside(link.file)):
+                    return None
+                here = Place(self.open(found), "")
+            steps.append(link.target)
+        return here
+
+
+def _link(group: Any, name: str, kind: int) -> Link | None:
+    if kind == h5l.TYPE_SOFT:
+        return Link(kind="soft", target=decode(group.links.get_val(encode(name))))
+    if kind == h5l.TYPE_EXTERNAL:
+        file, target = map(decode, group.links.get_val(encode(name)))
+        return Link(kind="external", target=target, file=file)
+    return None
+
+
+class Walk:
+    """Finds the groups and links of a file, and the place of every object."""
+
+    def __init__(self, path: Path) -> None:
+        self.files = Files()
+        self.main = self.files.open(path)
+        self.nodes: dict[str, Node] = {}
+        self.places: dict[str, Place] = {}
+        self._references: dict[Hdf5File, ReferenceReader] = {}
+        self._groups: deque[str] = deque()
+        self._external: deque[tuple[str, Link]] = deque()
+        self._soft: deque[tuple[str, Link]] = deque()
+        root = Place(self.main, "")
+        self._add("", root, address_of(root.open()), root.open(), b".")
+        # An object's own path is its shortest, and one with no link to another file if it has one.
+        while self._groups or self._external or self._soft:
+            if self._groups:
+                self._list(self._groups.popleft())
+            else:
+                self._follow(*(self._external or self._soft).popleft())
+
+    def references(self, file: Hdf5File) -> ReferenceReader:
+        if file not in self._references:
+            self._references[file] = ReferenceReader(file)
+        return self._references[file]
+
+    def _add(self, path: str, place: Place, address: int, near: Any, name: bytes) -> None:
+        first = self.references(place.file).paths.setdefault(address, path)
+        if first != path:
+            self.nodes[path] = Link(kind="hard", target=f"/{first}")
+            return
+        try:
+            is_group = h5g.get_objinfo(near, name).type == h5g.GROUP
+        except H5PY_ERRORS as error:
+            self.nodes[path] = Unreadable(reason=f"HDF5 cannot open it ({error})")
+            return
+        self.places[path] = place
+        if is_group:
+            self._groups.append(path)
+
+    def _list(self, path: str) -> None:
+        file, inner = self.places[path]
+        group = file.node(inner)
+        is_ordered = group.get_create_plist().get_link_creation_order() & h5p.CRT_ORDER_TRACKED
+        try:
+            members = _members(group, h5.INDEX_CRT_ORDER if is_ordered else h5.INDEX_NAME)
+        except H5PY_ERRORS as error:
+            if not path:
+                raise
+            self.nodes[path] = Unreadable(reason=f"HDF5 cannot list it ({error})")
+            del self.places[path]
+            return
+        self.nodes[path] = Group(order=[name for name, _, _ in members] if is_ordered else None)
+        for name, kind, address in members:
+            if kind == h5l.TYPE_HARD:
+                self._add(
+                    child(path, name), Place(file, child(inner, name)), address, group, encode(name)
+                )
+            elif not (link := _link(group, name, kind)):
+                reason = "a user-defined link, which only the program that made it can follow"
+                self.nodes[child(path, name)] = Unreadable(reason=reason)
+            elif link.kind == "soft" and file is self.main:
+                self.nodes[child(path, name)] = link
+            else:
+                (self._external if link.file else self._soft).append((child(path, name), link))
+
+    def _follow(self, path: str, link: Link) -> None:
+        """Copy what an external link leads to. A soft link in another file may lead anywhere."""
+        try:
+            place = self.files.follow(self.places[parent_of(path)], path.rpartition("/")[2])
+            address = place and address_of(place.open())
+        except (SourceError, *H5PY_ERRORS) as error:
+            self.nodes[path] = Unreadable(reason=f"its {link} cannot be followed: {error}")
+            return
+        if not place or address is None:
+            self.nodes[path] = link
+        elif link.kind == "soft" and address in (paths := self.references(place.file).paths):
+            self.nodes[path] = Link(kind="soft", target=f"/{paths[address]}")
+        else:
+            self._add(path, place, address, place.open(), b".")
+
+
+def _members(group: Any, index: int) -> list[tuple[str, int, int]]:
+    found: list[tuple[str, int, int]] = []
+    group.links.iterate(
+        lambda name, link: found.append((decode(name), link.type, link.u)),
+        info=True,
+        idx_type=index,
+    )
+    return found

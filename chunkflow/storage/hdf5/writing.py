@@ -1,0 +1,182 @@
+"""Making the objects of a source in a new HDF5 file."""
+
+import base64
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py import h5a, h5d, h5g, h5o, h5p, h5s, h5t
+
+from chunkflow.plans.regions import Region, Shape
+from chunkflow.storage.attributes import Attribute
+from chunkflow.storage.forms import Json, Values, encode, form_from_json
+from chunkflow.storage.hdf5.library import DEFAULT, call, open_with, space_of, transfer
+from chunkflow.storage.hdf5.outlines import (
+    Outline,
+    fields_of,
+    fitting_type,
+    for_hdf5,
+    recorded_type,
+)
+from chunkflow.storage.hdf5.references import ReferenceWriter
+from chunkflow.storage.hdf5.types import Fields, Type, parse, same_type, usual_type
+from chunkflow.storage.tree import Bare, Group, Link, Node, Source, parent_of
+from chunkflow.text import printable
+
+_IN_ORDER = h5p.CRT_ORDER_TRACKED | h5p.CRT_ORDER_INDEXED
+_GZIP_LEVEL = 4
+
+
+class Hdf5Writer:
+    def __init__(self, file: h5py.File, source: Source, outlines: Mapping[str, Outline]) -> None:
+        self._root, self._source, self._outlines = h5g.open(file.id, b"/"), source, outlines
+        self._made = {""}
+        self.lost_references: dict[str, str] = {}
+        """For each place with a reference to something that is not in the file, one such."""
+
+    def make(self, path: str) -> None:
+        """Make an object or link, unless it is there, and first whatever it needs."""
+        if path in self._made:
+            return
+        self.make(parent_of(path))
+        self._made.add(path)
+        node, name, naming = self._source.nodes[path], encode(f"/{path}"), _naming(path)
+        if isinstance(node, Link):
+            self._make_link(name, node, naming)
+        elif path in self._outlines:
+            self._make_dataset(name, self._outlines[path], node.hdf5, naming)
+        elif isinstance(node, Bare) and node.kind == "named type":
+            call("H5Tcommit2", self._root, name, recorded_type(node.hdf5), naming, DEFAULT, DEFAULT)
+        else:
+            properties = h5p.create(h5p.GROUP_CREATE)
+            track_order(properties, node)
+            h5g.create(self._root, name, naming, properties)
+
+    def _make_link(self, name: bytes, link: Link, naming: Any) -> None:
+        links, target = self._root.links, encode(link.target)
+        if link.file:
+            links.create_external(name, encode(link.file), target, lcpl=naming)
+        elif link.kind == "soft":
+            links.create_soft(name, target, lcpl=naming)
+        else:
+            self.make(link.target[1:])
+            links.create_hard(name, self._root, target, lcpl=naming)
+
+    def _make_dataset(self, name: bytes, outline: Outline, record: Json, naming: Any) -> None:
+        properties = h5p.create(h5p.DATASET_CREATE)
+        track_order(properties, outline.node)
+        memory = parse(outline.stored.encode(), writing=True)
+        if outline.chunks:
+            properties.set_chunk(outline.chunks)
+            _set_filters(properties, [] if memory.has_pointers else record.get("filters", []))
+        if outline.fill:
+            with self._items("", memory, outline.fill, ()) as fill:
+                call("H5Pset_fill_value", properties, memory.memory, fill)
+        if not outline.is_filled:
+            properties.set_fill_time(h5d.FILL_TIME_NEVER)
+        space = h5s.create(h5s.NULL) if outline.shape is None else space_of(outline.shape)
+        if "maxshape" in record:
+            limits = (h5s.UNLIMITED if limit is None else limit for limit in record["maxshape"])
+            space = h5s.create_simple(outline.shape, tuple(limits))
+        stored = self._named(outline.stored, record)
+        open_with("H5Dcreate2", self._root, name, stored, space, naming, properties, DEFAULT)
+
+    def _named(self, stored: Any, record: Json) -> Any:
+        """Return the named type that a type came from, if the file is to have that."""
+        path = record.get("named_type", "/")[1:]
+        node = self._source.nodes.get(path)
+        if not isinstance(node, Bare) or "type" not in node.hdf5:
+            return stored
+        self.make(path)
+        return self.open(path) if same_type(recorded_type(node.hdf5), stored) else stored
+
+    def open(self, path: str) -> Any:
+        return h5o.open(self._root, encode(f"/{path}"))
+
+    def write(self, path: str, dataset: Any, region: Region, fields: Fields) -> None:
+        memory = parse(self._outlines[path].stored.encode(), writing=True)
+        shape = tuple(axis.stop - axis.start for axis in region)
+        with self._items(f"/{path}", memory, fields, shape) as items:
+            transfer("H5Dwrite", dataset, memory.memory, region, items)
+
+    def write_attributes(self, path: str) -> None:
+        node = self._source.nodes[path]
+        if not node.attributes and "comment" not in node.hdf5:
+            return
+        item = self.open(path)
+        for name, attribute in node.attributes.items():
+            self._write_attribute(item, name, attribute, f"/{path}@{name}")
+        if "comment" in node.hdf5:
+            call("H5Oset_comment", item, encode(node.hdf5["comment"]))
+
+    def _write_attribute(self, item: Any, name: str, attribute: Attribute, label: str) -> None:
+        note = attribute.note
+        if attribute.is_null:
+            stored = recorded_type(note) or usual_type(form_from_json(note["dtype"]))
+            h5a.create(item, encode(name), self._named(stored, note), h5s.create(h5s.NULL))
+            return
+        typed = fields_of(attribute)
+        rank = len(note["shape"]) if "fields" in note and () not in typed else None
+        stored, shape = fitting_type(
+            note, {n: (t.form, t.values.shape) for n, t in typed.items()}, rank
+        )
+        made = h5a.create(item, encode(name), self._named(stored, note), space_of(shape))
+        memory = parse(stored.encode(), writing=True)
+        with self._items(label, memory, {n: t.values for n, t in typed.items()}, shape) as items:
+            call("H5Awrite", made, memory.memory, items)
+
+    @contextmanager
+    def _items(self, label: str, memory: Type, fields: Fields, shape: Shape) -> Iterator[Values]:
+        def lose(reference: str) -> None:
+            self.lost_references.setdefault(label, reference)
+
+        items = np.zeros(shape, memory.layout)
+        with closing(ReferenceWriter(self._find, lose)) as references:
+            memory.join({n: for_hdf5(values) for n, values in fields.items()}, items, references)
+            yield items
+
+    def _find(self, path: str) -> Any | None:
+        own = self._source.resolve(path)
+        return self.open(own) if own in self._made and own is not None else None
+
+
+def create_file(path: Path, source: Source) -> h5py.File:
+    properties, access = h5p.create(h5p.FILE_CREATE), h5p.create(h5p.FILE_ACCESS)
+    properties.set_userblock(len(user_block(source)))
+    track_order(properties, source.nodes[""])
+    # The oldest format that holds attributes of any size. Newer ones are used only where needed.
+    access.set_libver_bounds(h5py.h5f.LIBVER_V18, h5py.h5f.LIBVER_LATEST)
+    access.set_cache(0, 1, 0, 1.0)
+    access.set_file_locking(False, True)  # the caller holds the lock
+    return h5py.File(h5py.h5f.create(bytes(path), h5py.h5f.ACC_TRUNC, properties, access))
+
+
+def user_block(source: Source) -> bytes:
+    return base64.b64decode(source.record.get("user_block", ""))
+
+
+def track_order(properties: Any, node: Node) -> None:
+    properties.set_obj_track_times(False)
+    if node.hdf5.get("attributes_in_order"):
+        properties.set_attr_creation_order(_IN_ORDER)
+    if type(node) is Group and node.order is not None:
+        properties.set_link_creation_order(_IN_ORDER)
+
+
+def _naming(path: str) -> Any:
+    properties = h5p.create(h5p.LINK_CREATE)
+    is_utf8 = not path.isascii() and printable(path) == path
+    properties.set_char_encoding(h5t.CSET_UTF8 if is_utf8 else h5t.CSET_ASCII)
+    return properties
+
+
+def _set_filters(properties: Any, original: list[str]) -> None:
+    """Any HDF5 reads gzip, and a lossy filter such as ZFP must not be applied a second time."""
+    if set(original) - {"fletcher32", "shuffle"}:
+        properties.set_shuffle()
+        properties.set_deflate(_GZIP_LEVEL)
+    if "fletcher32" in original:
+        properties.set_fletcher32()

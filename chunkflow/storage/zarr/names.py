@@ -1,0 +1,77 @@
+"""The keys under which groups and arrays lie in a store, and names inside its records."""
+
+import hashlib
+import re
+import unicodedata
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import unquote
+
+from chunkflow.storage.forms import encode
+from chunkflow.storage.netcdf import NON_COORDINATE_PREFIX, is_scale
+from chunkflow.storage.tree import Group, Leaf, Source, child, name_of
+
+_LONGEST_KEY = 255
+_NOT_UTF8 = "\udc80-\udcff"
+_IN_KEYS = re.compile(
+    # Zarr reserves these beginnings, and zarr-python takes a backslash for a slash.
+    rf"^(?:_(?=_)|\.(?=\.*\Z|z(?:array|group|attrs|metadata)\Z)|z(?=arr\.json))|[\\\0{_NOT_UTF8}]",
+    re.IGNORECASE,
+)
+_IN_RECORDS = re.compile(f"[%{_NOT_UTF8}]")
+
+
+def store_keys(source: Source) -> dict[str, str]:
+    """Return the key of each group and array. It is the path, wherever that can be."""
+    keys = {"": ""}
+    for group in source.groups:
+        paths = [p for p in source.members[group] if isinstance(source.nodes[p], Group | Leaf)]
+        # Where names clash, one that needs no change keeps it; above all, a coordinate's.
+        paths.sort(key=lambda p: (escape(name_of(p)) != name_of(p), not is_scale(source.nodes[p])))
+        taken: set[str] = set()
+        for path in paths:
+            wanted = name = escape(name_of(path))
+            number = 1
+            while _folded(name) in taken:
+                name = _ending_in(wanted, number := number + 1)
+            taken.add(_folded(name))
+            keys[path] = child(keys[group], name)
+    return keys
+
+
+def escape(name: str) -> str:
+    key = _IN_KEYS.sub(_percent, name.removeprefix(NON_COORDINATE_PREFIX) or name)
+    if len(raw := key.encode()) <= _LONGEST_KEY:
+        return key
+    return _ending_in(key, hashlib.sha256(raw).hexdigest()[:8])
+
+
+def _ending_in(key: str, tag: object) -> str:
+    room = _LONGEST_KEY - len(f"~{tag}")
+    return f"{key.encode()[:room].decode(errors='ignore')}~{tag}"
+
+
+def _folded(name: str) -> str:
+    """Return what macOS or Windows would take a name for."""
+    return unicodedata.normalize("NFD", name).casefold()
+
+
+def _percent(match: re.Match[str]) -> str:
+    return "".join(f"%{byte:02X}" for byte in encode(match[0]))
+
+
+def quoted(record: Any) -> Any:
+    """Make every string in a record fit for JSON, which cannot hold bytes that are not UTF-8."""
+    return _each_string(record, lambda text: _IN_RECORDS.sub(_percent, text))
+
+
+def unquoted(record: Any) -> Any:
+    return _each_string(record, lambda text: unquote(text, errors="surrogateescape"))
+
+
+def _each_string(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {change(key): _each_string(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_each_string(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value

@@ -1,0 +1,96 @@
+"""From an array's metadata to the fastest reader that is sure to give zarr-python's values."""
+
+import sys
+from typing import Any
+
+import numpy as np
+import zarr
+
+from chunkflow.plans.row_sizes import RowSizes
+from chunkflow.storage.forms import Bytes, Form, Json, Text, form_from_json, form_of
+from chunkflow.storage.zarr.arrays import ZarrArray
+from chunkflow.storage.zarr.codecs import Codec
+from chunkflow.storage.zarr.direct import DirectArray
+from chunkflow.storage.zarr.folder import StoreFolder
+
+
+def open_array(folder: StoreFolder, path: str, array: "zarr.Array[Any]", record: Json) -> ZarrArray:
+    document: Json = array.metadata.to_dict()
+    # Format 2 has no place for dimension names, so xarray keeps them in an attribute.
+    names: Any = document.get("dimension_names") or array.attrs.get("_ARRAY_DIMENSIONS")
+    form = form_from_json(record["dtype"]) if "dtype" in record else _form(array.dtype)
+    has_byte_axis = "dtype" in record and form.dtype.kind == "V"
+    shape = array.shape[:-1] if has_byte_axis or record.get("scalar") else array.shape
+    fill_value, sizes = array.fill_value, record.get("sizes")
+    if form.dtype.hasobject and not isinstance(fill_value, bytes):
+        fill_value = fill_value.encode() if isinstance(fill_value, str) else None
+    elif form.dtype.kind == "V" and fill_value is not None:
+        fill_value = np.asarray(fill_value, array.dtype).tobytes()
+        fill_value *= form.dtype.itemsize // array.dtype.itemsize
+    common: dict[str, Any] = {
+        "path": path,
+        "shape": shape,
+        "form": form,
+        "chunks": tuple(max(1, length) for length in array.chunks[: len(shape)]),
+        "shards": array.shards and array.shards[: len(shape)],
+        "compression": _compression(document),
+        "dimension_names": tuple(names[: len(shape)])
+        if names and len(names) == array.ndim
+        else None,
+        "fill_value": fill_value,
+        "folder": folder,
+        "key": f"{array.path}/" if array.path else "",
+        "opened": array,
+        "recorded_sizes": sizes and RowSizes(np.array(sizes["rows"]), np.array(sizes["totals"])),
+        "written": record.get("written"),
+    }
+    is_plain = sys.byteorder == "little" and not array.dtype.names
+    direct = _direct_v3 if array.metadata.zarr_format == 3 else _direct_v2
+    if is_plain and (arguments := direct(document)):
+        return DirectArray(**common, **arguments, key_suffix=("0",) * has_byte_axis)
+    return ZarrArray(**common)
+
+
+def _form(dtype: np.dtype[Any]) -> Form:
+    return {"T": Text(), "O": Bytes()}.get(dtype.kind) or form_of(dtype)
+
+
+def _direct_v3(document: Json) -> dict[str, Any] | None:
+    chain, keys = document["codecs"], document["chunk_key_encoding"]
+    if len(chain) == 1 and chain[0]["name"] == "sharding_indexed":
+        sharding = chain[0]["configuration"]
+        index_codec = Codec.from_chain(sharding["index_codecs"])
+        if index_codec != Codec() or sharding["index_location"] != "end" or not document["shape"]:
+            return None
+        chain = sharding["codecs"]
+    codec = Codec.from_chain(chain)
+    if not codec or keys["name"] not in ("default", "v2") or document.get("storage_transformers"):
+        return None
+    prefix = ("c",) if keys["name"] == "default" else ()
+    return {
+        "codec": codec,
+        "key_prefix": prefix,
+        "key_separator": keys["configuration"]["separator"],
+    }
+
+
+def _direct_v2(document: Json) -> dict[str, Any] | None:
+    compressor = (document["compressor"] or {}).get("id")
+    is_little_endian = str(document["dtype"])[0] in "<|"
+    if document["filters"] or document["order"] != "C" or not is_little_endian:
+        return None
+    if compressor not in (None, "blosc", "zstd"):
+        return None
+    codec = Codec(compressor, checksummed=False)
+    return {"codec": codec, "key_prefix": (), "key_separator": document["dimension_separator"]}
+
+
+def _compression(document: Json) -> str:
+    """Name the compressors, looking inside shards and inside Blosc."""
+    names = []
+    for codec in document.get("codecs") or filter(None, [document.get("compressor")]):
+        settings = codec.get("configuration", codec)
+        name = settings.get("cname") or codec.get("name") or codec["id"]
+        names.append(_compression(settings) if name == "sharding_indexed" else name)
+    plain = ("none", "bytes", "crc32c", "transpose", "vlen-utf8", "vlen-bytes")
+    return "+".join(name for name in names if name not in plain) or "none"

@@ -1,0 +1,1 @@
+"""Proving that a store is whole, and that it holds what its source holds."""

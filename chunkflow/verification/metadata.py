@@ -1,0 +1,96 @@
+"""Comparing all that two sources hold beside their values."""
+
+import base64
+from collections.abc import Iterator
+from typing import Any
+
+from chunkflow.storage.arrays import Array
+from chunkflow.storage.attributes import Attribute
+from chunkflow.storage.forms import Json
+from chunkflow.storage.tree import Leaf, Node, Source, Unreadable, parent_of
+
+_DETAILS = {
+    "comment": "comment",
+    "dtype": "type",
+    "enum": "enum",
+    "fill": "fill value",
+    "maxshape": "maximum shape",
+    "named_type": "named type",
+    "shape": "shape",
+}
+
+
+def compare_metadata(source: Source, store: Source) -> Iterator[str]:
+    if source.record.get("user_block") != store.record.get("user_block"):
+        yield "The user block differs."
+    for one, other, where in ((source, store, "the store"), (store, source, "the source")):
+        for path, node in one.nodes.items():
+            is_top = path not in other.nodes and parent_of(path) in other.nodes
+            if is_top and not isinstance(node, Unreadable):
+                yield f"/{path} is not in {where}."
+    for path, node in source.nodes.items():
+        if path in store.nodes and not isinstance(node, Unreadable):
+            yield from _compare_nodes(f"/{path}", node, store.nodes[path])
+
+
+def comparable_arrays(source: Source, store: Source) -> Iterator[str]:
+    for path, array in source.arrays.items():
+        if path in store.arrays and _items(array) == _items(store.arrays[path]):
+            yield path
+
+
+def _items(array: Array) -> object:
+    return array.shape, array.form
+
+
+def _compare_nodes(label: str, expected: Node, found: Node) -> Iterator[str]:
+    if (kind := _described(expected)) != _described(found):
+        yield f"{label} is {kind} in the source, but {_described(found)} in the store."
+        return
+    forms = [node.array.form for node in (expected, found) if isinstance(node, Leaf)]
+    if len(set(forms)) > 1 or not _same_type(expected.hdf5, found.hdf5):
+        yield f"{label} has another type in the store."
+    for key, noun in _DETAILS.items():
+        if (wanted := expected.hdf5.get(key)) != (there := found.hdf5.get(key)):
+            yield _differs(f"The {noun} of {label}", wanted, there)
+    if expected.parts != found.parts:
+        yield f"{label} differs in what the joined sources after the first have there."
+    for name in dict.fromkeys([*expected.attributes, *found.attributes]):
+        if name not in expected.lost_attributes:
+            pair = expected.attributes.get(name), found.attributes.get(name)
+            yield from _compare_attributes(f"{label}@{name}", *pair)
+
+
+def _compare_attributes(
+    label: str, expected: Attribute | None, found: Attribute | None
+) -> Iterator[str]:
+    if not expected or not found:
+        yield f"{label} is not in the {'store' if expected else 'source'}."
+    elif expected.plain != found.plain or type(expected.plain) is not type(found.plain):
+        yield _differs(label, expected.plain, found.plain)
+    elif {**expected.note, "type": 0} != {**found.note, "type": 0}:
+        yield f"{label} has another type, or other bits, in the store."
+    elif not _same_type(expected.note, found.note):
+        yield f"{label} has another HDF5 type in the store."
+
+
+def _differs(subject: str, expected: Any, found: Any) -> str:
+    return f"{subject} is {expected!r:.80} in the source, but {found!r:.80} in the store."
+
+
+def _same_type(first: Json, second: Json) -> bool:
+    spellings = first.get("type"), second.get("type")
+    if spellings[0] == spellings[1] or None in spellings:
+        return spellings[0] == spellings[1]
+    from h5py import h5t
+
+    from chunkflow.storage.hdf5.types import same_type
+
+    # One type has several spellings, by the format of the file that it came from.
+    return same_type(*(h5t.decode(base64.b64decode(record["type"])) for record in (first, second)))
+
+
+def _described(node: Node) -> str:
+    if isinstance(node, Leaf):
+        return f"{node.array.form.name} of shape {node.array.shape}"
+    return f"a {node}"

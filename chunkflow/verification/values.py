@@ -1,0 +1,184 @@
+"""Comparing the values of two sources, block by block, each read by its own library."""
+
+import tempfile
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from chunkflow.conversion.plan import tile_for
+from chunkflow.errors import DamageError, TargetError, counted, listing
+from chunkflow.memory.ledger import Ledger
+from chunkflow.plans.coverage import blocks
+from chunkflow.plans.regions import Region, Shape, whole
+from chunkflow.plans.working_set import ReadCosts, fit_reads
+from chunkflow.progress import Advance, progress_bar
+from chunkflow.sizes import MiB
+from chunkflow.storage.arrays import Array, same_values
+from chunkflow.storage.blocks import allocated_records, fitting_block, records_nbytes
+from chunkflow.storage.fields import families, first_field, sharing
+from chunkflow.storage.scratch import stage
+from chunkflow.storage.tree import Source
+from chunkflow.workers import Workers, core_count
+
+_BLOCK_NBYTES = 16 * MiB
+# A block is held as the source's, as the store's, and about twice more on its way and to compare.
+_COPIES = 4
+# Up to this size, nobody's word is taken for which parts are allocated.
+_READ_WHOLE_NBYTES = 256 * MiB
+_LARGEST_BLOCK_NBYTES = 256 * MiB
+_ROWS_NAMED = 5
+
+
+@dataclass
+class _Pair:
+    path: str
+    expected: Array
+    found: Array
+    count: int = 0
+    first_rows: list[int] = field(default_factory=list)
+    failure: str | None = None
+    is_sparse: bool = False
+    """Whether parts that neither side has allocated go unread."""
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def compare(self, expected: Array, region: Region) -> None:
+        region = (*region, *whole(expected.shape[len(region) :]))
+        try:
+            same = same_values(expected.values(region), self.found.independent.values(region))
+        except DamageError as error:
+            self.failure = str(error)
+            return
+        if same.all():
+            return
+        rows = np.flatnonzero(~same.reshape(len(same), -1).all(axis=1)) if region else np.empty(0)
+        with self._lock:
+            self.count += same.size - int(np.count_nonzero(same))
+            found = (region[0].start + row for row in rows[:_ROWS_NAMED].tolist())
+            self.first_rows = sorted({*self.first_rows, *found})[:_ROWS_NAMED]
+
+    @property
+    def problem(self) -> str | None:
+        if self.failure:
+            return f"/{self.path} cannot be compared: {self.failure}"
+        if self.count and not self.first_rows:
+            return f"/{self.path} differs."
+        if self.count:
+            rows = f"row{'s' * (len(self.first_rows) > 1)} {listing(self.first_rows)}"
+            return f"/{self.path} differs in {counted(self.count, 'value')}, first in {rows}."
+        if self.is_sparse and not same_values(self.expected.fill, self.found.fill):
+            return f"/{self.path} has another fill value in the store."
+        return None
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """One array, or fields of the same records, and the blocks to read them in."""
+
+    pairs: list[_Pair]
+    block: Shape
+    tile: Shape | None = None
+    """Set where the two sides' chunks cross, so that the source goes through a scratch file."""
+
+    @property
+    def shape(self) -> Shape:
+        return self.pairs[0].expected.shape[: len(self.block)]
+
+    @property
+    def block_nbytes(self) -> int:
+        return records_nbytes([pair.expected for pair in self.pairs], self.block)
+
+    @property
+    def task_nbytes(self) -> int:
+        expected = max(pair.expected.independent.scratch_nbytes for pair in self.pairs)
+        found = max(pair.found.independent.scratch_nbytes for pair in self.pairs)
+        staging = self.pairs[0].expected.box_nbytes(self.tile) if self.tile else 0
+        return max(expected, found) + max(staging, _COPIES * self.block_nbytes)
+
+    def regions(self) -> list[Region]:
+        """Return the blocks in which either side has data."""
+        arrays = [array for pair in self.pairs for array in (pair.expected, pair.found)]
+        is_large = sum(array.nbytes for array in arrays) > 2 * _READ_WHOLE_NBYTES
+        boxes = allocated_records(arrays, len(self.block)) if is_large else None
+        for pair in self.pairs:
+            pair.is_sparse = boxes is not None
+        return list(blocks(self.shape, self.block, boxes))
+
+    def compare(self, arrays: Sequence[Array], region: Region, advance: Advance) -> None:
+        shared = sharing(arrays, self.block) if arrays[1:] else arrays
+        for pair, array in zip(self.pairs, shared, strict=True):
+            pair.compare(array, region)
+        advance(self.block_nbytes)
+
+
+def compare_values(
+    source: Source, store: Source, paths: Sequence[str], ledger: Ledger, progress: bool | None
+) -> list[str]:
+    pairs = {path: _Pair(path, source.arrays[path], store.arrays[path]) for path in paths}
+    passes = [
+        each
+        for family in families({path: pair.expected for path, pair in pairs.items()})
+        for each in _plan([pairs[path] for path in family], ledger.limit)
+    ]
+    costs = ReadCosts(0, max((each.task_nbytes for each in passes), default=0))
+    ledger.require(costs.total(1), f"comparing {store.location} with its source")
+    regions = [each.regions() for each in passes]
+    work = sum(len(r) * each.block_nbytes for each, r in zip(passes, regions, strict=True))
+    with (
+        ledger.reserve(partial(fit_reads, costs, cores=core_count())) as reads,
+        progress_bar("Comparing", work, progress) as advance,
+        Workers(reads.threads) as workers,
+    ):
+        workers.run(
+            partial(
+                each.compare, [pair.expected.independent for pair in each.pairs], region, advance
+            )
+            for each, own in zip(passes, regions, strict=True)
+            for region in ([] if each.tile else own)
+        )
+        for each, own in zip(passes, regions, strict=True):
+            if each.tile:
+                _compare_through_scratch(each, own, workers, advance)
+    return [pair.problem for pair in pairs.values() if pair.problem]
+
+
+def _plan(pairs: list[_Pair], room: int) -> list[_Pass]:
+    widest = max(pairs, key=lambda pair: pair.expected.nbytes)
+    expected, found = widest.expected, widest.found
+    records = first_field(expected) if pairs[1:] else None
+    rank = len((records.records if records else expected).shape)
+    spare = room - max(array.independent.scratch_nbytes for array in (expected, found))
+    most = max(0, min(_BLOCK_NBYTES, spare // (2 * _COPIES * core_count())))
+    arrays = [pair.expected for pair in pairs]
+    direct = _Pass(pairs, fitting_block(arrays, (expected.grain[:rank], found.grain[:rank]), most))
+    if direct.task_nbytes <= room and direct.block_nbytes <= _LARGEST_BLOCK_NBYTES:
+        return [direct]
+    if pairs[1:]:
+        return [each for pair in pairs for each in _plan([pair], room)]
+    block = fitting_block(arrays, (found.grain,), most)
+    is_stageable = expected.shape and not expected.dtype.hasobject
+    staged = _Pass(pairs, block, tile_for(expected, most) if is_stageable else None)
+    return [min(direct, staged, key=lambda each: each.task_nbytes)]
+
+
+def _compare_through_scratch(
+    each: _Pass, regions: list[Region], workers: Workers, advance: Advance
+) -> None:
+    (pair,) = each.pairs
+    assert each.tile
+    with tempfile.TemporaryDirectory(prefix="chunkflow-") as folder:
+        file = Path(folder, "scratch")
+        try:
+            scratch = stage(pair.expected.independent, each.tile, file, workers, lambda _: None)
+        except DamageError as error:
+            pair.failure = str(error)
+            return
+        except OSError as error:
+            raise TargetError(
+                f"Cannot write a scratch copy of /{pair.path} in {folder}: {error.strerror}. "
+                "Set TMPDIR to a folder with room for it."
+            ) from error
+        workers.run(partial(each.compare, [scratch], region, advance) for region in regions)

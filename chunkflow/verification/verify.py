@@ -1,0 +1,125 @@
+"""The `verify` function."""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing, nullcontext
+from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
+
+from chunkflow.conversion.selection import choose, dataset_of, find_unreadable, omissions, without
+from chunkflow.errors import SourceError, UnknownNameError, UsageError, counted
+from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
+from chunkflow.memory.ledger import Ledger
+from chunkflow.storage.files import local_path
+from chunkflow.storage.sources import Location, Locations, open_source
+from chunkflow.storage.tree import Source
+from chunkflow.storage.zarr.source import OUR_KIND
+from chunkflow.text import printable
+from chunkflow.verification.integrity import check_files, check_metadata
+from chunkflow.verification.metadata import comparable_arrays, compare_metadata
+from chunkflow.verification.values import compare_values
+
+_PROBLEMS_SHOWN = 20
+
+
+@dataclass(frozen=True, repr=False)
+class VerificationReport:
+    """True if nothing is wrong. Prints as a line of summary, or as the problems."""
+
+    store: Path
+    source: str | None
+    problems: list[str]
+    omissions: list[str] = field(default_factory=list)
+    """What the conversion left out, by choice or as unreadable. The store is sound without it."""
+    seconds: float = 0.0
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        if self.ok:
+            outcome = f"matches {self.source}" if self.source else "is intact"
+            lines = [f"{self.store} {outcome} (checked in {self.seconds:.1f} s)."]
+        else:
+            lines = [f"{self.store} has {counted(len(self.problems), 'problem')}:"]
+            lines += [f"  {problem}" for problem in self.problems[:_PROBLEMS_SHOWN]]
+        if len(self.problems) > _PROBLEMS_SHOWN:
+            lines.append(f"  and {len(self.problems) - _PROBLEMS_SHOWN:,} more")
+        return printable("\n".join([*lines, *self.omissions]))
+
+
+def verify(
+    store: Location,
+    source: Locations | None = None,
+    *,
+    memory_budget: int | str | MemoryBudget = DEFAULT_BUDGET,
+    progress: bool | None = None,
+) -> VerificationReport:
+    """Test that a store has all its files, and that every checksum holds.
+
+    Parameters
+    ----------
+    source
+        Also compare every value and all metadata with this. Its own format's library reads it, and
+        zarr-python reads the store. What the conversion left out is listed, and not compared.
+    memory_budget
+        The most memory to hold.
+    progress
+        Show a progress bar; by default, only on a terminal.
+    """
+    started, ledger, path = time.perf_counter(), ledger_of(memory_budget), local_path(store)
+    if not path.is_dir():
+        found = "is a file" if path.exists() else "does not exist"
+        raise SourceError(f"{path} {found}. Name the Zarr store first, and its source second.")
+    with nullcontext() if source is None else closing(open_source(source)) as original:
+        location = original.location if original else None
+        try:
+            stored = open_source(path)
+        except SourceError as error:
+            return VerificationReport(path, location, [str(error)])
+        if stored.kind != OUR_KIND and not original:
+            raise SourceError(
+                f"{path} was not written by chunkflow, so it does not say which files it should "
+                "have. Name its source too, to compare the two."
+            )
+        problems = list(_problems(stored, original, ledger, progress))
+    seconds = time.perf_counter() - started
+    return VerificationReport(path, location, problems, omissions(stored), seconds)
+
+
+def _problems(
+    stored: Source, original: Source | None, ledger: Ledger, progress: bool | None
+) -> Iterator[str]:
+    damaged: dict[str, list[str]] = {}
+    if stored.kind == OUR_KIND:
+        yield from check_metadata(stored)
+        damaged = check_files(stored, ledger, progress)
+        yield from chain.from_iterable(damaged.values())
+    if not original:
+        return
+    try:
+        expected = _expected(original, stored)
+    except (UnknownNameError, UsageError) as error:
+        yield f"The store holds a selection that the source does not have. {error}"
+        return
+    unreadable = find_unreadable(expected)
+    yield from (f"{label} cannot be read in the source: {why}" for label, why in unreadable.items())
+    yield from compare_metadata(expected, stored)
+    paths = [
+        path
+        for path in comparable_arrays(expected, stored)
+        if path not in damaged and f"/{dataset_of(expected, path)}" not in unreadable
+    ]
+    yield from compare_values(expected, stored, paths, ledger, progress)
+
+
+def _expected(original: Source, stored: Source) -> Source:
+    """Return what the conversion should have made of the source."""
+    record = stored.record
+    chosen = choose(original, record.get("include"), record.get("exclude"))
+    return without(chosen, record.get("skipped", {}))

@@ -1,0 +1,117 @@
+"""Many files as one dataset."""
+
+import pickle
+import resource
+
+import h5py
+import numpy as np
+import pytest
+import zarr
+
+import chunkflow
+from chunkflow import ChunkflowError
+from tests.helpers import assert_rows, joined, run_python, write_hdf5
+
+BOUNDS = {1: (0, 30), 2: (30, 30), 9: (30, 31), 10: (31, 100)}
+DATA = {
+    "g/x": np.arange(300).reshape(100, 3),
+    "text": np.array([f"é{n}" for n in range(100)], object),
+    "code": np.array([b"x" * (1 + n // 10) for n in range(100)]),
+}
+TABLE = np.rec.fromarrays([np.arange(100), DATA["code"]], names="n,code")
+
+
+@pytest.fixture
+def parts(tmp_path):
+    (folder := tmp_path / "run [1]").mkdir()
+    for number, (start, stop) in BOUNDS.items():
+        width = f"S{1 + (stop - 1) // 10}"
+        with h5py.File(folder / f"part{number}.h5", "w") as file:
+            file["g/x"] = DATA["g/x"][start:stop].astype(">i8" if number == 9 else "<i8")
+            file.create_dataset("text", data=DATA["text"][start:stop], dtype=h5py.string_dtype())
+            file["code"] = DATA["code"][start:stop].astype(width)
+            file["table"] = TABLE[start:stop].astype([("n", "i8"), ("code", width)])
+            file["count"], file.attrs["day"], file.attrs["title"] = stop - start, number, "all"
+    return sorted(folder.iterdir())
+
+
+def test_a_list_or_a_glob_is_joined_in_natural_order(parts, tmp_path, target):
+    pattern = str(parts[0].parent / "part*.h5")
+    chunkflow.convert(pattern, target, chunks=7)
+    expected = DATA | {"table/n": TABLE["n"], "table/code": TABLE["code"]}
+    for source in (parts, pattern, parts[0].parent.glob("*"), target):
+        ds = pickle.loads(pickle.dumps(chunkflow.open_dataset(source)))
+        epoch = joined(ds.batches(16, shuffle=True, row_index="row"))
+        assert sorted(epoch["row"]) == list(range(100))
+        assert_rows(epoch, expected, epoch["row"])
+        assert ds["g/x"][29:33].compute().tolist() == DATA["g/x"][29:33].tolist()
+    assert chunkflow.verify(target, parts).problems == []
+    assert not chunkflow.verify(target, parts[:-1])
+    with h5py.File(chunkflow.export(target, tmp_path / "all.h5").target) as file:
+        assert file["table"][()].tolist() == TABLE.tolist()
+
+
+def test_scalars_and_attributes_that_differ_are_recorded(parts, target):
+    root = zarr.open_group(chunkflow.convert(parts, target).target, mode="r")
+    record = root.attrs["chunkflow"]
+    assert (root.attrs["day"], root["count"][()]) == (1, 30)
+    assert [source["name"] for source in record["sources"]] == [f"part{n}.h5" for n in BOUNDS]
+    assert record["parts"]["3"] == {"attributes": {"day": {"value": 10}}}
+    assert root["count"].attrs["chunkflow"]["parts"]["3"] == {"value": {"value": 69}}
+
+
+def test_sources_of_any_format_and_stores_are_joined(tmp_path, target):
+    np.save(tmp_path / "1.npy", [1, 2])
+    np.savez_compressed(tmp_path / "2.npz", data=[3])
+    chunkflow.convert(write_hdf5(tmp_path / "in.h5", {"data": [4, 5]}), tmp_path / "3.zarr")
+    chunkflow.convert(tmp_path / "[123].*", target)
+    assert chunkflow.open_dataset(target).take(slice(None))["data"].tolist() == [1, 2, 3, 4, 5]
+    assert chunkflow.verify(target, tmp_path / "[123].*")
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        ({"x": [1, 2]}, r"it is in .*a\.h5, but not in .*b\.h5"),
+        ({"x": [1, 2], "y": [1.0, 2.0]}, r"float64 in rows of shape \(\) in .*b\.h5, but int64"),
+        ({"x": [1, 2], "y": [[1], [2]]}, r"shape \(1,\) in .*b\.h5"),
+        ({"x": [1, 2], "y/z": [1, 2]}, r"a group in .*b\.h5"),
+        ({"x": [1, 2, 3], "y": [1, 2]}, r"3 rows in .*a\.h5, where 'x' has 2"),
+    ],
+)
+def test_a_mismatch_names_the_file_and_the_column(tmp_path, target, second, message):
+    first = {"x": [1, 2], "y": [1, 2, 3][: len(second["x"])]}
+    paths = [write_hdf5(tmp_path / "a.h5", first), write_hdf5(tmp_path / "b.h5", second)]
+    with pytest.raises(ChunkflowError, match=f"/y: .*{message}"):
+        chunkflow.convert(paths, target)
+    with pytest.raises(ChunkflowError, match=f"'y' .*{message}"):
+        chunkflow.open_dataset(paths)
+    assert len(chunkflow.open_dataset(paths, columns="x")) == 2 + len(second["x"])
+
+
+def test_a_file_with_a_short_column_is_named(tmp_path, target):
+    paths = [write_hdf5(tmp_path / f"{n}.h5", {"x": [1, 2], "y": [1, 2][:n]}) for n in (1, 2, 3)]
+    for job in (chunkflow.open_dataset, lambda paths: chunkflow.convert(paths, target)):
+        with pytest.raises(ChunkflowError, match=r"y.*1 row in .*1\.h5, where 'x' has 2"):
+            job(paths)
+
+
+def test_wrong_lists(parts, tmp_path):
+    for source, message in (
+        ([], "empty"),
+        ([parts[0], parts[0]], "more than once"),
+        (tmp_path / "*.hdf", "matches nothing"),
+    ):
+        with pytest.raises(ChunkflowError, match=message):
+            chunkflow.open_dataset(source)
+
+
+def test_more_files_than_may_be_open(tmp_path, target):
+    def limit_open_files():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
+
+    for number in range(300):
+        write_hdf5(tmp_path / f"{number}.h5", {"x": [number]}, compression="lzf")
+    command = "-m", "chunkflow", "convert", tmp_path / "*.h5", target
+    assert run_python(*command, preexec_fn=limit_open_files).stderr == ""
+    assert chunkflow.open_dataset(target).take(slice(None))["x"].tolist() == list(range(300))

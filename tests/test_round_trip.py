@@ -1,0 +1,113 @@
+"""Generated HDF5 trees go there and back."""
+
+import tempfile
+from pathlib import Path
+
+import h5py
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.oracle import there_and_back
+
+NAMES = st.sampled_from(["a", "A", "b", "..", "zarr.json", "__c", "é\\", "%41", "row", "a_1", "c"])
+ATTRIBUTE_NAMES = NAMES | st.sampled_from(["_FillValue", "chunkflow", "units", "scale_factor"])
+NUMBERS = st.sampled_from(["?", "i1", ">u2", "i4", ">i8", "u8", "f2", ">f4", "f8", "c8", ">c16"])
+FIXED = NUMBERS | st.sampled_from(
+    ["S1", "S5", "V3", h5py.string_dtype("utf-8", 4), h5py.enum_dtype({"x": 0, "y": 9}, "u1")]
+)
+VARIABLE = st.sampled_from(
+    [h5py.string_dtype(), h5py.string_dtype("ascii"), h5py.vlen_dtype("f4"), h5py.ref_dtype]
+)
+SHAPES = st.lists(st.integers(0, 6), max_size=3).map(tuple)
+
+
+def compounds(members):
+    fields = st.tuples(NAMES, members, st.sampled_from([(), (), (2,), (2, 3)]))
+    return st.lists(fields, min_size=1, max_size=4, unique_by=lambda field: field[0])
+
+
+# h5py does not write strings or ragged arrays inside array types reliably, so those are left out.
+TYPES = st.one_of(
+    FIXED,
+    VARIABLE,
+    compounds(st.recursive(FIXED, compounds, max_leaves=3)),
+    st.tuples(VARIABLE, FIXED, VARIABLE).map(lambda types: list(zip("uvw", types, strict=True))),
+).map(np.dtype)
+
+
+def values_of(dtype, shape, random, targets):
+    values = np.zeros(shape, dtype)
+    if dtype.names:
+        for name in dtype.names:
+            values[name] = values_of(dtype[name].base, values[name].shape, random, targets)
+    elif dtype.hasobject:
+        for index in np.ndindex(shape):
+            raw = random.integers(1, random.choice([128, 256]), 4 * random.integers(1, 4), np.uint8)
+            if h5py.check_ref_dtype(dtype):
+                values[index] = targets[raw[0] % len(targets)].ref
+            else:
+                values[index] = raw.tobytes() if h5py.check_string_dtype(dtype) else raw.view("f4")
+    else:
+        raw = random.integers(0, 2 if dtype.kind == "b" else 256, values.nbytes, np.uint8)
+        values = np.ndarray(shape, dtype, raw)
+    return values
+
+
+def add_dataset(draw, group, name, random, targets):
+    dtype, shape = draw(TYPES), draw(SHAPES)
+    options = {}
+    if shape and draw(st.booleans()):
+        options["maxshape"] = tuple(draw(st.sampled_from([None, length + 4])) for length in shape)
+        options["chunks"] = tuple(draw(st.integers(1, 4)) for _ in shape)
+        options["compression"] = draw(st.sampled_from([None, "gzip", "lzf"]))
+    if dtype.kind in "iuf" and draw(st.booleans()):
+        options["fillvalue"] = values_of(dtype, (), random, targets)
+    dataset = group.create_dataset(name, shape, dtype, **options)
+    part = tuple(slice(draw(st.sampled_from([0, 0, length // 2])), length) for length in shape)
+    values = values_of(dtype, np.empty(shape)[part].shape, random, targets)
+    if values.size:
+        dataset.write_direct(np.ascontiguousarray(values).reshape(values.shape), None, part or None)
+    return dataset
+
+
+@settings(max_examples=60)
+@given(st.data())
+def test_any_tree(data):
+    draw, random = data.draw, np.random.default_rng(data.draw(st.integers(0, 999)))
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"libver": draw(st.sampled_from(["earliest", "latest"]))}
+        options |= {
+            "track_order": draw(st.booleans()),
+            "userblock_size": draw(st.sampled_from([0, 512])),
+        }
+        with h5py.File(Path(folder, "in.h5"), "w", **options) as file:
+            groups, items = [file["/"]], [file["/"]]
+            for _ in range(draw(st.integers(1, 8))):
+                group, name = draw(st.sampled_from(groups)), draw(NAMES)
+                kind = draw(
+                    st.sampled_from([*["dataset"] * 4, "group", "hard", "soft", "null", "type"])
+                )
+                if name in list(group):
+                    continue
+                if kind == "dataset":
+                    items.append(add_dataset(draw, group, name, random, items))
+                elif kind == "group":
+                    groups.append(group.create_group(name))
+                    items.append(groups[-1])
+                elif kind == "hard":
+                    group[name] = draw(st.sampled_from(items))
+                elif kind == "soft":
+                    group[name] = h5py.SoftLink(
+                        "/".join(draw(st.lists(NAMES, min_size=1, max_size=2)))
+                    )
+                else:
+                    group[name] = h5py.Empty(draw(TYPES)) if kind == "null" else draw(TYPES)
+                    items.append(group[name])
+            for item in items:
+                for name in draw(st.lists(ATTRIBUTE_NAMES, max_size=2, unique=True)):
+                    dtype = draw(TYPES)
+                    item.attrs.create(
+                        name, values_of(dtype, draw(SHAPES), random, items), dtype=dtype
+                    )
+        there_and_back(Path(folder, "in.h5"), chunks=draw(st.sampled_from([None, 1, 2])))
