@@ -16,7 +16,7 @@ import chunkflow
 from benchmarks import trial
 from benchmarks.contenders import BUDGET, CONVERTERS, LOADERS
 from benchmarks.trial import Trial, in_new_process
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, write_small_datasets
 from chunkflow.storage.files import folder_nbytes
 
 MiB = 2**20
@@ -128,6 +128,21 @@ def memory(cases: list[Case]) -> None:
         row(case.name, f"{case.scale:g}", *(round(size / MiB) for size in sizes))
 
 
+def objects(cases: list[Case]) -> None:
+    heading("Many small datasets", "Datasets", "Seconds", "Datasets a second", "Memory, MiB")
+    folder, runs = cases[0].folder, cases[0].runs
+    for count in (1000, 4000, 16_000):
+        source = write_small_datasets(folder / f"small-{count}.h5", count)
+        # A folder of its own for each run, as ext4 is slow to reuse what was just deleted.
+        targets = [folder / "small" / f"{count}-{run}.zarr" for run in range(runs)]
+        trials = [in_new_process(trial.time_conversion, "chunkflow", source, t) for t in targets]
+        if not (report := chunkflow.verify(targets[0], source)):
+            raise click.ClickException(str(report))
+        seconds = statistics.median(each.seconds for each in trials)
+        row(f"{count:,}", f"{seconds:.1f}", round(count / seconds), trials[0].growth // MiB)
+    shutil.rmtree(folder / "small")
+
+
 def startup(cases: list[Case]) -> None:
     heading("Start-up, with Python's own", "Command", "Seconds")
     for arguments in (["-c", "import chunkflow"], ["-m", "chunkflow", "--help"]):
@@ -139,7 +154,7 @@ def startup(cases: list[Case]) -> None:
         row(f"`python {subprocess.list2cmdline(arguments)}`", f"{statistics.median(seconds):.2f}")
 
 
-SUITES = {suite.__name__: suite for suite in (epoch, conversion, memory, startup)}
+SUITES = {suite.__name__: suite for suite in (epoch, conversion, memory, objects, startup)}
 
 
 @click.command(context_settings={"show_default": True})

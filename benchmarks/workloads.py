@@ -71,6 +71,16 @@ WORKLOADS = {
 }
 
 
+def write_small_datasets(path: Path, count: int) -> Path:
+    """Tables of 14 x 20 numbers with two attributes each, 100 to a group."""
+    random = np.random.default_rng(0)
+    with h5py.File(path, "w") as file:
+        for number in range(count):
+            dataset = file.create_dataset(f"{number // 100}/{number}", data=random.random((14, 20)))
+            dataset.attrs.update(name=f"table {number}", step=number)
+    return path
+
+
 def column_names(source: Path) -> list[str]:
     paths: list[str] = []
     with h5py.File(source) as file:

@@ -102,7 +102,8 @@ def test_any_tree(data):
                         "/".join(draw(st.lists(NAMES, min_size=1, max_size=2)))
                     )
                 else:
-                    group[name] = h5py.Empty(draw(TYPES)) if kind == "null" else draw(TYPES)
+                    is_null = kind == "null"
+                    group[name] = h5py.Empty(draw(TYPES)) if is_null else np.dtype(draw(FIXED))
                     items.append(group[name])
             for item in items:
                 for name in draw(st.lists(ATTRIBUTE_NAMES, max_size=2, unique=True)):
