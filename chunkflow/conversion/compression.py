@@ -38,7 +38,8 @@ def choose_codec(array: Array, compression: str, budget: int) -> Codec:
     if array.nbytes < _SAMPLE_NBYTES or array.dtype.hasobject or not (is_cheap or array.is_stream):
         return candidates[0]
     try:
-        samples = array.samples(_SAMPLE_NBYTES // array.item_nbytes)
+        places = 16 if array.nbytes > 256 * max(MiB, grain_nbytes) else 3
+        samples = array.samples(_SAMPLE_NBYTES // array.item_nbytes, places)
         values = np.concatenate([sample.reshape(-1) for sample in samples])
     except DamageError:  # copying will find it again, and report it
         return candidates[0]

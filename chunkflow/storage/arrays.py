@@ -213,16 +213,16 @@ class Array(ABC):
             view(sizes, part)[...] = np.reshape(list(map(len, values.flat)), values.shape)
         return sizes
 
-    def samples(self, items: int) -> Iterator[Values]:
-        """Read about `items` items at the start, the middle and the end, decoding little else."""
+    def samples(self, items: int, places: int) -> Iterator[Values]:
+        """Read about `items` items at evenly spread places, decoding little else."""
         grain = clip(self.grain, self.shape)
         span = grow(grain, self.shape, items)
         box = grow((1,) * len(span), clip(span, self.shape), items)
         corners = {
             tuple(
-                (n - 1) * half // 2 // step * step for n, step in zip(self.shape, span, strict=True)
+                (n - 1) * place // (places - 1) // step * step for n, step in zip(self.shape, span, strict=True)
             )
-            for half in range(3)
+            for place in range(places)
         }
         for corner in sorted(corners):
             yield self.values(tuple(map(_bounded, corner, box, self.shape)))

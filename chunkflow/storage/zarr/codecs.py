@@ -9,6 +9,7 @@ import numpy as np
 from fastcrc import crc32
 from numcodecs import VLenBytes, VLenUTF8, blosc, zstd
 
+from chunkflow.sizes import KiB
 from chunkflow.storage.arrays import Buffer
 from chunkflow.storage.forms import Json, Values
 from chunkflow.storage.raw import as_bytes
@@ -19,6 +20,9 @@ CRC32C: Json = {"name": "crc32c"}
 
 _BLOSC_HEADER = struct.Struct("<4xI4xI")
 _BLOSC_LEVEL, _ZSTD_LEVEL = 5, 3
+# Each call of Blosc allocates three blocks. At its default size, those fit none of the holes that
+# chunks leave in the heap, which then grows as the cache fills.
+_BLOSC_BLOCK_NBYTES = 128 * KiB
 
 
 class DamagedChunkError(Exception):
@@ -73,7 +77,7 @@ class Codec:
                 "clevel": _BLOSC_LEVEL,
                 "shuffle": "shuffle" if self.shuffle else "noshuffle",
                 "typesize": _typesize(dtype),
-                "blocksize": 0,
+                "blocksize": _BLOSC_BLOCK_NBYTES // _typesize(dtype),
             }
             codecs.append({"name": "blosc", "configuration": settings})
         if self.compressor == "zstd":
@@ -95,9 +99,9 @@ class Codec:
             data = as_bytes(np.ascontiguousarray(values, values.dtype.newbyteorder("<")))
         if self.compressor == "blosc":
             shuffle = blosc.SHUFFLE if self.shuffle else blosc.NOSHUFFLE
-            data = blosc.compress(
-                data, b"lz4", _BLOSC_LEVEL, shuffle, typesize=_typesize(values.dtype)
-            )
+            size = _typesize(values.dtype)
+            items = _BLOSC_BLOCK_NBYTES // size  # Blosc multiplies it by the size again
+            data = blosc.compress(data, b"lz4", _BLOSC_LEVEL, shuffle, items, typesize=size)
         elif self.compressor == "zstd":
             data = zstd.compress(data, _ZSTD_LEVEL)
         return [data, checksum(data)] if self.checksummed else [data]
