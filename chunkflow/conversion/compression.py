@@ -7,6 +7,7 @@ import numpy as np
 from chunkflow.errors import DamageError, UsageError
 from chunkflow.sizes import KiB, MiB
 from chunkflow.storage.arrays import Array
+from chunkflow.storage.fields import first_field
 from chunkflow.storage.zarr.codecs import Codec
 
 COMPRESSIONS = ("auto", "lz4", "zstd", "none")
@@ -37,9 +38,12 @@ def choose_codec(array: Array, compression: str, budget: int) -> Codec:
     is_cheap = grain_nbytes <= _LARGEST_SAMPLED_GRAIN and array.scratch_nbytes <= budget
     if array.nbytes < _SAMPLE_NBYTES or array.dtype.hasobject or not (is_cheap or array.is_stream):
         return candidates[0]
+    items = max(1, _SAMPLE_NBYTES // array.item_nbytes)
+    places = 16 if array.nbytes > 256 * max(MiB, grain_nbytes) else 3
+    if field := first_field(array):  # all fields take their sample from one band of records
+        items, places = min(items, math.prod(field.band)), 1
     try:
-        places = 16 if array.nbytes > 256 * max(MiB, grain_nbytes) else 3
-        samples = array.samples(_SAMPLE_NBYTES // array.item_nbytes, places)
+        samples = array.samples(items, places)
         values = np.concatenate([sample.reshape(-1) for sample in samples])
     except DamageError:  # copying will find it again, and report it
         return candidates[0]

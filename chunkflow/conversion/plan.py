@@ -25,7 +25,7 @@ from chunkflow.plans.regions import (
     shape_of,
 )
 from chunkflow.storage.arrays import Array
-from chunkflow.storage.fields import families, first_field
+from chunkflow.storage.fields import families, first_field, sharing
 from chunkflow.storage.files import fingerprint
 from chunkflow.storage.raw import SCRATCH_NBYTES
 from chunkflow.storage.tree import Source
@@ -164,11 +164,12 @@ def plan_conversion(
     indexes = sum(array.index_nbytes for array in arrays.values())
     room = ledger.limit - indexes
 
-    def plan(path: str) -> ArrayPlan:
-        codec = choose_codec(arrays[path], compression, room)
-        return _plan_array(path, keys[path], arrays[path], layouts[path], codec, room)
+    def plan(paths: list[str]) -> Iterator[ArrayPlan]:
+        for path, sampled in zip(paths, sharing(arrays[path] for path in paths), strict=True):
+            codec = choose_codec(sampled, compression, room)
+            yield _plan_array(path, keys[path], arrays[path], layouts[path], codec, room)
 
-    bundles = [b for paths in families(arrays) for b in _bundles(list(map(plan, paths)), room)]
+    bundles = [bundle for paths in families(arrays) for bundle in _bundles(list(plan(paths)), room)]
     largest = max(bundles, key=lambda bundle: bundle.task_nbytes, default=None)
     task_nbytes = largest.task_nbytes if largest else 0
     if largest:

@@ -220,7 +220,8 @@ class Array(ABC):
         box = grow((1,) * len(span), clip(span, self.shape), items)
         corners = {
             tuple(
-                (n - 1) * place // (places - 1) // step * step for n, step in zip(self.shape, span, strict=True)
+                (n - 1) * place // max(1, places - 1) // step * step
+                for n, step in zip(self.shape, span, strict=True)
             )
             for place in range(places)
         }

@@ -27,7 +27,7 @@ from chunkflow.storage.attributes import Names
 from chunkflow.storage.forms import Form, Values, form_of
 from chunkflow.storage.tree import Compound, Group, Leaf, Node, Unreadable
 
-_BAND_NBYTES = MiB
+_BAND_NBYTES = 2 * MiB
 # The bands of joined files do not line up, so one read may span two.
 _SHARED_BANDS = 2
 
@@ -38,7 +38,7 @@ class FieldArray(Array):
 
     records: Array
     layout: np.dtype[Any]
-    names: Names
+    """That of the records, with this field alone."""
     has_one_fill: bool
     shared: "deque[tuple[tuple[Array, Index], Values]] | None" = None
 
@@ -50,7 +50,7 @@ class FieldArray(Array):
                 nbytes += self.records.read(within(region[:rank], in_region), records)
             else:
                 records = view(self._shared_band(self.shared, index), in_band)
-            values = _pick(records, self.layout, self.names, self.form)
+            values = _pick(records, self.layout, self.form)
             view(out, in_region)[...] = view_of_last_axes(values, region[rank:])
         return nbytes
 
@@ -133,8 +133,8 @@ def field_array(
     """View a field of records, whose bytes have the given layout."""
     dtype, axes = field_type(layout, names)
     form = form or form_of(dtype)
-    fill = records.fill
-    fills = _pick(fill, layout, names, form).astype(form.dtype).reshape(-1)
+    layout = np.dtype([("record", _only(layout, names))])
+    fills = _pick(records.fill, layout, form).astype(form.dtype).reshape(-1)
     return FieldArray(
         path=field_path(records.path, names),
         shape=(*records.shape, *axes),
@@ -147,15 +147,27 @@ def field_array(
         is_stream=records.is_stream,
         records=records,
         layout=layout,
-        names=names,
         has_one_fill=fills.tobytes() == fills[:1].tobytes() * len(fills),
     )
 
 
-def _pick(records: Values, layout: np.dtype[Any], names: Names, form: Form) -> Values:
-    values = records.view([("record", layout)])["record"]
-    for name in names:
-        values = values[name]
+def _only(layout: np.dtype[Any], names: Names) -> np.dtype[Any]:
+    """Drop the other fields, as NumPy goes through all of them to make a view."""
+    if layout.subdtype:
+        return np.dtype((_only(layout.base, names), layout.shape))
+    if not names or not layout.fields:
+        return layout
+    member, offset = layout.fields[names[0]][:2]
+    formats = [_only(member, names[1:])]
+    return np.dtype(
+        {"names": ["field"], "formats": formats, "offsets": [offset], "itemsize": layout.itemsize}
+    )
+
+
+def _pick(records: Values, layout: np.dtype[Any], form: Form) -> Values:
+    values = records.view(layout)
+    while values.dtype.names:
+        values = values[values.dtype.names[0]]
     return values.view(form.dtype) if form.dtype.kind == "V" else values
 
 
