@@ -14,7 +14,7 @@ def there_and_back(source, **options):
     store, copy = source.with_name("there.zarr"), source.with_name("back.h5")
     chunkflow.convert(source, store, **options)
     assert chunkflow.verify(store, source).problems == []
-    assert chunkflow.export(store, copy).omissions == []
+    assert all("kept as a link" in line for line in chunkflow.export(store, copy).omissions)
     assert contents(copy) == contents(source)
     assert chunkflow.verify(store, copy).problems == []
     return store

@@ -49,11 +49,13 @@ def test_a_list_or_a_glob_is_joined_in_natural_order(parts, tmp_path, target):
     assert not chunkflow.verify(target, parts[:-1])
     with h5py.File(chunkflow.export(target, tmp_path / "all.h5").target) as file:
         assert file["table"][()].tolist() == TABLE.tolist()
+    assert chunkflow.verify(target, tmp_path / "all.h5").problems == []
 
 
 def test_scalars_and_attributes_that_differ_are_recorded(parts, target):
     root = zarr.open_group(chunkflow.convert(parts, target).target, mode="r")
     record = root.attrs["chunkflow"]
+    assert "differ in /@day, /count." in str(chunkflow.verify(target))
     assert (root.attrs["day"], root["count"][()]) == (1, 30)
     assert [source["name"] for source in record["sources"]] == [f"part{n}.h5" for n in BOUNDS]
     assert record["parts"]["3"] == {"attributes": {"day": {"value": 10}}}
@@ -64,9 +66,12 @@ def test_sources_of_any_format_and_stores_are_joined(tmp_path, target):
     np.save(tmp_path / "1.npy", [1, 2])
     np.savez_compressed(tmp_path / "2.npz", data=[3])
     chunkflow.convert(write_hdf5(tmp_path / "in.h5", {"data": [4, 5]}), tmp_path / "3.zarr")
-    chunkflow.convert(tmp_path / "[123].*", target)
+    with pytest.raises(ChunkflowError, match=r"matches files, and also .*3\.zarr"):
+        chunkflow.convert(tmp_path / "[123].*", target)
+    sources = list(tmp_path.glob("[123].*"))
+    assert "of 3 sources" in str(chunkflow.convert(sources, target))
     assert chunkflow.open_dataset(target).take(slice(None))["data"].tolist() == [1, 2, 3, 4, 5]
-    assert chunkflow.verify(target, tmp_path / "[123].*")
+    assert chunkflow.verify(target, sources)
 
 
 @pytest.mark.parametrize(
@@ -97,9 +102,10 @@ def test_a_file_with_a_short_column_is_named(tmp_path, target):
 
 
 def test_wrong_lists(parts, tmp_path):
+    (tmp_path / "alias").symlink_to(parts[0])
     for source, message in (
         ([], "empty"),
-        ([parts[0], parts[0]], "more than once"),
+        ([parts[0], tmp_path / "alias"], "more than once"),
         (tmp_path / "*.hdf", "matches nothing"),
     ):
         with pytest.raises(ChunkflowError, match=message):
@@ -115,3 +121,22 @@ def test_more_files_than_may_be_open(tmp_path, target):
     command = "-m", "chunkflow", "convert", tmp_path / "*.h5", target
     assert run_python(*command, preexec_fn=limit_open_files).stderr == ""
     assert chunkflow.open_dataset(target).take(slice(None))["x"].tolist() == list(range(300))
+
+
+def test_two_tables_that_happen_to_be_as_long_in_one_file(tmp_path, target):
+    for name, train, test in (("a", 10, 10), ("b", 20, 4)):
+        lengths = {"x_train": train, "y_train": train, "x_test": test, "y_test": test}
+        write_hdf5(tmp_path / f"{name}.h5", {column: np.ones(n) for column, n in lengths.items()})
+    chunkflow.convert(tmp_path / "*.h5", target)
+    assert len(chunkflow.open_dataset(target, columns="*_test")) == 14
+
+
+@pytest.mark.parametrize("name", ["unit", "_Unsigned", "scale_factor", "values_block_0_kind"])
+def test_numbers_that_mean_other_things_are_not_joined(tmp_path, name):
+    for number in (1, 2):
+        with h5py.File(
+            write_hdf5(tmp_path / f"{number}.h5", {"x": np.ones(2, "i1,i1")}), "a"
+        ) as file:
+            file["x"].attrs[name] = number
+    with pytest.raises(ChunkflowError, match=rf"has the {name} 2 in .*2\.h5"):
+        chunkflow.open_dataset(tmp_path / "*.h5")

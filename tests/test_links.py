@@ -192,3 +192,32 @@ def test_a_store_laid_out_again_loses_nothing(linked, tmp_path, target):
         chunkflow.verify(target, first).problems == chunkflow.verify(target, linked).problems == []
     )
     assert contents(chunkflow.export(target, tmp_path / "back.h5").target) == contents(linked)
+
+
+def test_a_gap_in_a_series_of_virtual_sources_is_named(tmp_path, target):
+    for number in (0, 1, 3):
+        write_hdf5(tmp_path / f"p{number}.h5", {"x": np.full(4, number)})
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        space = h5py.h5s.create_simple((0,), (h5py.h5s.UNLIMITED,))
+        space.select_hyperslab((0,), (h5py.h5s.UNLIMITED,), (4,), (4,))
+        properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        properties.set_virtual(space, b"p%b.h5", b"x", h5py.h5s.create_simple((4,)))
+        h5py.h5d.create(file.id, b"v", h5py.h5t.STD_I64LE, space, properties)
+    with pytest.raises(ChunkflowError, match=r"x in p2\.h5 is missing"):
+        chunkflow.convert(tmp_path / "in.h5", target)
+    (tmp_path / "p3.h5").rename(tmp_path / "p2.h5")
+    chunkflow.convert(tmp_path / "in.h5", target)
+    assert read_with_zarr(target, "v")[::4].tolist() == [0, 1, 3]
+
+
+def test_files_that_link_to_each_other(tmp_path):
+    for own, other in ("ab", "ba"):
+        with h5py.File(write_hdf5(tmp_path / f"{own}.h5", {own: [1]}), "a") as file:
+            file["next"] = ExternalLink(f"{other}.h5", "/")
+    assert len(shard_files(there_and_back(tmp_path / "a.h5"))) == 2
+
+
+@pytest.mark.parametrize("path", ["g/" * 1100, f"{'n' * 250}/" * 20], ids=["deep", "long"])
+def test_a_path_beyond_the_file_system_is_named(tmp_path, target, path):
+    with pytest.raises(ChunkflowError, match="too many for a file system"):
+        chunkflow.convert(write_hdf5(tmp_path / "in.h5", {f"{path}x": [1]}), target)

@@ -118,3 +118,32 @@ def test_files_are_joined_along_their_unlimited_dimension(tmp_path, target):
         file["time"].units, file["lat"][0] = "days since 2020-01-01", 11
     with pytest.raises(chunkflow.ChunkflowError, match=r"(?s)/time: .*units.*day3.*/lat: .*day3"):
         chunkflow.convert(tmp_path / "day*.nc", target, overwrite=True)
+
+
+def test_files_without_an_unlimited_dimension_share_their_other_coordinates(tmp_path, target):
+    parts = [
+        xarray.Dataset({"a": (("t", "x"), np.full((2, 3), n))}, {"x": [7, 8, 9]}) for n in (0, 1)
+    ]
+    for number, part in enumerate(parts):
+        part.to_netcdf(tmp_path / f"{number}.nc")
+    chunkflow.convert(tmp_path / "*.nc", target)
+    with xarray.open_dataset(chunkflow.export(target, tmp_path / "back.h5").target) as back:
+        for found in (back, xarray.open_zarr(target)):
+            xarray.testing.assert_equal(found, xarray.concat(parts, "t"))
+
+
+def test_a_variable_that_grows_along_a_later_axis_is_not_joined(tmp_path, target):
+    part = xarray.Dataset({"a": ("t", [1, 2]), "m": (("x", "t"), np.ones((3, 2)))})
+    for number in (0, 1):
+        part.to_netcdf(tmp_path / f"{number}.nc", unlimited_dims=["t"])
+    with pytest.raises(chunkflow.ChunkflowError, match="/m: the dimension t grows"):
+        chunkflow.convert(tmp_path / "*.nc", target)
+
+
+def test_an_unnamed_array_and_a_selection_without_its_coordinates(tmp_path, target):
+    xarray.DataArray([1, 2], {"__c": ("x", [3, 4]), "x": [5, 6]}, "x").to_netcdf(tmp_path / "in.nc")
+    assert_seen_alike(tmp_path / "in.nc", chunkflow.convert(tmp_path / "in.nc", target).target)
+    chunkflow.convert(tmp_path / "in.nc", target, include="__c", overwrite=True)
+    assert "DIMENSION_LIST" in str(chunkflow.export(target, tmp_path / "back.h5"))
+    with dataset(tmp_path / "back.h5", "r") as file:
+        assert file["__c"][:].tolist() == [3, 4]

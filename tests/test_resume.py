@@ -81,7 +81,7 @@ def test_after_an_interrupt_or_a_full_disk_only_missing_and_torn_shards_are_writ
     emptied.write_bytes(b"")
     report = chunkflow.convert(source, target, memory_budget="20MiB", **OPTIONS)
     assert report.reused_shards == len(sound) > 100
-    assert "Resumed with" in str(report)
+    assert "Resumed, reusing" in str(report)
     assert inodes(target).items() >= {path: kept[path] for path in sound}.items()
     assert chunkflow.verify(target, source).problems == []
 

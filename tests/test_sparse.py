@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import chunkflow
 from chunkflow import ChunkflowError
 from chunkflow.plans.coverage import boxes_of_cells, occupied
+from chunkflow.storage.hdf5.library import call
 from tests.helpers import assert_same, read_with_tensorstore, shard_files, write_hdf5
 
 LENGTH = 10**11
@@ -104,3 +105,40 @@ def test_the_regions_to_copy_cover_each_written_cell_once(data):
                 assert axis.start % unit == 0
     assert covered.max() <= 1
     assert covered[wanted].all()
+
+
+def test_a_file_where_none_was_written_is_not_data(source, target):
+    chunkflow.convert(source, target, include="x")
+    zarr.open_array(target, path="x", mode="r+")[10**10] = 77
+    assert "was not written by the conversion" in str(chunkflow.verify(target))
+    with pytest.raises(ChunkflowError, match="did not write it"):
+        chunkflow.open_dataset(target).take([10**10])
+
+
+def test_tiles_in_a_vast_plane_stay_small_both_ways(tmp_path, target):
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        plane = file.create_dataset("x", (10**6, 10**6), "f4", chunks=(100, 100))
+        for corner in (0, 300_000, 999_999):
+            plane[corner, 999_999 - corner] = 1
+    assert chunkflow.convert(tmp_path / "in.h5", target).files == 2 + 3
+    back = chunkflow.export(target, tmp_path / "back.h5").target
+    assert chunkflow.verify(target, tmp_path / "in.h5").ok
+    with h5py.File(back) as file:
+        assert (file["x"].id.get_num_chunks(), file["x"][300_000, 699_999]) == (3, 1)
+
+
+def test_gaps_of_virtual_datasets_and_with_no_fill_value(tmp_path, target):
+    with h5py.File(write_hdf5(tmp_path / "in.h5", {"part": np.arange(100)}), "a") as file:
+        layout = h5py.VirtualLayout((LENGTH,), "i8")
+        layout[10**10 : 10**10 + 100] = h5py.VirtualSource(file["part"])
+        file.create_virtual_dataset("virtual", layout, fillvalue=-1)
+        properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        call("H5Pset_fill_value", properties, h5py.h5t.STD_I8LE, None)
+        h5py.h5d.create(
+            file.id, b"undefined", h5py.h5t.STD_I8LE, h5py.h5s.create_simple((3,)), properties
+        )
+    chunkflow.convert(tmp_path / "in.h5", target)
+    assert len(shard_files(target)) == 2
+    assert chunkflow.verify(target, tmp_path / "in.h5").problems == []
+    rows = chunkflow.open_dataset(target, columns="virtual").take([0, 10**10 + 99])
+    assert rows["virtual"].tolist() == [-1, 99]

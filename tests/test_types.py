@@ -278,10 +278,15 @@ def test_creation_order_and_comments(tmp_path):
         for name in "zam":
             file[name] = file.attrs[name] = [1]
         call("H5Oset_comment", file["a"].id, b"a comment")
+        group = file.create_group("g", track_order=True)
+        file["late"], file["type"] = [2], np.dtype("i1")
+        group["link"], group["first"] = file["late"], 1
+        group.create_dataset("user", (), file["type"])
     store = there_and_back(tmp_path / "in.h5")
-    assert chunkflow.open_dataset(store).columns == list("zam")
+    assert chunkflow.open_dataset(store).columns == [*"zam", "late"]
     with h5py.File(tmp_path / "back.h5") as copy:
-        assert list(copy) == list(copy.attrs) == list("zam")
+        assert (list(copy), list(copy.attrs)) == ([*"zamg", "late", "type"], list("zam"))
+        assert list(copy["g"]) == ["link", "first", "user"]
         assert copy.id.get_comment(b"a") == b"a comment"
 
 

@@ -91,3 +91,11 @@ def test_row_sizes_are_close_and_bound_any_chunks(sizes, data):
     assert abs(summary.most(count) - runs.max()) <= error
     typical, excess = summary.typical_and_excess(count)
     assert typical + excess + error >= np.add.reduceat(sizes, np.arange(0, len(sizes), count)).max()
+
+
+def test_a_run_of_long_strings_does_not_multiply_the_files(tmp_path, target):
+    text = np.array(["x"] * 50_000, object)
+    text[700:740] = "y" * MiB
+    report = chunkflow.convert(write_hdf5(tmp_path / "in.h5", {"text": text}), target, dry_run=True)
+    assert report.arrays["text"].chunks[0] <= 16
+    assert report.files < 8

@@ -12,6 +12,7 @@ import zarr
 import chunkflow
 from chunkflow import ChunkflowError
 from chunkflow.storage.hdf5 import filters
+from chunkflow.storage.hdf5.library import call
 from tests.helpers import assert_same, flip, run_python, smallest_budget, snapshot, write_hdf5
 from tests.oracle import there_and_back
 
@@ -22,6 +23,8 @@ def source(tmp_path):
         file.create_dataset("x", data=np.zeros((100, 3)), chunks=(7, 3), maxshape=(None, 3))
         file["g/text"], file["table"], file["one"] = ["a", "b"], np.ones(4, "i1,f4"), 1.0
         file["link"], file["x"].attrs["unit"] = h5py.SoftLink("/x"), np.float32(2)
+        file["g"].attrs.update(zero=0.0)
+        file["one"].attrs["_ARRAY_DIMENSIONS"] = ["t"]
     return tmp_path / "in.h5"
 
 
@@ -43,8 +46,8 @@ CHANGES = [
     ),
     (lambda f: f["g/text"].__setitem__(1, "B"), "/g/text differs in 1 value, first in row 1."),
     (lambda f: f["table"].__setitem__(3, (1, np.nan)), "/table/f1 differs in 1 value"),
-    (replaced("one", 2.0), "/one differs."),
-    (replaced("one", np.array(1, ">f8")), "/one has another type"),
+    (lambda f: f["one"].__setitem__((), 2), "/one differs."),
+    (replaced("table", np.ones(4, "i1,>f4")), "/table has another type"),
     (replaced("g"), "/g is not in the source"),
     (lambda f: f.create_group("g/new"), "/g/new is not in the store"),
     (lambda f: f["x"].resize((101, 3)), "(101, 3) in the source, but float64 of shape (100, 3)"),
@@ -56,6 +59,7 @@ CHANGES = [
     (replaced("link", h5py.SoftLink("/one")), "/link is a soft link to /one in the source"),
     (lambda f: f["x"].attrs.create("unit", np.float32(3)), "/x@unit is 3.0 in the source, but 2.0"),
     (lambda f: f["x"].attrs.create("unit", 2.0), "/x@unit has another type"),
+    (lambda f: f["g"].attrs.create("zero", -0.0), "/g@zero is -0.0 in the source"),
     (lambda f: f.attrs.create("new", 1), "/@new is not in the store"),
 ]
 
@@ -112,6 +116,13 @@ def test_an_edit_of_the_roots_attributes_is_found(source, target):
     document["attributes"]["new"] = 1
     (target / "zarr.json").write_text(json.dumps(document))
     assert "edited" in str(chunkflow.verify(target))
+    for job in (chunkflow.export, chunkflow.convert):
+        with pytest.raises(ChunkflowError, match=r'edited.*delete "checksum"'):
+            job(target, target.with_name("copy"))
+    del document["attributes"]["chunkflow"]["checksum"]
+    (target / "zarr.json").write_text(json.dumps(document))
+    with h5py.File(chunkflow.export(target, target.with_name("copy")).target) as file:
+        assert file.attrs["new"] == 1
 
 
 def test_wrong_arguments(source, tmp_path, target):
@@ -120,6 +131,7 @@ def test_wrong_arguments(source, tmp_path, target):
         ((source, target), "is a file. Name the Zarr store first"),
         ((tmp_path / "gone",), "does not exist"),
         ((target, tmp_path / "gone"), "does not exist"),
+        ((target, target), "its own source"),
         ((target,), "not written by chunkflow"),
     ):
         with pytest.raises(ChunkflowError, match=message):
@@ -175,7 +187,7 @@ def test_export_of_a_selection_says_what_it_lacks(source, tmp_path, target):
         file.attrs["best"] = file["x"].ref
     chunkflow.convert(source, target, exclude=["x", "table/f0"])
     report = chunkflow.export(target, tmp_path / "back.h5")
-    assert "/@best has null references where the store lacks /x" in str(report)
+    assert "/@best has lost its references to what the store lacks, such as /x" in str(report)
     with h5py.File(report.target) as file:
         assert (file["table"].dtype.names, bool(file.attrs["best"])) == (("f1",), False)
 
@@ -191,6 +203,11 @@ def test_another_programs_store_is_exported(tmp_path, target):
         assert (file.attrs["list"].tolist(), file.attrs["names"].tolist()) == ([1, 2.5], ["a"])
         for name in ("tree", "huge", "no"):
             assert json.loads(file.attrs[name]) == attributes[name]
+    zarr.create_group(tmp_path / "plain").create_array("x", data=np.ones(2), fill_value=np.nan)
+    chunkflow.convert(tmp_path / "plain", target, overwrite=True)
+    assert (
+        chunkflow.verify(target, chunkflow.export(target, tmp_path / "x.h5").target).problems == []
+    )
 
 
 def test_the_user_block_comes_back_and_lossy_filters_are_not_applied_again(source):
@@ -201,3 +218,18 @@ def test_the_user_block_comes_back_and_lossy_filters_are_not_applied_again(sourc
     shutil.rmtree(there_and_back(source))
     with h5py.File(source.with_name("back.h5")) as file:
         assert (file["lossy"].compression, file["lossy"].scaleoffset) == ("gzip", None)
+
+
+def test_omissions_outlive_a_new_layout(source, tmp_path, target):
+    with h5py.File(source, "a") as file:
+        file["far"] = h5py.ExternalLink("gone.h5", "/x")
+        unnamed = file.create_dataset(None, data=[1, 2, 3])
+        file["pointers"] = np.array([unnamed.ref], h5py.ref_dtype)
+        call("H5Oincr_refcount", unnamed.id)
+    first = chunkflow.convert(source, tmp_path / "first.zarr", exclude="g").target
+    chunkflow.convert(first, target, exclude="one")
+    for other in (None, source, first, chunkflow.export(target, tmp_path / "back.h5").target):
+        report = chunkflow.verify(target, other)
+        assert report.problems == []
+        for words in ("exclude=['g']", "exclude=['one']", "gone.h5", "1 object that no link"):
+            assert words in str(report)

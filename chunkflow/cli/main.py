@@ -50,7 +50,11 @@ _progress = click.option(
 @main.command(cls=_Command)
 @click.argument("sources", nargs=-1, required=True, metavar="SOURCE...")
 @click.argument("target")
-@click.option("--concat", is_flag=True, help="Join several sources along their rows.")
+@click.option(
+    "--concat",
+    is_flag=True,
+    help="Join several sources along their rows. A quoted glob needs no flag.",
+)
 @_memory_budget
 @click.option("--overwrite", is_flag=True, help="Replace a Zarr store at TARGET.")
 @click.option("--skip-unreadable", is_flag=True, help="Leave out, and list, what cannot be read.")

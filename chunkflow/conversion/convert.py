@@ -25,6 +25,7 @@ from chunkflow.storage.files import local_path
 from chunkflow.storage.sources import Location, Locations, open_source
 from chunkflow.storage.tree import Source
 from chunkflow.storage.zarr.documents import documents
+from chunkflow.storage.zarr.format import require_sound_metadata
 from chunkflow.storage.zarr.target import Target
 from chunkflow.workers import Workers
 
@@ -72,6 +73,7 @@ def convert(
     started = time.perf_counter()
     ledger, compression = ledger_of(memory_budget), check_compression(compression)
     with closing(open_source(source)) as opened:
+        require_sound_metadata(opened.files)
         chosen = choose(opened, include, exclude)
         store = Target(local_path(target).resolve(), chosen.files, overwrite=overwrite)
         if (unreadable := find_unreadable(chosen)) and not skip_unreadable:

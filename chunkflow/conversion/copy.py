@@ -76,7 +76,8 @@ class Copier:
             if bundle.arrays[0].path not in self.damaged:
                 task()
         except DamageError as error:
-            self.damaged |= {each.path: str(error) for each in bundle.arrays}
+            for each in bundle.arrays:
+                self.damaged.setdefault(each.path, str(error))
 
     def _copy_through_scratch(self, bundle: Bundle) -> None:
         (plan,) = bundle.arrays

@@ -9,8 +9,9 @@ from functools import partial
 from pathlib import Path
 
 import h5py
+import numpy as np
 
-from chunkflow.conversion.selection import omissions
+from chunkflow.conversion.omissions import omissions
 from chunkflow.errors import SourceError, TargetError, counted
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.plans.coverage import occupied
@@ -18,19 +19,22 @@ from chunkflow.plans.regions import Region, grow, intersection, overlaps, whole,
 from chunkflow.plans.working_set import ReadCosts, fit_reads
 from chunkflow.progress import Advance, progress_bar
 from chunkflow.sizes import format_size
-from chunkflow.storage.arrays import view
+from chunkflow.storage.arrays import Array, same_values, view
 from chunkflow.storage.durability import explaining_errors, flush, locked
 from chunkflow.storage.files import local_path
+from chunkflow.storage.forms import Values
 from chunkflow.storage.hdf5.library import CHUNKS_PER_CALL, H5PY_ERRORS
 from chunkflow.storage.hdf5.outlines import Outline, objects_of, outline_of
 from chunkflow.storage.hdf5.writing import Hdf5Writer, create_file, user_block
 from chunkflow.storage.sources import Location, open_source
 from chunkflow.storage.tree import Link, Source
+from chunkflow.storage.zarr.format import require_sound_metadata
 from chunkflow.storage.zarr.guards import is_in_a_store
 from chunkflow.text import printable
 
 # A block is held as read, as HDF5's records, and as HDF5 converts and compresses it.
 _COPIES = 4
+_SPARSE_CALL_ITEMS = 4096
 
 
 @dataclass(frozen=True, repr=False)
@@ -78,6 +82,7 @@ def export(
             f"{folder} is a file. Name the Zarr store first, and the new file second."
         )
     source = open_source(folder)
+    require_sound_metadata(source.files)
     _check_target(path, overwrite)
     reading = ReadCosts(
         sum(array.index_nbytes for array in source.arrays.values()),
@@ -92,11 +97,12 @@ def export(
     with ledger.reserve(partial(fit_reads, costs, cores=1)), _whole_file(path) as partial_path:
         lost = _write(partial_path, source, outlines, progress)
     notes = [
-        f"{label} has null references where the store lacks {what}." for label, what in lost.items()
+        f"{label} has lost its references to what the store lacks, such as {what}."
+        for label, what in lost.items()
     ]
     seconds = time.perf_counter() - started
     return ExportReport(
-        path, len(outlines), path.stat().st_size, omissions(source) + notes, seconds
+        path, len(outlines), path.stat().st_size, [*omissions(source), *notes], seconds
     )
 
 
@@ -140,7 +146,7 @@ def _write(
     file, name = create_file(path, source), ""
     try:
         writer = Hdf5Writer(file, source, outlines)
-        for name in paths:
+        for name in paths[1:]:
             writer.make(name)
         with progress_bar("Exporting", work, progress) as advance:
             for name in paths:
@@ -174,7 +180,12 @@ def _copy(
     writer: Hdf5Writer, path: str, outline: Outline, regions: list[Region], advance: Advance
 ) -> None:
     dataset, chunks = writer.open(path), outline.chunks or outline.block
-    call = grow(chunks, outline.shape or (), CHUNKS_PER_CALL * math.prod(chunks))
+    items = CHUNKS_PER_CALL * math.prod(chunks)
+    # The store's chunks hold fill values around what was written, and those need not be allocated.
+    skips_fill = outline.chunks and outline.boxes is not None and not outline.is_padded
+    call = grow(
+        chunks, outline.shape or (), min(items, _SPARSE_CALL_ITEMS) if skips_fill else items
+    )
     for region in regions:
         fields = {
             names: array.values((*region, *whole(array.shape[len(region) :])))
@@ -182,5 +193,10 @@ def _copy(
         }
         for _, _, part in overlaps(region, call):
             parts = {names: view(values, part) for names, values in fields.items()}
-            writer.write(path, dataset, within(region, part), parts)
+            if not (skips_fill and all(map(_is_fill, parts.values(), outline.arrays.values()))):
+                writer.write(path, dataset, within(region, part), parts)
         advance(outline.block_nbytes)
+
+
+def _is_fill(values: Values, array: Array) -> bool:
+    return bool(same_values(values, np.broadcast_to(array.fill, values.shape)).all())

@@ -12,7 +12,7 @@ from operator import itemgetter
 from chunkflow.conversion.compression import choose_codec
 from chunkflow.memory.ledger import Ledger
 from chunkflow.plans.copying import CopyPlan, plan_copy, staging_tile
-from chunkflow.plans.coverage import occupied
+from chunkflow.plans.coverage import is_scattered, occupied
 from chunkflow.plans.layout import Footprint, Layout, Wish, choose_layouts
 from chunkflow.plans.regions import (
     Index,
@@ -160,7 +160,7 @@ def plan_conversion(
     ledger: Ledger,
 ) -> ConversionPlan:
     arrays, keys = source.arrays, store_keys(source)
-    layouts = choose_layouts({path: a.footprint for path, a in arrays.items()}, chunks, shards)
+    layouts = choose_layouts({path: _for_layout(a) for path, a in arrays.items()}, chunks, shards)
     indexes = sum(array.index_nbytes for array in arrays.values())
     room = ledger.limit - indexes
 
@@ -176,6 +176,12 @@ def plan_conversion(
         ledger.require(indexes + task_nbytes, f"converting {largest.arrays[0].path!r}")
     threads = min(core_count(), room // max(1, task_nbytes))
     return ConversionPlan(source, keys, bundles, threads, indexes + threads * task_nbytes)
+
+
+def _for_layout(array: Array) -> Footprint:
+    if not is_scattered(array.allocated, array.shape):
+        return array.footprint
+    return replace(array.footprint, grain=array.chunks or array.grain, is_scattered=True)
 
 
 def _plan_array(

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from chunkflow.conversion.omissions import losses
 from chunkflow.conversion.plan import ConversionPlan
 from chunkflow.errors import counted
 from chunkflow.plans.regions import Shape
@@ -36,6 +37,9 @@ class ConversionReport:
     """What could not be read, as "/path" or "/path@attribute", and why."""
     dangling: dict[str, str]
     """The links that lead nowhere. They are kept as they are."""
+    omissions: list[str]
+    """A sentence for each thing that the store lacks, other than by `include` or `exclude`."""
+    sources: int
     stored_bytes: int | None = None
     """None after a dry run."""
     reused_shards: int = 0
@@ -66,7 +70,16 @@ class ConversionReport:
             k: why for k, why in copied.record.get("skipped", {}).items() if k not in earlier
         }
         return cls(
-            target, arrays, files, plan.threads, plan.nbytes, scratch, skipped, copied.dangling
+            target,
+            arrays,
+            files,
+            plan.threads,
+            plan.nbytes,
+            scratch,
+            skipped,
+            copied.dangling,
+            list(losses(copied)),
+            len(copied.record.get("sources", [None])),
         )
 
     @property
@@ -75,22 +88,19 @@ class ConversionReport:
         return sum(array.nbytes for array in self.arrays.values())
 
     def __repr__(self) -> str:
-        skipped = (f"Left out {label}: {reason}" for label, reason in self.skipped.items())
-        dangling = (
-            f"Kept {path}, whose {link} leads nowhere." for path, link in self.dangling.items()
-        )
         lines = self._plan() if self.stored_bytes is None else [self._summary(self.stored_bytes)]
-        return printable("\n".join([*lines, *skipped, *dangling]))
+        return printable("\n".join([*lines, *self.omissions]))
 
     @property
     def _data(self) -> str:
-        return f"{counted(len(self.arrays), 'array')} ({format_size(self.nbytes)})"
+        data = f"{counted(len(self.arrays), 'array')} ({format_size(self.nbytes)})"
+        return f"{data} of {self.sources:,} sources" if self.sources > 1 else data
 
     def _summary(self, stored_bytes: int) -> str:
         stored = f"{format_size(stored_bytes)} in {counted(self.files, 'file')}"
         summary = f"Converted {self._data} to {self.target} ({stored}) in {self.seconds:.1f} s."
         if self.reused_shards:
-            return f"{summary} Resumed with {counted(self.reused_shards, 'shard')} written."
+            return f"{summary} Resumed, reusing {counted(self.reused_shards, 'shard')}."
         if self.started_over:
             return f"{summary} Started over, as the source or the options had changed."
         return summary

@@ -1,53 +1,79 @@
 """What a conversion takes from its source, and what it has to leave."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 
-from chunkflow.errors import DamageError, SourceError, UsageError
+from chunkflow.errors import DamageError, SourceError, UnknownNameError, UsageError
 from chunkflow.patterns import as_patterns, lineage, select
-from chunkflow.storage.forms import Json
-from chunkflow.storage.joining import misaligned
+from chunkflow.storage.alignment import misaligned
+from chunkflow.storage.forms import encode
 from chunkflow.storage.pruning import pruned
-from chunkflow.storage.tree import Compound, Link, Source
+from chunkflow.storage.tree import Compound, Link, Source, Unreadable
 
 Patterns = str | Iterable[str] | None
+Selection = Mapping[str, list[str]]
+"""The patterns under "include" and "exclude"."""
+
+# Python's own functions for folders recurse, and Linux takes paths of up to 4,096 bytes.
+_MOST_DEPTH, _LONGEST_PATH_NBYTES = 200, 3000
 
 
 def choose(source: Source, include: Patterns, exclude: Patterns) -> Source:
     """Return the part of a source that the user wants. Its record says how it was chosen."""
-    choice: Json = {
-        argument: patterns
-        for argument, given in (("include", include), ("exclude", exclude))
-        if given is not None
-        and ((patterns := as_patterns(given, argument)) or argument == "include")
-    }
-    record = {
-        key: value for key, value in source.record.items() if key not in ("include", "exclude")
-    }
-    if not choice:
-        return replace(source, record=record)
-    kept = _named(source, choice.get("include", [""]))
-    dropped = _named(source, choice.get("exclude", []))
-    if not kept - dropped - {""}:
+    selection = {} if include is None else {"include": as_patterns(include, "include")}
+    if exclude is not None and (excluded := as_patterns(exclude, "exclude")):
+        selection["exclude"] = excluded
+    if not selection:
+        return source
+    for patterns in selection.values():
+        for pattern in patterns:
+            select(source.nodes, pattern, "path")
+    chosen = selected(source, selection)
+    if len(chosen.nodes) == 1:
         raise UsageError("include and exclude leave nothing to convert.")
-    kept = {step for path in kept - dropped for step in lineage(path)}
-    return replace(source, nodes=pruned(source, kept, dropped), record=record | choice)
+    selections = [*source.record.get("selections", []), selection]
+    return replace(chosen, record=source.record | {"selections": selections})
+
+
+def selected(source: Source, selection: Selection) -> Source:
+    """Apply a selection, in which a pattern may match nothing."""
+    dropped = _named(source, selection.get("exclude", []))
+    wanted = _named(source, selection.get("include", [""])) - dropped
+    kept = {step for path in wanted | {""} for step in lineage(path)}
+    return replace(source, nodes=pruned(source, kept, dropped))
 
 
 def _named(source: Source, patterns: list[str]) -> set[str]:
-    return set().union(*(select(source.nodes, pattern, "path") for pattern in patterns))
+    paths: set[str] = set()
+    for pattern in patterns:
+        with suppress(UnknownNameError):
+            paths.update(select(source.nodes, pattern, "path"))
+    return paths
 
 
 def find_unreadable(source: Source) -> dict[str, str]:
     """Return all that is known to be unreadable before any copying, each with the reason."""
     reasons = source.unreadable
     reasons |= {f"/{path}": why for path, why in misaligned(source.arrays).items()}
+    for path in source.nodes:
+        if _is_too_long(path) and not _is_too_long(path.rpartition("/")[0]):
+            reasons[f"/{path}"] = (
+                f"its path has over {_MOST_DEPTH} names or {_LONGEST_PATH_NBYTES:,} bytes, too "
+                "many for a file system"
+            )
     for path, array in source.arrays.items():
         try:
-            array.nbytes, array.allocated  # noqa: B018  (both read from the source)
+            array.survey()
         except DamageError as error:
             reasons[f"/{dataset_of(source, path)}"] = str(error)
     return reasons
+
+
+def _is_too_long(path: str) -> bool:
+    names = encode(path).split(b"/")
+    nbytes = sum(1 + min(255, len(name)) for name in names)  # a longer name is cut short
+    return len(names) > _MOST_DEPTH or nbytes > _LONGEST_PATH_NBYTES
 
 
 def dataset_of(source: Source, path: str) -> str:
@@ -57,21 +83,25 @@ def dataset_of(source: Source, path: str) -> str:
 
 def without(source: Source, reasons: Mapping[str, str]) -> Source:
     """Leave out each "/path" or "/path@attribute", and record that."""
-    tops = [label[1:] for label in reasons if label[1:] in source.nodes]
-    gone = {path for top in tops for path in source.below(top)}
+    attributes = {f"/{p}@{name}" for p, n in source.nodes.items() for name in n.lost_attributes}
+    gone = {
+        path
+        for label in reasons
+        if (node := source.nodes.get(label[1:]))
+        if label not in attributes or isinstance(node, Unreadable)  # a name may have an "@"
+        for path in source.below(label[1:])
+    }
     skipped = {**source.record.get("skipped", {}), **reasons}
     nodes = {}
     for path, node in source.nodes.items():
         if isinstance(node, Link) and node.kind == "hard" and node.target[1:] in gone:
             skipped[f"/{path}"] = f"it is a {node}"
         elif path not in gone:
-            lost = {
-                n: why for n, why in node.lost_attributes.items() if f"/{path}@{n}" not in reasons
-            }
+            lost = {n: w for n, w in node.lost_attributes.items() if f"/{path}@{n}" not in reasons}
             nodes[path] = replace(node, lost_attributes=lost) if node.lost_attributes else node
-    return replace(
-        source, nodes=nodes, record=source.record | ({"skipped": skipped} if skipped else {})
-    )
+    found = {"skipped": skipped, "unlinked": source.record.get("unlinked") or len(source.unlinked)}
+    record = source.record | {key: value for key, value in found.items() if value}
+    return replace(source, nodes=nodes, record=record)
 
 
 def refusal(source: Source, reasons: Mapping[str, str]) -> SourceError:
@@ -80,13 +110,3 @@ def refusal(source: Source, reasons: Mapping[str, str]) -> SourceError:
         f"These parts of {source.location} cannot be converted:\n{lines}"
         "To convert the rest, use skip_unreadable=True or --skip-unreadable."
     )
-
-
-def omissions(store: Source) -> list[str]:
-    """Say what the conversion that made a store left out."""
-    record = store.record
-    lines = [f"Left out {label}: {why}" for label, why in record.get("skipped", {}).items()]
-    chosen = [f"{key}={record[key]}" for key in ("include", "exclude") if key in record]
-    return lines + [
-        f"The store has only a part of its source, chosen by {' and '.join(chosen)}."
-    ] * bool(chosen)

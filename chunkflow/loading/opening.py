@@ -10,9 +10,9 @@ from chunkflow.loading.table import Table
 from chunkflow.loading.views import to_datatree, variable_attributes
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.patterns import as_patterns, select, unknown_name
+from chunkflow.storage.alignment import misaligned
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.attributes import values_of
-from chunkflow.storage.joining import misaligned
 from chunkflow.storage.sources import Locations, open_source
 from chunkflow.storage.tree import Group, Leaf, Link, Node, Source, Unreadable, child, name_of
 

@@ -1,5 +1,6 @@
 """Which parts of a sparse array hold data, found without a look at the parts that hold none."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from operator import floordiv
@@ -7,7 +8,16 @@ from operator import floordiv
 import numpy as np
 
 from chunkflow.plans.permutation import Integers
-from chunkflow.plans.regions import Index, Region, Shape, cells, overlaps, round_up, within
+from chunkflow.plans.regions import (
+    Index,
+    Region,
+    Shape,
+    cells,
+    overlaps,
+    round_up,
+    shape_of,
+    within,
+)
 
 Boxes = Sequence[Region] | None
 """The parts of an array that hold data. None stands for all of it."""
@@ -52,6 +62,13 @@ def occupied(
 def blocks(shape: Shape, block: Shape, boxes: Boxes) -> Iterator[Region]:
     """Yield the blocks of an array that hold data."""
     return (region for _, (region,) in occupied(shape, block, boxes))
+
+
+def is_scattered(boxes: Boxes, shape: Shape) -> bool:
+    """Whether the rows that hold any data hold it in less than half of their width."""
+    runs = join_rows(sorted((box[:1] for box in boxes or ()), key=lambda run: run[0].start))
+    rows = sum(shape_of(run)[0] for run in runs)
+    return 2 * sum(math.prod(shape_of(box)) for box in boxes or ()) < rows * math.prod(shape[1:])
 
 
 def _merged(regions: list[Region]) -> list[Region]:

@@ -12,13 +12,14 @@ from chunkflow.errors import UsageError
 from chunkflow.plans.chunking import CHUNK_NBYTES
 from chunkflow.plans.regions import Shape, ceil_div, clip, grid_shape, grow, round_up
 from chunkflow.plans.row_sizes import RowSizes
-from chunkflow.sizes import MiB
+from chunkflow.sizes import KiB, MiB
 
 SHARD_NBYTES = 32 * MiB
 _MOST_CHUNKS_PER_SHARD = 4096
 # Past this many wide columns, a chunk grows rather than give each column a sliver of it.
 _MOST_SHARES = 64
-_TOLERATED_SKEW = 4
+_TOLERATED_SKEW = 16
+_LEAST_TILE_NBYTES = 64 * KiB
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Footprint:
     grain: Shape
     """The box that the source decodes at once."""
     row_sizes: RowSizes | None = None
+    is_scattered: bool = False
+    """Whether most rows have data in only a small part of them."""
 
     @property
     def row_nbytes(self) -> int:
@@ -63,7 +66,6 @@ def choose_layouts(
     arrays: Mapping[str, Footprint], chunks: Mapping[str, Wish], shards: Mapping[str, Wish]
 ) -> dict[str, Layout]:
     """Lay out each array. Arrays of one length are read together, so they are cut together."""
-    arrays = {path: array.allowing_for_skew() for path, array in arrays.items()}
     layouts = {path: Layout((), ()) for path, array in arrays.items() if not array.shape}
     families: dict[tuple[int, int], list[str]] = defaultdict(list)
     for path, array in arrays.items():
@@ -72,9 +74,8 @@ def choose_layouts(
             nbytes = wish.value if isinstance(wish, Nbytes) else CHUNK_NBYTES
             families[array.shape[0], nbytes].append(path)
     for (_, nbytes), paths in families.items():
-        for path, chunk in zip(
-            paths, _family_chunks([arrays[p] for p in paths], nbytes), strict=True
-        ):
+        family = [arrays[path].allowing_for_skew() for path in paths]
+        for path, chunk in zip(paths, _family_chunks(family, nbytes), strict=True):
             layouts[path] = _layout(path, arrays[path], chunk, chunks.get(path), shards.get(path))
     return layouts
 
@@ -88,7 +89,14 @@ def _family_chunks(family: Sequence[Footprint], nbytes: int) -> list[Shape]:
     narrow_nbytes = nbytes // max(_MOST_SHARES, 8 * len(family))
     chunks = []
     for array in family:
-        if array.row_nbytes > nbytes:
+        if array.is_scattered and array.row_nbytes > _LEAST_TILE_NBYTES:
+            # Whole rows would be mostly fill values, so the source's own tiles are kept.
+            tile = grow(
+                clip(array.grain, array.shape), array.shape, _LEAST_TILE_NBYTES // array.item_nbytes
+            )
+            box = grow((1,) * len(tile), tile, nbytes // array.item_nbytes)
+            chunks.append(clip(box, array.shape))
+        elif array.row_nbytes > nbytes:
             chunks.append(_split_row(array, nbytes))
         else:
             multiple = max(1, narrow_nbytes // max(1, rows * array.row_nbytes))

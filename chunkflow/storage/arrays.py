@@ -112,6 +112,10 @@ class Array(ABC):
     def find_allocated(self) -> Boxes:
         return None
 
+    def survey(self) -> tuple[Boxes, RowSizes | None]:
+        """Read all that planning needs to know of the array, which may show it to be damaged."""
+        return self.allocated, self.row_sizes
+
     @property
     def fill(self) -> Values:
         """The fill value, as an array without axes."""

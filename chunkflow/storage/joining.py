@@ -1,11 +1,11 @@
 """Several sources with the same columns, as one whose rows are theirs in turn."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from chunkflow.errors import counted
+from chunkflow.errors import counted, listing
 from chunkflow.plans.dimensions import is_given_name
 from chunkflow.plans.regions import cells, clip, grow
 from chunkflow.sizes import MiB
@@ -20,11 +20,15 @@ from chunkflow.storage.tree import (
     Node,
     Source,
     Unreadable,
+    name_of,
     parent_of,
 )
 
-# With another value of one of these, the same number means something else.
-_MEANINGS = ("units", "calendar", "scale_factor", "add_offset", "_FillValue", "missing_value")
+# With another value of one of these, the same number means something else. The last holds the
+# names of the columns in a pandas table.
+_MEANINGS = re.compile(
+    r"units?|calendar|scale_factor|add_offset|_FillValue|missing_value|_Unsigned|values_block_\d+_kind"
+)
 _COMPARED_NBYTES = 8 * MiB
 
 
@@ -60,13 +64,19 @@ def join(opened: Iterable[Source]) -> Source:
 class _Joiner:
     def __init__(self, sources: Sequence[Source]) -> None:
         self._sources = sources
-        # netCDF says which dimension grows, and the variables without it describe all the files.
-        self._growing = {
-            names[0]
+        named = [
+            (node, names)
             for node in sources[0].nodes.values()
             if isinstance(node, Leaf) and (names := node.array.dimension_names)
-            if node.hdf5.get("maxshape", [0])[0] is None and is_given_name(names[0])
+        ]
+        self._growing = {
+            name
+            for node, names in named
+            for name, limit in zip(names[:1], node.hdf5.get("maxshape", ()), strict=False)
+            if limit is None and is_given_name(name)
         }
+        self._later_dimensions = {name for _, names in named for name in names[1:]}
+        self._row_dimensions = {names[0] for _, names in named if not self._is_static(names[0])}
 
     def records(self) -> list[Json]:
         return [{"name": Path(source.location).name, **source.record} for source in self._sources]
@@ -74,29 +84,40 @@ class _Joiner:
     def node(self, path: str) -> Node:
         nodes = [self._own(source, path) for source in self._sources]
         first = nodes[0]
-        self._require_same("is", map(_described, nodes))
-        if isinstance(first, Leaf):
-            self._require_same("has the enum", (node.hdf5.get("enum") for node in nodes))
-            for name in _MEANINGS if first.array.shape else ():
+        self._require_same("is", map(_with_row_shape, nodes))
+        self._require_same("has the enum", (node.hdf5.get("enum") for node in nodes))
+        if isinstance(first, Compound) or (isinstance(first, Leaf) and first.array.shape):
+            names = dict.fromkeys(name for node in nodes for name in node.attributes)
+            for name in filter(_MEANINGS.fullmatch, names):
                 values = (node.attributes.get(name, Attribute(None)).plain for node in nodes)
                 self._require_same(f"has the {name}", values)
         lost = {name: why for node in nodes for name, why in node.lost_attributes.items()}
-        joined = replace(first, lost_attributes=lost, hdf5=dict(first.hdf5), parts={})
+        joined = replace(first, lost_attributes=lost, hdf5=self._hdf5_record(path, nodes), parts={})
         for number, node in enumerate(nodes):
             if differing := _differing(first, node):
                 joined.parts[str(number)] = {"attributes": differing}
         if isinstance(joined, Leaf):
             self._join_arrays(joined, [node.array for node in nodes if isinstance(node, Leaf)])
-        if isinstance(joined, Compound):
-            self._join_compounds(joined, nodes)
-        if any(node.hdf5.get("type") != first.hdf5.get("type") for node in nodes) or (
-            isinstance(first, Leaf)
-            and isinstance(joined, Leaf)
-            and first.array.form != joined.array.form
+        elif joined.hdf5.get("shape") and (
+            isinstance(joined, Compound) or name_of(path) in self._row_dimensions
         ):
-            # Such as strings of other widths: `export` goes by the arrays then.
-            joined.hdf5 = {key: joined.hdf5[key] for key in joined.hdf5.keys() & {"shape", "enum"}}
+            rows = sum(node.hdf5["shape"][0] for node in nodes)
+            joined.hdf5["shape"] = [rows, *joined.hdf5["shape"][1:]]
+            _allow_rows(joined, rows)
         return joined
+
+    def _hdf5_record(self, path: str, nodes: list[Node]) -> Json:
+        """Take the type of the source with the widest strings, which holds the others' too."""
+        if not isinstance(nodes[0], Leaf | Compound):
+            return dict(nodes[0].hdf5)
+        widths = [
+            sum(source.arrays[p].dtype.itemsize for p in source.below(path) if p in source.arrays)
+            for source in self._sources
+        ]
+        record = dict(nodes[widths.index(max(widths))].hdf5)
+        if record.get("fill") != nodes[0].hdf5.get("fill"):
+            record.pop("fill", None)  # `export` then takes the array's
+        return record
 
     def _own(self, source: Source, path: str) -> Node:
         if (node := source.nodes.get(path)) is None:
@@ -122,11 +143,13 @@ class _Joiner:
                 if not _are_equal(first, array):
                     value = Attribute.of(array.form, array.values(()))
                     joined.parts.setdefault(str(number), {})["value"] = value.to_json()
-        elif self._is_static(first):
+        elif growing := self._growing.intersection((first.dimension_names or ())[1:]):
+            raise _MismatchError(f"the dimension {listing(growing)} grows, and is not its first")
+        elif self._is_static((first.dimension_names or [None])[0]):
             for source, array in zip(self._sources, arrays, strict=True):
                 if array is not first and not _are_equal(first, array):
                     raise _MismatchError(
-                        f"it lacks the unlimited dimension, yet differs in {source.location}"
+                        f"it does not run along the rows, yet differs in {source.location}"
                     )
         elif isinstance(first.form, Reference):
             raise _MismatchError("it holds references, which point into one file only")
@@ -139,39 +162,11 @@ class _Joiner:
             joined.hdf5.pop("shape", None)  # padding stays, as rows follow it
             _allow_rows(joined, shape[0])
 
-    def _join_compounds(self, joined: Compound, nodes: list[Node]) -> None:
-        if shape := joined.hdf5["shape"]:
-            joined.hdf5["shape"] = [sum(node.hdf5["shape"][0] for node in nodes), *shape[1:]]
-            _allow_rows(joined, joined.hdf5["shape"][0])
-
-    def _is_static(self, array: Array) -> bool:
-        name = (array.dimension_names or [None])[0]
-        return bool(self._growing) and is_given_name(name) and name not in self._growing
-
-
-def misaligned(arrays: Mapping[str, Array]) -> dict[str, str]:
-    """Find the joined arrays that match another in length, or in most sources, but not in each."""
-    reasons = {}
-    firsts: dict[tuple[int, int], str] = {}
-    lengths: dict[str, list[int]] = {}
-    for path, array in arrays.items():
-        if not isinstance(array, StackedArray) or not array.origins:
-            continue
-        own = lengths[path] = [part.shape[0] for part in array.parts]
-        keys = [key for key in enumerate(own) if key[1]]
-        votes = Counter(firsts[key] for key in keys if key in firsts)
-        models = [model for model, count in votes.most_common() if 2 * count >= len(keys)]
-        models += [firsts[-1, sum(own)]] if (-1, sum(own)) in firsts else []
-        if models and all(lengths[model] != own for model in models):
-            usual = lengths[models[0]]
-            number = next(n for n, length in enumerate(own) if length != usual[n])
-            reasons[path] = (
-                f"it has {counted(own[number], 'row')} in {array.origins[number]}, where "
-                f"{models[0]!r} has {usual[number]:,}, so their rows would not line up"
-            )
-        for key in [*keys, (-1, sum(own))]:
-            firsts.setdefault(key, path)
-    return reasons
+    def _is_static(self, dimension: str | None) -> bool:
+        """Whether a dimension describes all the sources, as latitude does, and is not the rows."""
+        if not is_given_name(dimension) or dimension in self._growing:
+            return False
+        return bool(self._growing) or dimension in self._later_dimensions
 
 
 def _allow_rows(node: Node, rows: int) -> None:
@@ -179,7 +174,7 @@ def _allow_rows(node: Node, rows: int) -> None:
         node.hdf5["maxshape"] = [max(rows, limits[0]), *limits[1:]]
 
 
-def _described(node: Node) -> str:
+def _with_row_shape(node: Node) -> str:
     """Say all that must be the same for two nodes to be joined."""
     if isinstance(node, Leaf):
         array = node.array
@@ -187,7 +182,7 @@ def _described(node: Node) -> str:
         name = {"S": "bytes of fixed size", "U": "Unicode"}.get(array.dtype.kind, array.form.name)
         name += str(getattr(array.form, "shape", "") or "")
         return f"{name} in rows of shape {array.shape[1:]}" if array.shape else f"a scalar {name}"
-    return f"a {node}"
+    return node.description
 
 
 def _differing(first: Node, other: Node) -> Json:

@@ -13,6 +13,9 @@ from chunkflow.storage.tree import Bare, Compound, Leaf, Node, name_of, parent_o
 NON_COORDINATE_PREFIX = "_nc4_non_coord_"
 """Marks a variable that has the name of a dimension, and is not its coordinate."""
 
+SCALE_LINKS = ("DIMENSION_LIST", "_Netcdf4Coordinates")
+"""The attributes that tie an array to its dimensions."""
+
 _BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
 _NETCDF_MARKS = {"_NCProperties", "_Netcdf4Coordinates", "_Netcdf4Dimid", "_nc3_strict"}
 _SCALE_MARKS = {"CLASS", "NAME", "REFERENCE_LIST"}
@@ -43,7 +46,7 @@ def has_dimensions(nodes: Mapping[str, Node]) -> bool:
 
 def bookkeeping(node: Node) -> set[str]:
     """Return the attributes that netCDF keeps from its users."""
-    return {"DIMENSION_LIST", *_NETCDF_MARKS, *(_SCALE_MARKS if is_scale(node) else ())}
+    return {*SCALE_LINKS, *_NETCDF_MARKS, *(_SCALE_MARKS if is_scale(node) else ())}
 
 
 def _is_netcdf(node: Node) -> bool:
@@ -85,12 +88,18 @@ def apply_dimension_scales(nodes: dict[str, Node]) -> None:
         _pad_to_unlimited_dimensions(nodes, scales)
 
 
+def scales_listed(node: Node) -> list[str | None]:
+    listed = node.attributes.get(SCALE_LINKS[0])
+    if not listed or listed.note.get("dtype") != {"ragged": "reference", "shape": []}:
+        return []
+    targets = (axis[-1] if len(axis) else "" for axis in np.ravel(listed.value))
+    return [target[1:] if target.startswith("/") else None for target in targets]
+
+
 def _scales(path: str, node: Node, numbered: Mapping[tuple[str, str], str]) -> list[str | None]:
     """Return the path of the scale of each axis."""
-    listed = node.attributes.get("DIMENSION_LIST")
-    if listed and listed.note.get("dtype") == {"ragged": "reference", "shape": []}:
-        targets = (axis[-1] if len(axis) else "" for axis in np.ravel(listed.value))
-        return [target[1:] if target.startswith("/") else None for target in targets]
+    if listed := scales_listed(node):
+        return listed
     if not is_scale(node):
         return []
     # No scale can be attached to a scale, so netCDF numbers the further axes of one.

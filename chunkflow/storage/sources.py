@@ -43,7 +43,7 @@ def _expand(location: object) -> list[Path]:
     if not items:
         raise UsageError("The list of sources is empty. Name at least one file or store.")
     paths = sorted((path for item in items for path in _matches(item)), key=_natural_order)
-    counts = Counter(paths)
+    counts = Counter(path.resolve() for path in paths)
     if repeated := [path for path, count in counts.items() if count > 1]:
         raise UsageError(f"{listing(repeated)} would be joined more than once. Name each once.")
     return paths
@@ -58,7 +58,13 @@ def _matches(item: object) -> list[Path]:
     found = glob.glob(str(path.relative_to(folder)), root_dir=folder, recursive=True)  # noqa: PTH207
     if not found:
         raise SourceError(f"{path} does not exist, and as a glob it matches nothing. Check it.")
-    return [local_path(folder / name) for name in found]
+    paths = [local_path(folder / name) for name in found]
+    if (folders := list(filter(Path.is_dir, paths))) and len(folders) < len(paths):
+        raise UsageError(
+            f"{path} matches files, and also {listing(folders)}, which may hold the same rows. "
+            "Narrow the glob, or list the sources."
+        )
+    return paths
 
 
 def _natural_order(path: Path) -> tuple[list[str | int], str]:

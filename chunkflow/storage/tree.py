@@ -1,6 +1,6 @@
 """What a source holds, whatever its format. A store is this tree, written down without loss."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -24,6 +24,10 @@ class Node:
     """What only `export` needs, such as the exact type. docs/format.md lists the keys."""
     parts: Json = field(default_factory=dict)
     """In a join of several sources, what those after the first have here instead."""
+
+    @property
+    def description(self) -> str:
+        return f"{'an' if str(self).startswith('e') else 'a'} {self}"
 
 
 @dataclass(eq=False, kw_only=True)
@@ -95,6 +99,8 @@ class Source:
     files: list[Path]
     """All that the values come from. A store stands for its files."""
     handles: Sequence[SourceFile] = ()
+    unlinked: Collection[object] = ()
+    """The objects that only references lead to. It grows as references are read."""
     record: Json = field(default_factory=dict)
     """What is known of the whole: the user block, and what a conversion joined or left out."""
 

@@ -43,6 +43,13 @@ def check_files(store: Source, ledger: Ledger, progress: bool | None) -> dict[st
     problems: dict[str, list[tuple[Index, str]]] = defaultdict(list)
     for path in store.arrays.keys() - arrays.keys():
         problems[path].append(((), f"/{path} has codecs that chunkflow does not write."))
+    for path, array in arrays.items():
+        try:
+            strays = [f"{file} was not written by the conversion." for file in array.stray_files()]
+        except SourceError as error:
+            strays = [str(error)]
+        for stray in strays:
+            problems[path].append(((), stray))
     costs = ReadCosts(
         sum(array.index_nbytes for array in arrays.values()),
         max((2 * array.box_nbytes(array.chunks) for array in arrays.values()), default=0),

@@ -1,10 +1,11 @@
 """Comparing all that two sources hold beside their values."""
 
 import base64
+import json
 from collections.abc import Iterator
 from typing import Any
 
-from chunkflow.storage.arrays import Array
+from chunkflow.storage.arrays import Array, same_values
 from chunkflow.storage.attributes import Attribute
 from chunkflow.storage.forms import Json
 from chunkflow.storage.tree import Leaf, Node, Source, Unreadable, parent_of
@@ -44,17 +45,20 @@ def _items(array: Array) -> object:
 
 
 def _compare_nodes(label: str, expected: Node, found: Node) -> Iterator[str]:
-    if (kind := _described(expected)) != _described(found):
-        yield f"{label} is {kind} in the source, but {_described(found)} in the store."
+    if (kind := _with_shape(expected)) != _with_shape(found):
+        yield f"{label} is {kind} in the source, but {_with_shape(found)} in the store."
         return
     forms = [node.array.form for node in (expected, found) if isinstance(node, Leaf)]
     if len(set(forms)) > 1 or not _same_type(expected.hdf5, found.hdf5):
         yield f"{label} has another type in the store."
     for key, noun in _DETAILS.items():
-        if (wanted := expected.hdf5.get(key)) != (there := found.hdf5.get(key)):
+        wanted, there = expected.hdf5.get(key), found.hdf5.get(key)
+        if _spelled(wanted) != _spelled(there) and not (
+            key == "fill" and _fills_agree(expected, found)
+        ):
             yield _differs(f"The {noun} of {label}", wanted, there)
-    if expected.parts != found.parts:
-        yield f"{label} differs in what the joined sources after the first have there."
+    if expected.parts and _spelled(expected.parts) != _spelled(found.parts):
+        yield f"The value or attributes of {label} differ in a source after the first."
     for name in dict.fromkeys([*expected.attributes, *found.attributes]):
         if name not in expected.lost_attributes:
             pair = expected.attributes.get(name), found.attributes.get(name)
@@ -66,12 +70,26 @@ def _compare_attributes(
 ) -> Iterator[str]:
     if not expected or not found:
         yield f"{label} is not in the {'store' if expected else 'source'}."
-    elif expected.plain != found.plain or type(expected.plain) is not type(found.plain):
+    elif _spelled(expected.plain) != _spelled(found.plain):
         yield _differs(label, expected.plain, found.plain)
     elif {**expected.note, "type": 0} != {**found.note, "type": 0}:
         yield f"{label} has another type, or other bits, in the store."
     elif not _same_type(expected.note, found.note):
         yield f"{label} has another HDF5 type in the store."
+
+
+def _spelled(value: Any) -> str:
+    """Unlike ==, this tells 0.0 from -0.0, and 1 from 1.0 and True."""
+    return json.dumps(value, sort_keys=True)
+
+
+def _fills_agree(expected: Node, found: Node) -> bool:
+    """A store from another format has no HDF5 fill value, and `export` gives it the array's."""
+    if "fill" in found.hdf5 or not isinstance(expected, Leaf) or not isinstance(found, Leaf):
+        return False
+    return expected.array.dtype == found.array.dtype and bool(
+        same_values(expected.array.fill, found.array.fill)
+    )
 
 
 def _differs(subject: str, expected: Any, found: Any) -> str:
@@ -90,7 +108,7 @@ def _same_type(first: Json, second: Json) -> bool:
     return same_type(*(h5t.decode(base64.b64decode(record["type"])) for record in (first, second)))
 
 
-def _described(node: Node) -> str:
+def _with_shape(node: Node) -> str:
     if isinstance(node, Leaf):
         return f"{node.array.form.name} of shape {node.array.shape}"
-    return f"a {node}"
+    return node.description

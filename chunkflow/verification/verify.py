@@ -4,11 +4,13 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
+from functools import reduce
 from itertools import chain
 from pathlib import Path
 
-from chunkflow.conversion.selection import choose, dataset_of, find_unreadable, omissions, without
-from chunkflow.errors import SourceError, UnknownNameError, UsageError, counted
+from chunkflow.conversion.omissions import omissions
+from chunkflow.conversion.selection import dataset_of, find_unreadable, selected, without
+from chunkflow.errors import SourceError, UsageError, counted
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.memory.ledger import Ledger
 from chunkflow.storage.files import local_path
@@ -31,7 +33,7 @@ class VerificationReport:
     source: str | None
     problems: list[str]
     omissions: list[str] = field(default_factory=list)
-    """What the conversion left out, by choice or as unreadable. The store is sound without it."""
+    """A sentence for each thing that the store is known to lack. It is sound without them."""
     seconds: float = 0.0
 
     @property
@@ -78,6 +80,8 @@ def verify(
         raise SourceError(f"{path} {found}. Name the Zarr store first, and its source second.")
     with nullcontext() if source is None else closing(open_source(source)) as original:
         location = original.location if original else None
+        if original and path.resolve() in original.files:
+            raise UsageError(f"{path} is given as its own source. Name the original, or none.")
         try:
             stored = open_source(path)
         except SourceError as error:
@@ -89,7 +93,7 @@ def verify(
             )
         problems = list(_problems(stored, original, ledger, progress))
     seconds = time.perf_counter() - started
-    return VerificationReport(path, location, problems, omissions(stored), seconds)
+    return VerificationReport(path, location, problems, list(omissions(stored)), seconds)
 
 
 def _problems(
@@ -102,11 +106,7 @@ def _problems(
         yield from chain.from_iterable(damaged.values())
     if not original:
         return
-    try:
-        expected = _expected(original, stored)
-    except (UnknownNameError, UsageError) as error:
-        yield f"The store holds a selection that the source does not have. {error}"
-        return
+    expected = _expected(original, stored)
     unreadable = find_unreadable(expected)
     yield from (f"{label} cannot be read in the source: {why}" for label, why in unreadable.items())
     yield from compare_metadata(expected, stored)
@@ -120,6 +120,5 @@ def _problems(
 
 def _expected(original: Source, stored: Source) -> Source:
     """Return what the conversion should have made of the source."""
-    record = stored.record
-    chosen = choose(original, record.get("include"), record.get("exclude"))
-    return without(chosen, record.get("skipped", {}))
+    chosen = reduce(selected, stored.record.get("selections", []), original)
+    return without(chosen, stored.record.get("skipped", {}))

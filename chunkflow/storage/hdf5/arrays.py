@@ -50,8 +50,8 @@ class Hdf5Array(Array):
     encoded_type: bytes
     only: frozenset[Names] | None = None
     """The fields to read, if not all."""
-    has_fill_in_heap: bool = False
-    """HDF5 cannot give a fill value of variable size without writing to the file."""
+    fails_on_gaps: bool = False
+    """HDF5 refuses to read what is unwritten if the fill value is undefined or of variable size."""
 
     @property
     def type(self) -> Type:
@@ -65,9 +65,11 @@ class Hdf5Array(Array):
         if not out.size:
             return 0
         parts = [region]
-        if self.has_fill_in_heap and self.allocated is not None:
+        if self.fails_on_gaps and (boxes := self.allocated) is not None:
             out[...] = self.fill
-            parts = list(filter(None, (intersection(region, box) for box in self.allocated)))
+            first, last = self._box_rows
+            near = np.flatnonzero((first < region[0].stop) & (last > region[0].start)).tolist()
+            parts = list(filter(None, (intersection(region, boxes[number]) for number in near)))
         if self.chunks:
             call = grow(self.chunks, self.shape, CHUNKS_PER_CALL * math.prod(self.chunks))
             parts = [within(part, to) for part in parts for _, _, to in overlaps(part, call)]
@@ -77,6 +79,11 @@ class Hdf5Array(Array):
         finally:
             self.file.check_unchanged()
         return out.nbytes
+
+    @cached_property
+    def _box_rows(self) -> Values:
+        rows = [(box[0].start, box[0].stop) for box in self.allocated or ()]
+        return np.array(rows, np.int64).reshape(-1, 2).T
 
     def _read_with_library(self, region: Region, out: Values) -> None:
         is_direct = out.flags.c_contiguous and out.dtype == self.stored_dtype

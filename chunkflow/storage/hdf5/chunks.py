@@ -9,7 +9,7 @@ from h5py import h5d, h5s
 
 from chunkflow.plans.coverage import Boxes, boxes_of_cells
 from chunkflow.plans.permutation import Integers
-from chunkflow.plans.regions import cell_count
+from chunkflow.plans.regions import Shape, cell_count, intersection, whole
 from chunkflow.storage.hdf5.library import call
 
 _EXTENSIBLE_ARRAY = 4
@@ -43,8 +43,10 @@ def listed(dataset: Any) -> Integers | None:
 
 def allocated(dataset: Any) -> Boxes:
     properties, shape = dataset.get_create_plist(), dataset.shape
-    if not shape or properties.get_layout() == h5d.VIRTUAL or properties.get_external_count():
+    if not shape or properties.get_external_count():
         return None
+    if properties.get_layout() == h5d.VIRTUAL:
+        return _mapped(properties, shape)
     if properties.get_layout() != h5d.CHUNKED:
         return None if dataset.get_storage_size() else []
     chunks = properties.get_chunk()
@@ -57,3 +59,17 @@ def allocated(dataset: Any) -> Boxes:
     if table is None or len(table) != count:
         return None
     return boxes_of_cells(table[:, :-3] // chunks, chunks, shape)
+
+
+def _mapped(properties: Any, shape: Shape) -> Boxes:
+    """Return a box around each part of a virtual dataset that has a source."""
+    boxes = []
+    for number in range(properties.get_virtual_count()):
+        try:
+            first, last = properties.get_virtual_vspace(number).get_select_bounds()
+        except (RuntimeError, ValueError, TypeError):  # the selection is empty, or has no end
+            return None
+        boxes.append(
+            intersection(whole(shape), tuple(map(slice, first, (end + 1 for end in last))))
+        )
+    return list(filter(None, boxes))

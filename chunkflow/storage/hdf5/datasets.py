@@ -35,7 +35,8 @@ class Dataset:
         self._encoded = self._stored.encode()
         self._type = parse(self._encoded)
         self._pipeline = filters.pipeline(self._properties)
-        self._has_fill = self._properties.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED
+        self._fill_status = self._properties.fill_value_defined()
+        self._has_fill = self._fill_status == h5d.FILL_VALUE_USER_DEFINED
         is_chunked = self._properties.get_layout() == h5d.CHUNKED
         self._chunks = self._properties.get_chunk() if is_chunked else None
 
@@ -110,7 +111,8 @@ class Dataset:
             "file": self._references.file,
             "name": self._name,
             "encoded_type": self._encoded,
-            "has_fill_in_heap": self._has_fill and self._type.has_pointers,
+            "fails_on_gaps": self._fill_status == h5d.FILL_VALUE_UNDEFINED
+            or (self._has_fill and self._type.has_pointers),
         }
 
     def _fixed_arrays(self, fixed: list[Names], fill: Fields) -> dict[Names, Array]:

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, islice, starmap
 from typing import Any
 
 from h5py import h5d, h5f, h5s, h5t
@@ -13,6 +13,7 @@ from chunkflow.storage.hdf5.file import external_folder
 from chunkflow.storage.hdf5.links import Files, Place
 
 _SPARE_DESCRIPTORS = 200
+_LOOKED_PAST_A_GAP = 100
 
 
 def missing_data(place: Place, files: Files, seen: tuple[Place, ...] = ()) -> str | None:
@@ -58,12 +59,19 @@ def _missing_source(
     place: Place, properties: Any, number: int, files: Files, seen: tuple[Place, ...]
 ) -> str | None:
     spelled = properties.get_virtual_filename(number), properties.get_virtual_dsetname(number)
-    for block, (file_name, name) in enumerate(_numbered(spelled)):
+
+    def find(file_name: str, name: str) -> Place | None:
         path = place.file.path if file_name == "." else place.file.beside(file_name)
         source = path and files.follow(Place(files.open(path), ""), name)
-        if not source or not isinstance(dataset := source.open(), h5d.DatasetID):
-            # A series of numbered sources ends with the last that exists.
-            return None if block else f"its virtual source {name} in {file_name} is missing"
+        return source if source and isinstance(source.open(), h5d.DatasetID) else None
+
+    series = _numbered(spelled)
+    for block, (file_name, name) in enumerate(series):
+        if not (source := find(file_name, name)):
+            # HDF5 ends a series of numbered sources at the first that is missing.
+            is_end = block and not any(starmap(find, islice(series, _LOOKED_PAST_A_GAP)))
+            return None if is_end else f"its virtual source {name} in {file_name} is missing"
+        dataset = source.open()
         pipeline = filters.pipeline(dataset.get_create_plist())
         if reason := filters.missing_filter(pipeline) or missing_data(source, files, seen):
             return f"of its virtual source {name} in {file_name}, {reason}"

@@ -80,6 +80,7 @@ class Walk:
         self.main = self.files.open(path)
         self.nodes: dict[str, Node] = {}
         self.places: dict[str, Place] = {}
+        self.unlinked: set[object] = set()
         self._references: dict[Hdf5File, ReferenceReader] = {}
         self._groups: deque[str] = deque()
         self._external: deque[tuple[str, Link]] = deque()
@@ -95,7 +96,7 @@ class Walk:
 
     def references(self, file: Hdf5File) -> ReferenceReader:
         if file not in self._references:
-            self._references[file] = ReferenceReader(file)
+            self._references[file] = ReferenceReader(file, self.unlinked)
         return self._references[file]
 
     def _add(self, path: str, place: Place, address: int, near: Any, name: bytes) -> None:

@@ -46,6 +46,11 @@ class Outline:
     is_filled: bool = True
 
     @property
+    def is_padded(self) -> bool:
+        """Whether the store has it longer, as a netCDF variable with an unlimited dimension."""
+        return isinstance(self.node, Leaf) and "shape" in self.node.hdf5
+
+    @property
     def block_nbytes(self) -> int:
         return records_nbytes(list(self.arrays.values()), self.block)
 
@@ -115,11 +120,10 @@ def _choose_fill(outline: Outline) -> None:
     wanted = parse(outline.stored.encode()).fields
     if "fill" in record and (typed := Attribute.from_json(record["fill"]).fields()):
         outline.fill = {names: typed[names].values for names in wanted if names in typed}
-    is_padded = isinstance(outline.node, Leaf) and "shape" in record
     fills = {names: array.fill for names, array in outline.arrays.items()}
     is_blank = all(same_values(a.fill, a.form.blank(())) for a in outline.arrays.values())
     # What is not written must read as it does in the store.
-    if not is_padded and not is_blank and not (outline.fill and outline.is_filled):
+    if not outline.is_padded and not is_blank and not (outline.fill and outline.is_filled):
         outline.fill = {n: np.broadcast_to(fill, wanted[n].axes) for n, fill in fills.items()}
         outline.is_filled = True
 

@@ -29,6 +29,7 @@ def address_of(node: Any) -> int:
 @dataclass(eq=False)
 class ReferenceReader:
     file: Hdf5File
+    unlinked: set[object] = field(default_factory=set)
     paths: dict[int, str] = field(default_factory=dict)
     """The path in the source of each object of this file, by its address."""
 
@@ -74,12 +75,13 @@ class ReferenceReader:
         is_here = target.fileno == self.file.node("").fileno
         if is_here and (path := self.paths.get(address_of(target))) is not None:
             found = {"path": f"/{path}", **details}
-        elif name := h5i.get_name(
-            target
-        ):  # it lies in a file, or a part of one, that is not copied
+        elif name := h5i.get_name(target):
+            # It lies in a file, or a part of one, that is not copied.
             file = self.file.path.name if is_here else decode(h5f.get_name(target))
             found = {"file": file, "path": decode(name), **details}
         else:
+            # What is left of a deleted object looks just like one that was kept on purpose.
+            self.unlinked.add((self.file.path, address_of(target)))
             return b""
         return encode(json.dumps(found, ensure_ascii=False) if len(found) > 1 else found["path"])
 

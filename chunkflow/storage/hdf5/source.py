@@ -37,6 +37,7 @@ def open_hdf5(path: Path) -> Source:
         nodes=nodes,
         files=[*walk.files.hdf5, *sorted(walk.files.raw)],
         handles=list(walk.files.hdf5.values()),
+        unlinked=walk.unlinked,
         record={"user_block": base64.b64encode(user_block).decode()} if user_block else {},
     )
 

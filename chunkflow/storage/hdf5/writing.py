@@ -23,7 +23,8 @@ from chunkflow.storage.hdf5.outlines import (
 )
 from chunkflow.storage.hdf5.references import ReferenceWriter
 from chunkflow.storage.hdf5.types import Fields, Type, parse, same_type, usual_type
-from chunkflow.storage.tree import Bare, Group, Link, Node, Source, parent_of
+from chunkflow.storage.netcdf import SCALE_LINKS, scales_listed
+from chunkflow.storage.tree import Bare, Group, Link, Node, Source
 from chunkflow.text import printable
 
 _IN_ORDER = h5p.CRT_ORDER_TRACKED | h5p.CRT_ORDER_INDEXED
@@ -33,37 +34,41 @@ _GZIP_LEVEL = 4
 class Hdf5Writer:
     def __init__(self, file: h5py.File, source: Source, outlines: Mapping[str, Outline]) -> None:
         self._root, self._source, self._outlines = h5g.open(file.id, b"/"), source, outlines
-        self._made = {""}
+        self._places = {"": b"/"}
+        """A path by which each object that has been made can be reached."""
+        self._named_types: dict[str, Any] = {}
         self.lost_references: dict[str, str] = {}
         """For each place with a reference to something that is not in the file, one such."""
 
     def make(self, path: str) -> None:
-        """Make an object or link, unless it is there, and first whatever it needs."""
-        if path in self._made:
-            return
-        self.make(parent_of(path))
-        self._made.add(path)
+        """Add a name to its group. Names keep their order, so a link may precede its target."""
         node, name, naming = self._source.nodes[path], encode(f"/{path}"), _naming(path)
-        if isinstance(node, Link):
-            self._make_link(name, node, naming)
-        elif path in self._outlines:
-            self._make_dataset(name, self._outlines[path], node.hdf5, naming)
-        elif isinstance(node, Bare) and node.kind == "named type":
-            call("H5Tcommit2", self._root, name, recorded_type(node.hdf5), naming, DEFAULT, DEFAULT)
+        if isinstance(node, Link) and node.file:
+            self._root.links.create_external(name, encode(node.file), encode(node.target), naming)
+            return
+        if isinstance(node, Link) and node.kind == "soft":
+            self._root.links.create_soft(name, encode(node.target), naming)
+            return
+        own = node.target[1:] if isinstance(node, Link) else path
+        node = self._source.nodes[own]
+        if own in self._places:
+            self._root.links.create_hard(name, self._root, self._places[own], lcpl=naming)
+        elif own in self._outlines:
+            self._make_dataset(name, self._outlines[own], node.hdf5, naming)
+        elif isinstance(node, Bare):
+            h5o.link(self._named_type(own), self._root, name, naming)
         else:
             properties = h5p.create(h5p.GROUP_CREATE)
             track_order(properties, node)
             h5g.create(self._root, name, naming, properties)
+        self._places.setdefault(own, name)
 
-    def _make_link(self, name: bytes, link: Link, naming: Any) -> None:
-        links, target = self._root.links, encode(link.target)
-        if link.file:
-            links.create_external(name, encode(link.file), target, lcpl=naming)
-        elif link.kind == "soft":
-            links.create_soft(name, target, lcpl=naming)
-        else:
-            self.make(link.target[1:])
-            links.create_hard(name, self._root, target, lcpl=naming)
+    def _named_type(self, path: str) -> Any:
+        """A dataset may need a named type before it is the turn of that type's name."""
+        if path not in self._named_types:
+            stored = self._named_types[path] = recorded_type(self._source.nodes[path].hdf5)
+            call("H5Tcommit_anon", self._root, stored, DEFAULT, DEFAULT)
+        return self._named_types[path]
 
     def _make_dataset(self, name: bytes, outline: Outline, record: Json, naming: Any) -> None:
         properties = h5p.create(h5p.DATASET_CREATE)
@@ -88,13 +93,15 @@ class Hdf5Writer:
         """Return the named type that a type came from, if the file is to have that."""
         path = record.get("named_type", "/")[1:]
         node = self._source.nodes.get(path)
-        if not isinstance(node, Bare) or "type" not in node.hdf5:
-            return stored
-        self.make(path)
-        return self.open(path) if same_type(recorded_type(node.hdf5), stored) else stored
+        is_there = isinstance(node, Bare) and node.kind == "named type"
+        return (
+            self._named_type(path)
+            if is_there and same_type(self._named_type(path), stored)
+            else stored
+        )
 
     def open(self, path: str) -> Any:
-        return h5o.open(self._root, encode(f"/{path}"))
+        return h5o.open(self._root, self._places[path])
 
     def write(self, path: str, dataset: Any, region: Region, fields: Fields) -> None:
         memory = parse(self._outlines[path].stored.encode(), writing=True)
@@ -107,8 +114,13 @@ class Hdf5Writer:
         if not node.attributes and "comment" not in node.hdf5:
             return
         item = self.open(path)
+        # netCDF cannot open a file in which an array's list of scales has a null reference.
+        lost = [scale for scale in scales_listed(node) if scale and not self._find(f"/{scale}")]
+        if lost:
+            self.lost_references[f"/{path}@{SCALE_LINKS[0]}"] = f"/{lost[0]}"
         for name, attribute in node.attributes.items():
-            self._write_attribute(item, name, attribute, f"/{path}@{name}")
+            if not (lost and name in SCALE_LINKS):
+                self._write_attribute(item, name, attribute, f"/{path}@{name}")
         if "comment" in node.hdf5:
             call("H5Oset_comment", item, encode(node.hdf5["comment"]))
 
@@ -140,7 +152,7 @@ class Hdf5Writer:
 
     def _find(self, path: str) -> Any | None:
         own = self._source.resolve(path)
-        return self.open(own) if own in self._made and own is not None else None
+        return self.open(own) if own is not None and own in self._places else None
 
 
 def create_file(path: Path, source: Source) -> h5py.File:

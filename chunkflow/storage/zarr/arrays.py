@@ -4,7 +4,7 @@ import math
 import os
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,8 +17,10 @@ from zarr.storage import LocalStore
 from chunkflow.errors import DamageError, SourceError
 from chunkflow.plans.coverage import Boxes, boxes_of_cells
 from chunkflow.plans.regions import (
+    Index,
     Region,
     Shape,
+    cell_count,
     grid_shape,
     grow,
     overlaps,
@@ -102,18 +104,22 @@ class ZarrArray(Array):
         """Another program's store has the chunks that it has files for."""
         if self.folder.store_id:
             return None
-        cell, top = self.shards or self.chunks, self.folder.path / self.key
-        grid, found = grid_shape(self.shape, cell), []
+        cell, listed = self.shards or self.chunks, list(self.listed_files())
+        if None in listed or len(listed) == cell_count(self.shape, cell):
+            return None
+        return boxes_of_cells(np.array(listed, np.int64), cell, self.shape)
+
+    def listed_files(self, further_axes: int = 0) -> Iterator[Index | None]:
+        """Yield the position of each file in the array, or None for a key of another kind."""
+        top, grid = self.folder.path / self.key, grid_shape(self.shape, self.shards or self.chunks)
         for folder, _, names in os.walk(top, followlinks=True, onerror=_unlisted):
             for name in set(names) - METADATA_NAMES:
                 match = _CHUNK_KEY.fullmatch((Path(folder) / name).relative_to(top).as_posix())
-                index = [int(number) for number in re.split("[./]", match[1])] if match else []
-                if len(index) != len(grid):  # keys of a kind that we do not know, perhaps
-                    return None
-                found += [index] if all(map(int.__lt__, index, grid)) else []
-        if len(found) == math.prod(grid):
-            return None
-        return boxes_of_cells(np.array(found, np.int64), cell, self.shape)
+                index = tuple(map(int, re.split("[./]", match[1]))) if match else ()
+                if len(index) != len(grid) + further_axes:
+                    yield None
+                elif all(map(int.__lt__, index, grid)):
+                    yield index[: len(grid)]
 
     def _damaged(self, file: Path, cause: object) -> DamageError:
         return DamageError(f"{file} is damaged: {cause}. Restore it, or convert the source again.")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, fields
 from functools import cached_property
 from itertools import groupby
 from operator import floordiv, itemgetter, mod
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -90,6 +91,12 @@ class DirectArray(ChunkedArray, ZarrArray):
         for start, stop in self._file_runs:
             yield from (grid_index(number, self._file_grid) for number in range(start, stop))
 
+    def stray_files(self) -> list[Path]:
+        """Return those that lie where the conversion wrote none. Other readers would use them."""
+        files = [] if self.written is None else self.listed_files(len(self.key_suffix))
+        strays = (file for file in files if file is not None and not self._must_exist(file))
+        return [self.folder.path / self._file_key(file) for file in sorted(strays)]
+
     @property
     def file_count(self) -> int:
         return sum(stop - start for start, stop in self._file_runs)
@@ -163,6 +170,8 @@ class DirectArray(ChunkedArray, ZarrArray):
                 raise self._missing(key)
             return [None] * len(inners)
         try:
+            if self.written is not None and not self._must_exist(file):
+                raise DamagedChunkError("the conversion did not write it")
             table = self._index_of(file, descriptor)
             return [self._fetch(descriptor, into, *table[inner].tolist()) for inner in inners]
         finally:

@@ -37,7 +37,7 @@ def documents(
 ) -> dict[str, Json]:
     """Return the document of each group and array, by its key."""
     is_netcdf = netcdf.has_dimensions(source.nodes)
-    dimensions = _dimension_names(source, keys)
+    dimensions = _dimension_names(source, keys, is_netcdf)
     found = {}
     for path, node in source.nodes.items():
         if not isinstance(node, Group | Leaf):
@@ -56,12 +56,16 @@ def documents(
     return found
 
 
-def _dimension_names(source: Source, keys: Mapping[str, str]) -> dict[str, tuple[str, ...]]:
+def _dimension_names(
+    source: Source, keys: Mapping[str, str], is_netcdf: bool
+) -> dict[str, tuple[str, ...]]:
     shapes, declared = {}, {}
     for path, array in source.arrays.items():
         shapes[keys[path]] = (*array.shape, *byte_axis(array))
         if names := array.dimension_names:
-            declared[keys[path]] = [name and escape(name) for name in (*names, None)]
+            declared[keys[path]] = [
+                name and escape(name, is_netcdf=is_netcdf) for name in (*names, None)
+            ]
     return name_dimensions(shapes, declared, [keys[group] for group in source.groups])
 
 

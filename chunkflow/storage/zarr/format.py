@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from chunkflow.errors import SourceError
@@ -53,6 +53,19 @@ def root_document(documents: Mapping[str, Json], mark: Json) -> Json:
 def metadata_checksum(root: Json) -> str:
     record = {**root["attributes"][RECORD], "checksum": ""}
     return digest({**root, "attributes": {**root["attributes"], RECORD: record}})
+
+
+def require_sound_metadata(sources: Iterable[Path]) -> None:
+    """Refuse to pass on the metadata of a store if it is not what its conversion wrote."""
+    for folder in filter(Path.is_dir, sources):
+        root = read_document(folder) or {}
+        if "checksum" in (mark := root_mark(root) or {}) and mark["checksum"] != metadata_checksum(
+            root
+        ):
+            raise SourceError(
+                f"{folder / METADATA} was damaged or edited after the conversion. Restore it. If "
+                'the edit is yours, delete "checksum" from its chunkflow attribute.'
+            )
 
 
 def digest(facts: object) -> str:

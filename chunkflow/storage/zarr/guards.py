@@ -10,7 +10,7 @@ from chunkflow.storage.zarr import format
 from chunkflow.storage.zarr.shards import PARTIAL_SUFFIX
 
 SCRATCH_NAME = "zarr.json.scratch"
-_CHUNK_NAME = re.compile(r"(c|\d+)(\.\d+)*")
+CHUNK_NAME = re.compile(r"(c|\d+)(\.\d+)*")
 _LITTER = (".DS_Store", "Thumbs.db", SCRATCH_NAME)
 
 
@@ -80,7 +80,7 @@ def _strangers(folder: Path, *, in_array: bool) -> Iterator[Path]:
             else:
                 yield from _strangers(entry, in_array=in_array)
         elif name not in (*format.METADATA_NAMES, *_LITTER) and not (
-            in_array and _CHUNK_NAME.fullmatch(name)
+            in_array and CHUNK_NAME.fullmatch(name)
         ):
             yield entry
 

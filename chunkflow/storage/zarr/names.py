@@ -8,14 +8,14 @@ from typing import Any
 from urllib.parse import unquote
 
 from chunkflow.storage.forms import encode
-from chunkflow.storage.netcdf import NON_COORDINATE_PREFIX, is_scale
+from chunkflow.storage.netcdf import NON_COORDINATE_PREFIX, has_dimensions, is_scale
 from chunkflow.storage.tree import Group, Leaf, Source, child, name_of
 
 _LONGEST_KEY = 255
 _NOT_UTF8 = "\udc80-\udcff"
 _IN_KEYS = re.compile(
     # Zarr reserves these beginnings, and zarr-python takes a backslash for a slash.
-    rf"^(?:_(?=_)|\.(?=\.*\Z|z(?:array|group|attrs|metadata)\Z)|z(?=arr\.json))|[\\\0{_NOT_UTF8}]",
+    rf"^(?:\.(?=\.*\Z|z(?:array|group|attrs|metadata)\Z)|z(?=arr\.json))|[\\\0{_NOT_UTF8}]",
     re.IGNORECASE,
 )
 _IN_RECORDS = re.compile(f"[%{_NOT_UTF8}]")
@@ -23,14 +23,15 @@ _IN_RECORDS = re.compile(f"[%{_NOT_UTF8}]")
 
 def store_keys(source: Source) -> dict[str, str]:
     """Return the key of each group and array. It is the path, wherever that can be."""
-    keys = {"": ""}
+    keys, is_netcdf = {"": ""}, has_dimensions(source.nodes)
     for group in source.groups:
         paths = [p for p in source.members[group] if isinstance(source.nodes[p], Group | Leaf)]
         # Where names clash, one that needs no change keeps it; above all, a coordinate's.
-        paths.sort(key=lambda p: (escape(name_of(p)) != name_of(p), not is_scale(source.nodes[p])))
+        wishes = {path: escape(name_of(path), is_netcdf=is_netcdf) for path in paths}
+        ranks = {p: (wishes[p] != name_of(p), not is_scale(source.nodes[p])) for p in paths}
         taken: set[str] = set()
-        for path in paths:
-            wanted = name = escape(name_of(path))
+        for path in sorted(paths, key=ranks.__getitem__):
+            wanted = name = wishes[path]
             number = 1
             while _folded(name) in taken:
                 name = _ending_in(wanted, number := number + 1)
@@ -39,8 +40,11 @@ def store_keys(source: Source) -> dict[str, str]:
     return keys
 
 
-def escape(name: str) -> str:
+def escape(name: str, *, is_netcdf: bool) -> str:
     key = _IN_KEYS.sub(_percent, name.removeprefix(NON_COORDINATE_PREFIX) or name)
+    # Zarr reserves this too, but xarray writes such names to netCDF and Zarr, and looks for them.
+    if key.startswith("__") and not is_netcdf:
+        key = f"%5F{key[1:]}"
     if len(raw := key.encode()) <= _LONGEST_KEY:
         return key
     return _ending_in(key, hashlib.sha256(raw).hexdigest()[:8])

@@ -34,7 +34,7 @@ from chunkflow.storage.zarr.names import unquoted
 from chunkflow.storage.zarr.opening import open_array
 
 OUR_KIND = "chunkflow store"
-_SOURCE_RECORD = ("user_block", "sources", "skipped", "include", "exclude")
+_SOURCE_RECORD = ("user_block", "sources", "selections", "skipped", "unlinked")
 
 
 def open_zarr(path: Path) -> Source:
@@ -127,7 +127,7 @@ def _nodes(folder: StoreFolder, path: str, item: Any, shown: Json, record: Json)
         _describe(nodes[path], shown, record, None)
         return nodes
     nodes = numpy_nodes(path, open_array(folder, path, item, record), item.dtype)
-    is_from_xarray = shown.pop("_ARRAY_DIMENSIONS", None) is not None
+    is_from_xarray = not folder.store_id and shown.pop("_ARRAY_DIMENSIONS", None) is not None
     _describe(nodes[path], shown, record, item.dtype)
     is_masked = is_from_xarray and item.metadata.zarr_format == 2 and item.fill_value is not None
     if is_masked and item.dtype.kind in "iuf":  # that is what xarray means by a fill value there

@@ -95,7 +95,7 @@ class Target:
 
     def _has_shards(self) -> bool:
         names = (name for _, _, names in os.walk(self.folder) for name in names)
-        return any(name == "c" or name.isdigit() for name in names)
+        return any(map(guards.CHUNK_NAME.fullmatch, names))
 
     def discard(self, key: str) -> None:
         """Remove an array that could not be read to its end."""

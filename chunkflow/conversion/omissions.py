@@ -1,0 +1,38 @@
+"""Sentences for all that a store is known to lack of its source."""
+
+from collections.abc import Iterator
+
+from chunkflow.errors import counted, listing
+from chunkflow.storage.tree import Link, Source
+
+
+def omissions(store: Source) -> Iterator[str]:
+    for selection in store.record.get("selections", []):
+        options = " and ".join(f"{key}={patterns}" for key, patterns in selection.items())
+        yield f"The store has only a part of its source, chosen by {options}."
+    yield from losses(store)
+
+
+def losses(store: Source) -> Iterator[str]:
+    """Name what the user did not choose to leave out."""
+    for label, reason in store.record.get("skipped", {}).items():
+        yield f"Left out {label}: {reason}"
+    for path, node in store.nodes.items():
+        if isinstance(node, Link) and node.file:
+            yield f"/{path} is kept as a link, since {node.target} in {node.file} was not found."
+    if count := store.record.get("unlinked"):
+        objects = counted(count, "object")
+        yield f"References to {objects} that no link leads to, as after a deletion, are null."
+    if labels := list(dict.fromkeys(_differing_in_parts(store))):
+        yield (
+            f"The joined sources differ in {listing(labels)}. The first source's values are shown; "
+            "the others are only in the store's record, and are not exported."
+        )
+
+
+def _differing_in_parts(store: Source) -> Iterator[str]:
+    for path, node in store.nodes.items():
+        for part in node.parts.values():
+            if "value" in part:
+                yield f"/{path}"
+            yield from (f"/{path}@{name}" for name in part.get("attributes", {}))

@@ -1,0 +1,45 @@
+"""Whether the columns of joined sources still pair the right rows."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from chunkflow.errors import counted
+from chunkflow.storage.arrays import Array
+from chunkflow.storage.stacked import StackedArray
+
+Lengths = tuple[int, ...]
+"""The rows of an array in each source."""
+
+
+def misaligned(arrays: Mapping[str, Array]) -> dict[str, str]:
+    """Find the joined arrays that seem to be columns of a table, and are out of step with it."""
+    tables: dict[Lengths, list[StackedArray]] = defaultdict(list)
+    names = {}
+    for path, array in arrays.items():
+        if isinstance(array, StackedArray) and array.origins:
+            tables[tuple(part.shape[0] for part in array.parts)].append(array)
+            names[array] = path
+    widest_first = sorted(tables, key=lambda lengths: -len(tables[lengths]))
+    by_total: dict[int, Lengths] = {}
+    reasons = {}
+    for lengths in widest_first:
+        # With the same total, two would open as one dataset and nothing would look wrong.
+        model = by_total.setdefault(sum(lengths), lengths)
+        if model == lengths and len(tables[lengths]) == 1 and _resemble(lengths, widest_first[0]):
+            model = widest_first[0]
+        if model == lengths:
+            continue
+        number = next(n for n, length in enumerate(lengths) if length != model[n])
+        for array in tables[lengths]:
+            reasons[names[array]] = (
+                f"it has {counted(lengths[number], 'row')} in {array.origins[number]}, where "
+                f"{names[tables[model][0]]!r} has {model[number]:,}, so their rows would not line "
+                "up (if they need not, take them one at a time)"
+            )
+    return reasons
+
+
+def _resemble(first: Lengths, second: Lengths) -> bool:
+    """Whether two arrays have as many rows in the first source, or in half of all."""
+    agree = [a == b for a, b in zip(first, second, strict=True) if a or b]
+    return any(agree[:1]) or 2 * sum(agree) >= len(agree)
