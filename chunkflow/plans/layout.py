@@ -18,7 +18,7 @@ SHARD_NBYTES = 32 * MiB
 _MOST_CHUNKS_PER_SHARD = 4096
 # Past this many wide columns, a chunk grows rather than give each column a sliver of it.
 _MOST_SHARES = 64
-_TOLERATED_SKEW = 16
+_TOLERATED_SKEW = 8
 _LEAST_TILE_NBYTES = 64 * KiB
 
 

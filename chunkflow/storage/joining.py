@@ -90,7 +90,7 @@ class _Joiner:
             names = dict.fromkeys(name for node in nodes for name in node.attributes)
             for name in filter(_MEANINGS.fullmatch, names):
                 values = (node.attributes.get(name, Attribute(None)).plain for node in nodes)
-                self._require_same(f"has the {name}", values)
+                self._require_same(f"has the {name}", map(repr, values))
         lost = {name: why for node in nodes for name, why in node.lost_attributes.items()}
         joined = replace(first, lost_attributes=lost, hdf5=self._hdf5_record(path, nodes), parts={})
         for number, node in enumerate(nodes):

@@ -22,9 +22,8 @@ def read_attributes(node: Node, item: Any, references: ReferenceReader) -> None:
     """Give a node the attributes of an object, and the names of those that cannot be read."""
     names: list[bytes] = []
     is_ordered = _tracks_order(item)
-    if h5a.get_num_attrs(item):
-        index = h5.INDEX_CRT_ORDER if is_ordered else h5.INDEX_NAME
-        h5a.iterate(item, names.append, index_type=index)
+    # HDF5's count of attributes is no shortcut: it is 0 in files that other libraries write.
+    h5a.iterate(item, names.append, index_type=h5.INDEX_CRT_ORDER if is_ordered else h5.INDEX_NAME)
     for name in names if is_ordered else sorted(names):
         try:
             node.attributes[decode(name)] = _read(h5a.open(item, name), references)
