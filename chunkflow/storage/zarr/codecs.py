@@ -22,7 +22,7 @@ _BLOSC_HEADER = struct.Struct("<4xI4xI")
 _BLOSC_LEVEL, _ZSTD_LEVEL = 5, 3
 # Each call of Blosc allocates three blocks. At its default size, those fit none of the holes that
 # chunks leave in the heap, which then grows as the cache fills.
-_BLOSC_BLOCK_NBYTES = 128 * KiB
+_BLOSC_BLOCK_NBYTES = 64 * KiB
 
 
 class DamagedChunkError(Exception):
