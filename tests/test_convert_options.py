@@ -4,7 +4,15 @@ import zarr
 
 import chunkflow
 from chunkflow import ChunkflowError
-from tests.helpers import assert_same, read_with_zarr, smallest_budget, snapshot, write_hdf5
+from tests.helpers import (
+    assert_same,
+    read_with_tensorstore,
+    read_with_zarr,
+    smallest_budget,
+    snapshot,
+    write_hdf5,
+)
+from tests.oracle import there_and_back
 
 
 @pytest.mark.parametrize(
@@ -99,3 +107,11 @@ def test_a_budget_too_small_names_the_smallest_that_works(tmp_path, target):
     assert not target.exists()
     chunkflow.convert(source, target, memory_budget=smallest_budget(error))
     assert_same(read_with_zarr(target, "x"), values)
+
+
+def test_many_small_arrays_get_no_folders_for_their_axes(tmp_path):
+    arrays = {str(number): np.full((2, 2), number) for number in range(260)}
+    arrays |= {"raw": np.zeros(2, "V3"), "one": np.void(b"ab"), "text": "a", "number": 1}
+    store = there_and_back(write_hdf5(tmp_path / "in.h5", arrays))
+    assert sum(path.is_dir() for path in store.rglob("*")) == len(arrays)
+    assert_same(read_with_tensorstore(store, "259"), arrays["259"])

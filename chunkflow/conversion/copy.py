@@ -12,7 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-from chunkflow.conversion.plan import ArrayPlan, Bundle, ConversionPlan, Shards
+from chunkflow.conversion.array_plan import ArrayPlan, Shards
+from chunkflow.conversion.bundles import Bundle
+from chunkflow.conversion.plan import ConversionPlan
 from chunkflow.errors import DamageError
 from chunkflow.plans.coverage import join_rows
 from chunkflow.plans.regions import Index, Region, Shape, cells, grid_shape, shape_of
@@ -24,7 +26,6 @@ from chunkflow.storage.forms import Text, Values
 from chunkflow.storage.scratch import stage
 from chunkflow.storage.zarr.codecs import DamagedChunkError
 from chunkflow.storage.zarr.documents import Storage
-from chunkflow.storage.zarr.format import shard_key
 from chunkflow.storage.zarr.shards import ShardWriter, WholeFile, chunks_in
 from chunkflow.storage.zarr.target import Target
 from chunkflow.workers import Workers
@@ -125,10 +126,10 @@ class Copier:
             files = (self._path(plan, index) for index, _ in plan.shards())
             chunks = (chunk for file in files for chunk in chunks_in(file, _grid(plan)))
             is_utf8 = all(map(plan.codec.is_utf8, chain([fill], chunks)))
-        return Storage(plan.layout, plan.codec, plan.written, is_utf8)
+        return Storage(plan.separator, plan.layout, plan.codec, plan.written, is_utf8)
 
     def _path(self, plan: ArrayPlan, index: Index) -> Path:
-        return self._target.folder / shard_key(plan.key, plan.array, index)
+        return self._target.folder / plan.shard_key(index)
 
     def _advance(self, nbytes: int) -> None:
         if self._workers.closed:
@@ -149,7 +150,7 @@ def write_shards(
 ) -> Generator[int, None, None]:
     """Write the shards of some regions, pausing at each row reached. This is safe to do twice."""
     if regions == [()]:
-        with WholeFile(folder / shard_key(plan.key, array, ())) as file:
+        with WholeFile(folder / plan.shard_key(())) as file:
             for piece in plan.codec.encode(array.values(())):
                 file.write(piece)
         advance(array.nbytes)
@@ -157,7 +158,7 @@ def write_shards(
     (chunks, shards), grid = plan.layout, _grid(plan)
     slabs = (slab for region in join_rows(regions) for slab in _slabs(plan, array, region))
     for shard, slabs_of_shard in groupby(slabs, lambda slab: tuple(map(floordiv, slab[0], shards))):
-        with ShardWriter(folder / shard_key(plan.key, array, shard), grid) as writer:
+        with ShardWriter(folder / plan.shard_key(shard), grid) as writer:
             for corner, values in slabs_of_shard:
                 for part in cells(values.shape, chunks):
                     starts = (start + axis.start for start, axis in zip(corner, part, strict=True))

@@ -20,6 +20,7 @@ from chunkflow.plans.working_set import ReadCosts, fit_reads
 from chunkflow.progress import Advance, progress_bar
 from chunkflow.sizes import format_size
 from chunkflow.storage.arrays import Array, same_values, view
+from chunkflow.storage.blocks import BLOCK_COPIES
 from chunkflow.storage.durability import explaining_errors, flush, locked
 from chunkflow.storage.files import local_path
 from chunkflow.storage.forms import Values
@@ -32,8 +33,6 @@ from chunkflow.storage.zarr.format import require_sound_metadata
 from chunkflow.storage.zarr.guards import is_in_a_store
 from chunkflow.text import printable
 
-# A block is held as read, as HDF5's records, and as HDF5 converts and compresses it.
-_COPIES = 4
 _SPARSE_CALL_ITEMS = 4096
 
 
@@ -88,11 +87,11 @@ def export(
         sum(array.index_nbytes for array in source.arrays.values()),
         max((array.scratch_nbytes for array in source.arrays.values()), default=0),
     )
-    room = max(0, ledger.limit - reading.total(1)) // _COPIES
+    room = max(0, ledger.limit - reading.total(1)) // BLOCK_COPIES
     found = {name: outline_of(source, name, room) for name in objects_of(source)}
     outlines = {name: outline for name, outline in found.items() if outline}
     largest = max((outline.block_nbytes for outline in outlines.values()), default=0)
-    costs = reading._replace(thread=reading.thread + _COPIES * largest)
+    costs = reading._replace(thread=reading.thread + BLOCK_COPIES * largest)
     ledger.require(costs.total(1), f"exporting {source.location}")
     with ledger.reserve(partial(fit_reads, costs, cores=1)), _whole_file(path) as partial_path:
         lost = _write(partial_path, source, outlines, progress)

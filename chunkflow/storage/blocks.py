@@ -5,7 +5,12 @@ from collections.abc import Sequence
 
 from chunkflow.plans.coverage import Boxes
 from chunkflow.plans.regions import Shape, clip, grow, round_up
+from chunkflow.sizes import MiB
 from chunkflow.storage.arrays import Array
+
+BLOCK_NBYTES = 16 * MiB
+BLOCK_COPIES = 4
+"""A block is held as read, as converted, and about twice more as it is compared or compressed."""
 
 
 def records_nbytes(fields: Sequence[Array], block: Shape) -> int:

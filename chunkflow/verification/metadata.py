@@ -102,7 +102,7 @@ def _same_type(first: Json, second: Json) -> bool:
         return spellings[0] == spellings[1]
     from h5py import h5t
 
-    from chunkflow.storage.hdf5.types import same_type
+    from chunkflow.storage.hdf5.usual_types import same_type
 
     # One type has several spellings, by the format of the file that it came from.
     return same_type(*(h5t.decode(base64.b64decode(record["type"])) for record in (first, second)))

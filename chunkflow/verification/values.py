@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from chunkflow.conversion.plan import tile_for
+from chunkflow.conversion.array_plan import tile_for
 from chunkflow.errors import DamageError, TargetError, counted, listing
 from chunkflow.memory.ledger import Ledger
 from chunkflow.plans.coverage import blocks
@@ -18,15 +18,18 @@ from chunkflow.plans.working_set import ReadCosts, fit_reads
 from chunkflow.progress import Advance, progress_bar
 from chunkflow.sizes import MiB
 from chunkflow.storage.arrays import Array, same_values
-from chunkflow.storage.blocks import allocated_records, fitting_block, records_nbytes
+from chunkflow.storage.blocks import (
+    BLOCK_COPIES,
+    BLOCK_NBYTES,
+    allocated_records,
+    fitting_block,
+    records_nbytes,
+)
 from chunkflow.storage.fields import families, first_field, sharing
 from chunkflow.storage.scratch import stage
 from chunkflow.storage.tree import Source
 from chunkflow.workers import Workers, core_count
 
-_BLOCK_NBYTES = 16 * MiB
-# A block is held as the source's, as the store's, and about twice more on its way and to compare.
-_COPIES = 4
 # Up to this size, nobody's word is taken for which parts are allocated.
 _READ_WHOLE_NBYTES = 256 * MiB
 _LARGEST_BLOCK_NBYTES = 256 * MiB
@@ -96,7 +99,7 @@ class _Pass:
         expected = max(pair.expected.independent.scratch_nbytes for pair in self.pairs)
         found = max(pair.found.independent.scratch_nbytes for pair in self.pairs)
         staging = self.pairs[0].expected.box_nbytes(self.tile) if self.tile else 0
-        return max(expected, found) + max(staging, _COPIES * self.block_nbytes)
+        return max(expected, found) + max(staging, BLOCK_COPIES * self.block_nbytes)
 
     def regions(self) -> list[Region]:
         """Return the blocks in which either side has data."""
@@ -151,7 +154,7 @@ def _plan(pairs: list[_Pair], room: int) -> list[_Pass]:
     records = first_field(expected) if pairs[1:] else None
     rank = len((records.records if records else expected).shape)
     spare = room - max(array.independent.scratch_nbytes for array in (expected, found))
-    most = max(0, min(_BLOCK_NBYTES, spare // (2 * _COPIES * core_count())))
+    most = max(0, min(BLOCK_NBYTES, spare // (2 * BLOCK_COPIES * core_count())))
     arrays = [pair.expected for pair in pairs]
     direct = _Pass(pairs, fitting_block(arrays, (expected.grain[:rank], found.grain[:rank]), most))
     if direct.task_nbytes <= room and direct.block_nbytes <= _LARGEST_BLOCK_NBYTES:

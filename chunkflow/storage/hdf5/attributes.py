@@ -14,7 +14,8 @@ from chunkflow.storage.attributes import Attribute, Typed
 from chunkflow.storage.forms import Json, Values, decode
 from chunkflow.storage.hdf5.library import H5PY_ERRORS, call, reclaimed
 from chunkflow.storage.hdf5.references import ReferenceReader, address_of
-from chunkflow.storage.hdf5.types import Fields, Type, is_usual, parse
+from chunkflow.storage.hdf5.types import Fields, Type, parse
+from chunkflow.storage.hdf5.usual_types import is_usual
 from chunkflow.storage.tree import Node
 
 

@@ -14,7 +14,7 @@ from chunkflow.plans.regions import Shape, clip
 from chunkflow.sizes import MiB
 from chunkflow.storage.arrays import Array, same_values
 from chunkflow.storage.attributes import Attribute, Names, Typed, by_first_name
-from chunkflow.storage.blocks import allocated_records, fitting_block, records_nbytes
+from chunkflow.storage.blocks import BLOCK_NBYTES, allocated_records, fitting_block, records_nbytes
 from chunkflow.storage.fields import field_path
 from chunkflow.storage.forms import (
     Form,
@@ -26,10 +26,9 @@ from chunkflow.storage.forms import (
     form_of,
     objects,
 )
-from chunkflow.storage.hdf5.types import Fields, parse, usual_type, with_axes
+from chunkflow.storage.hdf5.types import Fields, parse
+from chunkflow.storage.hdf5.usual_types import usual_type, with_axes
 from chunkflow.storage.tree import Bare, Compound, Leaf, Node, Source
-
-_BLOCK_NBYTES = 16 * MiB
 
 
 @dataclass
@@ -97,10 +96,8 @@ def _arrays(source: Source, path: str) -> dict[Names, Array]:
 def _choose_blocks(outline: Outline, rank: int, room: int) -> None:
     """Keep the chunks that the dataset had, unless they cross those of the store."""
     arrays, record = list(outline.arrays.values()), outline.node.hdf5
-    grain, most = (
-        max(arrays, key=lambda array: array.nbytes).grain[:rank],
-        min(_BLOCK_NBYTES, room // 4),
-    )
+    grain = max(arrays, key=lambda array: array.nbytes).grain[:rank]
+    most = min(BLOCK_NBYTES, room // 4)
     outline.boxes = allocated_records(arrays, rank)
     if "chunks" in record:
         outline.chunks = tuple(record["chunks"])

@@ -248,23 +248,26 @@ def _parse_string(stored: Any, writing: bool) -> Type:
 
 def _parse_atom(stored: Any) -> Type:
     """HDF5 converts numbers such as 12-bit integers to NumPy's. The rest is copied as it is."""
-    kind, dtype, memory = stored.get_class(), _numpy_type(stored), stored
+    dtype = _numpy_type(stored)
     if dtype.char in "gG":
         dtype = dtype.newbyteorder("=")
-    if kind == h5t.ENUM and dtype.kind != "b":
-        is_usual = dtype.kind == "V" or stored.get_super() == h5t.py_create(np.dtype(dtype.str))
-    else:
-        is_usual = dtype.kind == "V" or kind in (h5t.OPAQUE, h5t.BITFIELD)
-        is_usual |= (
-            dtype.kind in "bc" and dtype.itemsize == stored.get_size() and kind != h5t.COMPOUND
-        )
-    if not is_usual:
-        memory = h5t.py_create(np.dtype(dtype.str), logical=True)
+    is_copied = _is_copied(stored, dtype)
+    memory = stored if is_copied else h5t.py_create(np.dtype(dtype.str), logical=True)
     names = h5py.check_enum_dtype(dtype)
     enum = names and {n if isinstance(n, str) else decode(n): int(v) for n, v in names.items()}
     form = form_of(dtype)
     layout = form.dtype if form.dtype.kind == "V" else np.dtype(dtype.str)
     return _Atom(memory, layout, {(): Field(form, enum=enum or None)})
+
+
+def _is_copied(stored: Any, dtype: np.dtype[Any]) -> bool:
+    """Whether a type that NumPy knows by another name has the very same bytes."""
+    kind = stored.get_class()
+    if dtype.kind == "V" or kind in (h5t.OPAQUE, h5t.BITFIELD):
+        return True
+    if dtype.kind in "bc":  # an enum, or HDF5's own complex type; a pair of floats may have gaps
+        return kind != h5t.COMPOUND and dtype.itemsize == stored.get_size()
+    return kind == h5t.ENUM and bool(stored.get_super() == h5t.py_create(np.dtype(dtype.str)))
 
 
 def _numpy_type(stored: Any) -> np.dtype[Any]:
@@ -276,8 +279,8 @@ def _numpy_type(stored: Any) -> np.dtype[Any]:
             return _raw(stored)
         return np.dtype(f"{'i' if stored.get_sign() else 'u'}{1 << size.bit_length()}")
     # h5py keeps dates as opaque data with their type in the tag.
-    is_known = dtype.kind in "mM" and dtype.itemsize == size if kind == h5t.OPAQUE else True
-    return dtype if is_known else _raw(stored)
+    is_date = dtype.kind in "mM" and dtype.itemsize == size
+    return _raw(stored) if kind == h5t.OPAQUE and not is_date else dtype
 
 
 def _raw(stored: Any) -> np.dtype[Any]:
@@ -287,48 +290,3 @@ def _raw(stored: Any) -> np.dtype[Any]:
 def _is_complex(stored: Any) -> bool:
     """Whether this is the pair of floats that h5py writes for a complex number."""
     return stored.get_nmembers() == 2 and _numpy_type(stored).kind == "c"
-
-
-def usual_type(form: Form) -> Any:
-    """Return the type that `export` gives a form if none is recorded."""
-    if isinstance(form, Ragged):
-        return h5t.vlen_create(with_axes(usual_type(form.element), form.shape))
-    if isinstance(form, Reference):
-        return h5t.STD_REF_OBJ
-    if isinstance(form, Terminated):
-        string = h5t.C_S1.copy()
-        string.set_size(form.dtype.itemsize)
-        return string
-    dtype = form.shown_dtype
-    if dtype.hasobject:
-        dtype = h5py.string_dtype() if isinstance(form, Text) else h5py.vlen_dtype(np.uint8)
-    return h5t.py_create(h5py.opaque_dtype(dtype) if dtype.kind in "mM" else dtype, logical=True)
-
-
-def with_axes(element: Any, axes: Shape) -> Any:
-    return h5t.array_create(element, axes) if axes else element
-
-
-@lru_cache(256)
-def is_usual(encoded: bytes) -> bool:
-    field = parse(encoded).fields.get(())
-    if field is None or field.axes or field.form.shown_dtype.char in "gG":
-        return False
-    return same_type(usual_type(field.form), h5t.decode(encoded))
-
-
-def same_type(first: Any, second: Any) -> bool:
-    """HDF5's own comparison overlooks the character set of variable strings."""
-    return bool(first == second) and _string_traits(first) == _string_traits(second)
-
-
-def _string_traits(stored: Any) -> object:
-    kind = stored.get_class()
-    if kind in (h5t.ARRAY, h5t.VLEN):
-        return _string_traits(stored.get_super())
-    if kind == h5t.COMPOUND:
-        numbers = range(stored.get_nmembers())
-        return {
-            stored.get_member_name(n): _string_traits(stored.get_member_type(n)) for n in numbers
-        }
-    return (stored.get_cset(), stored.get_strpad()) if kind == h5t.STRING else None

@@ -22,7 +22,8 @@ from chunkflow.storage.hdf5.outlines import (
     recorded_type,
 )
 from chunkflow.storage.hdf5.references import ReferenceWriter
-from chunkflow.storage.hdf5.types import Fields, Type, parse, same_type, usual_type
+from chunkflow.storage.hdf5.types import Fields, Type, parse
+from chunkflow.storage.hdf5.usual_types import same_type, usual_type
 from chunkflow.storage.netcdf import SCALE_LINKS, scales_listed
 from chunkflow.storage.tree import Bare, Group, Link, Node, Source
 from chunkflow.text import printable

@@ -25,6 +25,7 @@ from chunkflow.storage.zarr.shards import INDEX_CODECS
 class Storage:
     """How an array has been written."""
 
+    separator: str
     layout: Layout
     codec: Codec
     written: Sequence[tuple[int, int]] | None
@@ -115,7 +116,7 @@ def _is_boxed(array: Array, storage: Storage) -> bool:
 def _array_document(array: Array, storage: Storage, dimensions: Sequence[str]) -> Json:
     shape, chunks, shards = ((*own, *byte_axis(array)) for own in (array.shape, *storage.layout))
     codecs = storage.codec.chain(array.dtype, is_utf8=storage.is_utf8)
-    keys: Json = {"name": "default", "configuration": {"separator": "/"}}
+    keys: Json = {"name": "default", "configuration": {"separator": storage.separator}}
     if array.shape:
         sharding = {
             "chunk_shape": chunks,

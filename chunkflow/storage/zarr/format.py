@@ -12,13 +12,19 @@ from chunkflow.storage.zarr.attributes import RECORD
 
 FORMAT_VERSION = 1
 METADATA = "zarr.json"
+_MANY_ARRAYS = 256
 METADATA_NAMES = frozenset({METADATA, ".zarray", ".zgroup", ".zattrs", ".zmetadata"})
 
 
-def shard_key(key: str, array: Array, index: Sequence[int]) -> str:
+def shard_key(key: str, separator: str, array: Array, index: Sequence[int]) -> str:
     is_variable_scalar = array.dtype.hasobject and not array.shape
     steps = (*index, *[0 for _ in byte_axis(array)])
-    return "/".join([key, "0" if is_variable_scalar else "c", *map(str, steps)])
+    return f"{key}/" + separator.join(["0" if is_variable_scalar else "c", *map(str, steps)])
+
+
+def key_separator(array_count: int) -> str:
+    """With "/", each axis costs a folder, which doubles the time and space of a small array."""
+    return "." if array_count > _MANY_ARRAYS else "/"
 
 
 def byte_axis(array: Array) -> tuple[int, ...]:
