@@ -266,7 +266,7 @@ def _is_copied(stored: Any, dtype: np.dtype[Any]) -> bool:
     if dtype.kind == "V" or kind in (h5t.OPAQUE, h5t.BITFIELD):
         return True
     if dtype.kind in "bc":  # an enum, or HDF5's own complex type; a pair of floats may have gaps
-        return kind != h5t.COMPOUND and dtype.itemsize == stored.get_size()
+        return bool(kind != h5t.COMPOUND and dtype.itemsize == stored.get_size())
     return kind == h5t.ENUM and bool(stored.get_super() == h5t.py_create(np.dtype(dtype.str)))
 
 
