@@ -6,7 +6,7 @@ from chunkflow.conversion.selection import dataset_of, find_unreadable
 from chunkflow.errors import counted
 from chunkflow.sizes import format_size
 from chunkflow.storage.sources import open_source
-from chunkflow.storage.tree import Bare, Leaf, Link, Node
+from chunkflow.storage.tree import Bare, Leaf, Link, Node, name_of
 from chunkflow.text import aligned, format_shape
 
 Facts = dict[str, Any]
@@ -60,7 +60,7 @@ def render(facts: Facts) -> str:
     heading = ["", "type", "shape", "chunks", "shards", "compression", "size", "stored"]
     rows = [heading]
     for path in sorted([*facts["groups"], *facts["arrays"]], key=lambda path: path.split("/")):
-        name = "  " * path.count("/") + path.rpartition("/")[2]
+        name = "  " * path.count("/") + name_of(path)
         if array := facts["arrays"].get(path):
             shapes = (format_shape(array[key]) for key in ("shape", "chunks", "shards"))
             sizes = (format_size(array[key]) for key in ("nbytes", "stored_bytes"))

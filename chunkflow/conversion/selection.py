@@ -9,7 +9,7 @@ from chunkflow.patterns import as_patterns, lineage, select
 from chunkflow.storage.alignment import misaligned
 from chunkflow.storage.forms import encode
 from chunkflow.storage.pruning import pruned
-from chunkflow.storage.tree import Compound, Link, Source, Unreadable
+from chunkflow.storage.tree import Compound, Link, Source, Unreadable, parent_of
 
 Patterns = str | Iterable[str] | None
 Selection = Mapping[str, list[str]]
@@ -57,7 +57,7 @@ def find_unreadable(source: Source) -> dict[str, str]:
     reasons = source.unreadable
     reasons |= {f"/{path}": why for path, why in misaligned(source.arrays).items()}
     for path in source.nodes:
-        if _is_too_long(path) and not _is_too_long(path.rpartition("/")[0]):
+        if _is_too_long(path) and not _is_too_long(parent_of(path)):
             reasons[f"/{path}"] = (
                 f"its path has over {_MOST_DEPTH} names or {_LONGEST_PATH_NBYTES:,} bytes, too "
                 "many for a file system"

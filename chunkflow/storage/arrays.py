@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from itertools import groupby, islice, repeat
 from typing import Any
@@ -96,6 +96,10 @@ class Array(ABC):
 
     def through_library(self) -> "Array":
         return self
+
+    def _read_by(self, reader: "type[Array]") -> "Array":
+        """Return this array as another class, which has no fields that this one lacks."""
+        return reader(**{field.name: getattr(self, field.name) for field in fields(reader)})
 
     def pieces(self) -> Sequence["Array"]:
         """Return the arrays that this one is made of."""

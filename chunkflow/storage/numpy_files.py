@@ -8,7 +8,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from tokenize import TokenError
 from typing import IO, Any
@@ -61,8 +61,7 @@ class NumpyArray(Array):
                 pass
 
     def through_library(self) -> Array:
-        arguments = {field.name: getattr(self, field.name) for field in fields(self)}
-        return self if self.is_stream else _MappedArray(**arguments)
+        return self if self.is_stream else self._read_by(_MappedArray)
 
     def measure_stored(self) -> int:
         return self.stored_nbytes

@@ -1,6 +1,5 @@
 """Comparing all that two sources hold beside their values."""
 
-import base64
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -100,12 +99,11 @@ def _same_type(first: Json, second: Json) -> bool:
     spellings = first.get("type"), second.get("type")
     if spellings[0] == spellings[1] or None in spellings:
         return spellings[0] == spellings[1]
-    from h5py import h5t
-
+    from chunkflow.storage.hdf5.outlines import recorded_type
     from chunkflow.storage.hdf5.usual_types import same_type
 
     # One type has several spellings, by the format of the file that it came from.
-    return same_type(*(h5t.decode(base64.b64decode(record["type"])) for record in (first, second)))
+    return same_type(recorded_type(first), recorded_type(second))
 
 
 def _with_shape(node: Node) -> str:

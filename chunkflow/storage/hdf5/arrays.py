@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -129,7 +129,7 @@ class ShortcutArray(Hdf5Array):
     """A dataset whose stored bytes are its values, so that any thread can read them."""
 
     def through_library(self) -> Array:
-        return Hdf5Array(**{field.name: getattr(self, field.name) for field in fields(Hdf5Array)})
+        return self._read_by(Hdf5Array)
 
 
 @dataclass(eq=False, kw_only=True)

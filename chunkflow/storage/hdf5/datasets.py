@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
-from h5py import h5d, h5s, h5t
+from h5py import h5d, h5s, h5t, h5z
 
 from chunkflow.plans.regions import cell_count
 from chunkflow.sizes import KiB
@@ -51,8 +51,8 @@ class Dataset:
 
     def _needs_missing_filter(self) -> bool:
         """A writer that lacked an optional filter has stored its chunks without it."""
-        lacking = (filters.missing_filter({number: ""}) for number in self._pipeline)
-        mask = sum(1 << step for step, reason in enumerate(lacking) if reason)
+        steps = enumerate(self._pipeline)
+        mask = sum(1 << step for step, number in steps if not h5z.filter_avail(number))
         return bool(
             self._item.chunk_iter(lambda chunk: True if ~chunk.filter_mask & mask else None)
         )

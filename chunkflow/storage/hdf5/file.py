@@ -124,4 +124,8 @@ def _explain(path: Path, error: Exception) -> SourceError:
         return SourceError(f"{path} is open for writing in another process. Close it there first.")
     if "truncated" in str(error):
         return SourceError(f"{path} is truncated ({error}). Copy or download it again.")
+    return damaged_file(path, error)
+
+
+def damaged_file(path: Path, error: Exception) -> SourceError:
     return SourceError(f"{path} is a damaged HDF5 file ({error}). Restore it from a copy.")

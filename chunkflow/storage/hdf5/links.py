@@ -11,7 +11,16 @@ from chunkflow.storage.forms import decode, encode
 from chunkflow.storage.hdf5.file import Hdf5File
 from chunkflow.storage.hdf5.library import H5PY_ERRORS
 from chunkflow.storage.hdf5.references import ReferenceReader, address_of
-from chunkflow.storage.tree import MOST_LINK_HOPS, Group, Link, Node, Unreadable, child, parent_of
+from chunkflow.storage.tree import (
+    MOST_LINK_HOPS,
+    Group,
+    Link,
+    Node,
+    Unreadable,
+    child,
+    name_of,
+    parent_of,
+)
 
 
 class Place(NamedTuple):
@@ -142,7 +151,7 @@ class Walk:
     def _follow(self, path: str, link: Link) -> None:
         """Copy what an external link leads to. A soft link in another file may lead anywhere."""
         try:
-            place = self.files.follow(self.places[parent_of(path)], path.rpartition("/")[2])
+            place = self.files.follow(self.places[parent_of(path)], name_of(path))
             address = place and address_of(place.open())
         except (SourceError, *H5PY_ERRORS) as error:
             self.nodes[path] = Unreadable(reason=f"its {link} cannot be followed: {error}")

@@ -9,6 +9,7 @@ from chunkflow.errors import SourceError
 from chunkflow.storage.hdf5.attributes import read_attributes
 from chunkflow.storage.hdf5.datasets import Dataset
 from chunkflow.storage.hdf5.elsewhere import missing_data
+from chunkflow.storage.hdf5.file import damaged_file
 from chunkflow.storage.hdf5.library import H5PY_ERRORS
 from chunkflow.storage.hdf5.links import Place, Walk
 from chunkflow.storage.netcdf import apply_dimension_scales
@@ -19,7 +20,7 @@ def open_hdf5(path: Path) -> Source:
     try:
         walk = Walk(path)
     except H5PY_ERRORS as error:
-        raise _damaged(path, error) from error
+        raise damaged_file(path, error) from error
     nodes = dict(walk.nodes)
     for name, place in walk.places.items():
         try:
@@ -59,7 +60,3 @@ def _describe(walk: Walk, path: str, place: Place) -> dict[str, Node]:
         nodes = {path: walk.nodes[path]}
     read_attributes(nodes[path], item, references)
     return nodes
-
-
-def _damaged(path: Path, error: Exception) -> SourceError:
-    return SourceError(f"{path} is a damaged HDF5 file ({error}). Restore it from a copy.")

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import deflate
@@ -14,8 +15,9 @@ from chunkflow.storage.arrays import view_of_last_axes
 from chunkflow.storage.forms import Ragged, Values
 from chunkflow.storage.hdf5 import chunks, filters
 from chunkflow.storage.hdf5.arrays import Hdf5Array
+from chunkflow.storage.hdf5.attributes import read_items
 from chunkflow.storage.hdf5.file import CACHED_CHUNKS
-from chunkflow.storage.hdf5.library import H5PY_ERRORS, reclaimed, transfer
+from chunkflow.storage.hdf5.library import H5PY_ERRORS, transfer
 from chunkflow.storage.hdf5.references import ReferenceReader
 from chunkflow.storage.hdf5.types import parse
 from chunkflow.storage.raw import read_raw
@@ -34,14 +36,11 @@ class VariableArray(Hdf5Array):
 
     def _read_with_library(self, region: Region, out: Values) -> None:
         own, memory = region[: self.rank], self.type
-        items = np.zeros(shape_of(own), memory.layout)
+        references = self.references or ReferenceReader(self.file)
         try:
             dataset = self.file.dataset(self.name, self._stored_item_nbytes)
-            with reclaimed(memory.memory, shape_of(own), items):
-                transfer("H5Dread", dataset, memory.memory, own, items)
-                (values,) = memory.split(
-                    items, self.references or ReferenceReader(self.file)
-                ).values()
+            read = partial(transfer, "H5Dread", dataset, memory.memory, own)
+            (values,) = read_items(memory, shape_of(own), references, read).values()
         except H5PY_ERRORS as error:
             raise self._damaged(error) from error
         out[...] = view_of_last_axes(values, region[self.rank :])

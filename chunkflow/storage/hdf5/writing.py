@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 from h5py import h5a, h5d, h5g, h5o, h5p, h5s, h5t
 
-from chunkflow.plans.regions import Region, Shape
+from chunkflow.plans.regions import Region, Shape, shape_of
 from chunkflow.storage.attributes import Attribute
 from chunkflow.storage.forms import Json, Values, encode, form_from_json
 from chunkflow.storage.hdf5.library import DEFAULT, call, open_with, space_of, transfer
@@ -106,8 +106,7 @@ class Hdf5Writer:
 
     def write(self, path: str, dataset: Any, region: Region, fields: Fields) -> None:
         memory = parse(self._outlines[path].stored.encode(), writing=True)
-        shape = tuple(axis.stop - axis.start for axis in region)
-        with self._items(f"/{path}", memory, fields, shape) as items:
+        with self._items(f"/{path}", memory, fields, shape_of(region)) as items:
             transfer("H5Dwrite", dataset, memory.memory, region, items)
 
     def write_attributes(self, path: str) -> None:

@@ -4,7 +4,7 @@ import math
 import os
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
 from operator import floordiv, itemgetter, mod
@@ -84,7 +84,7 @@ class DirectArray(ChunkedArray, ZarrArray):
             raise self._damaged(self.folder.path / self._file_key(file), error) from None
 
     def through_library(self) -> Array:
-        return ZarrArray(**{field.name: getattr(self, field.name) for field in fields(ZarrArray)})
+        return self._read_by(ZarrArray)
 
     def files(self) -> Iterator[Index]:
         """Yield the position of each file that a chunkflow store has for this array."""
