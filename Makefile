@@ -2,7 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench
+ALL_VENV ?= .venv-all
+# On Linux, PyPI's torch brings CUDA along. Name a CPU build here, or have pip find one.
+FRAMEWORKS ?= torch==2.13.0 torchdata tensorflow-cpu jax
+OTHER_VENV ?= $(VENV)
+
+.PHONY: demo test test-all lint bench
 
 demo: $(VENV)/.has-package
 	$(BIN)/python examples/demo.py

@@ -1,6 +1,7 @@
 """The errors that a user or a file can cause. Each message gives the cause and the remedy."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class ChunkflowError(Exception):
@@ -36,6 +37,23 @@ class DamageError(SourceError):
 
 class TargetError(ChunkflowError):
     """A store or file cannot be written where it was asked for."""
+
+
+class MissingPackageError(ChunkflowError, ImportError):
+    """An optional package is not installed."""
+
+
+@contextmanager
+def needing(feature: str, package: str) -> Iterator[None]:
+    """Explain the failure of an import in this block."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != package:
+            raise
+        raise MissingPackageError(
+            f"{feature} needs {package}, which is not installed. Run `pip install {package}`."
+        ) from None
 
 
 def listing(items: Iterable[object], most: int = 12) -> str:

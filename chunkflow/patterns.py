@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
+from itertools import chain, count
 
 from chunkflow.errors import UnknownNameError, UsageError, listing
 
@@ -34,6 +35,12 @@ def select(paths: Collection[str], pattern: str, noun: str) -> list[str]:
     if not found:
         raise unknown_name(pattern, paths, noun)
     return found
+
+
+def free_name(name: str, taken: Collection[str]) -> str:
+    """Return `name`, or if that is taken `name_2`, `name_3` and so on."""
+    candidates = chain([name], (f"{name}_{number}" for number in count(2)))
+    return next(candidate for candidate in candidates if candidate not in taken)
 
 
 def unknown_name(name: object, known: Collection[str], noun: str) -> UnknownNameError:

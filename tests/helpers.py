@@ -1,10 +1,12 @@
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import h5py
 import numpy as np
+import pytest
 import tensorstore
 import zarr
 
@@ -63,6 +65,21 @@ def assert_rows(batch, data, rows):
 def joined(batches):
     batches = list(batches)
     return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+
+
+def ids(batches):
+    return [batch["id"].tolist() for batch in batches]
+
+
+def flat(lists):
+    return [item for items in lists for item in items]
+
+
+def needs(*packages):
+    """Skip a test, or the module that calls this, unless some frameworks are installed."""
+    if missing := sorted({package for package in packages if not find_spec(package)}):
+        reason = f"needs {' and '.join(missing)}, which `make test-all` installs"
+        pytest.skip(reason, allow_module_level=True)
 
 
 def snapshot(folder):

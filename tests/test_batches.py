@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import chunkflow
 from chunkflow import ChunkflowError
-from chunkflow.loading import loader as loader_module
+from chunkflow.loading import schedule
 from tests.helpers import assert_rows, assert_same, joined, write_hdf5
 
 
@@ -71,7 +71,7 @@ def test_each_pass_is_the_next_epoch_and_any_can_be_repeated(ds):
 def test_the_order_owes_nothing_to_cores_cache_or_budget(store, monkeypatch):
     orders = []
     for cores, budget, cache in ((1, "1GiB", True), (8, "1GiB", False), (3, "400KiB", True)):
-        monkeypatch.setattr(loader_module, "core_count", lambda cores=cores: cores)
+        monkeypatch.setattr(schedule, "core_count", lambda cores=cores: cores)
         ds = chunkflow.open_dataset(store, memory_budget=budget)
         orders.append(order(ds.batches(7, shuffle=True, shuffle_window=5, cache=cache)))
     assert orders[0] == orders[1] == orders[2]

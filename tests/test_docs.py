@@ -1,15 +1,12 @@
 """The examples, and the code in the README and the docs, run as they are printed."""
 
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from examples.sample import write_sample
-from tests.helpers import ROOT, run_python
+from tests.helpers import ROOT, needs, run_python
+from tests.pages import CODE
 
 EXAMPLES = {
     "convert_hdf5": "Synthetic reviews",
@@ -17,7 +14,8 @@ EXAMPLES = {
     "recommender_loader": "epoch 2: 8 batches, 2000 rows",
     "demo": "0.0 MiB read from the store",
 }
-CODE = re.compile(r"^```(python|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+# The frameworks' own tests run those that train.
+OTHERS = {"sample", "train_recommender", "train_pianoroll"}
 PAGES = [
     page
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
@@ -25,7 +23,7 @@ PAGES = [
 ]
 
 
-@pytest.mark.parametrize("name", [p.stem for p in ROOT.glob("examples/*.py") if p.stem != "sample"])
+@pytest.mark.parametrize("name", sorted({p.stem for p in ROOT.glob("examples/*.py")} - OTHERS))
 def test_example(name):
     result = run_python(ROOT / "examples" / f"{name}.py")
     assert (result.returncode, result.stderr) == (0, "")
@@ -33,14 +31,8 @@ def test_example(name):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page(page, tmp_path, monkeypatch):
-    """Blocks marked `python` or `sh` run in order, beside a `train.h5`. `bash` ones do not."""
+def test_page(page, tmp_path):
+    needs(*re.findall(r"^(?:import|from) (torch\w*|tensorflow|keras|jax)", page.read_text(), re.M))
     write_sample(tmp_path / "train.h5", rows=600)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    names = {}
-    for language, code in CODE.findall(page.read_text()):
-        if language == "sh":
-            subprocess.run(["sh", "-ec", code], check=True)
-        else:
-            exec(compile(code, str(page), "exec"), names)
+    result = run_python(ROOT / "tests" / "pages.py", page, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr

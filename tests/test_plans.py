@@ -6,9 +6,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from chunkflow.plans.chunking import Chunking, ColumnGrain, choose_chunk_rows
+from chunkflow.plans.chunking import ColumnGrain, choose_chunk_rows
 from chunkflow.plans.copying import plan_copy
-from chunkflow.plans.epoch import EpochPlan
 from chunkflow.plans.layout import Footprint, choose_layouts
 from chunkflow.plans.partitions import PartitionPlan
 from chunkflow.plans.permutation import permutation, permute, random_keys
@@ -23,20 +22,6 @@ picked = st.lists(st.integers(0, 249), max_size=200).map(lambda rows: np.array(r
 selections = ranges | picked
 
 
-def batches_of(plan):
-    batches, batch = [], []
-    for window, cuts in plan.windows():
-        assert 0 < len(window) <= plan.most_window_rows
-        for cut in cuts:
-            assert cut.offset == len(batch)
-            batch += window.rows_of(cut).tolist()
-            if cut.ends_batch:
-                batches.append(batch)
-                batch = []
-    assert not batch
-    return batches
-
-
 @given(st.integers(0, 3000), seeds)
 def test_both_kinds_of_order_hold_each_item_once(count, key):
     assert sorted(permutation(count, key)) == list(range(count))
@@ -47,49 +32,6 @@ def test_an_item_is_equally_likely_in_each_place():
     for count in (2, 3, 7):
         first = permute(np.zeros(21_000, np.int64), count, random_keys(1, 21_000))
         np.testing.assert_allclose(np.bincount(first), 21_000 / count, rtol=0.06)
-
-
-def test_seeded_orders_never_change():
-    plan = EpochPlan(Chunking.along_storage(range(12), 2), 3, 4, seed=7, epoch=1)
-    assert batches_of(plan) == [[3, 8, 6, 9], [7, 2, 0, 1], [5, 4, 10, 11]]
-
-
-@given(
-    selections,
-    st.integers(1, 30),
-    st.integers(1, 9),
-    st.integers(1, 70),
-    st.booleans(),
-    st.none() | seeds,
-)
-def test_an_epoch_gives_every_row_once_in_full_batches(
-    rows, chunk_rows, window, size, drop_last, seed
-):
-    plan = EpochPlan(Chunking.along_storage(rows, chunk_rows), window, size, drop_last, seed)
-    batches = batches_of(plan)
-    full, rest = divmod(len(rows), size)
-    assert [len(batch) for batch in batches] == [size] * full + [rest] * (rest and not drop_last)
-    assert len(batches) == plan.batch_count
-    given_rows = np.array([row for batch in batches for row in batch], int)
-    assert (
-        np.bincount(given_rows, minlength=250) <= np.bincount(np.array(rows, int), minlength=250)
-    ).all()
-    if seed is None:
-        assert given_rows.tolist() == sorted(rows)[: len(given_rows)]
-
-
-@given(st.integers(1, 400), st.integers(1, 40), seeds)
-def test_a_window_draws_one_chunk_from_each_stretch(chunks, window, seed):
-    plan = EpochPlan(Chunking.along_storage(range(chunks), 1), window, 1, seed=seed)
-    for number in range(plan.window_count):
-        stretches = [piece.start // plan.window_count for piece in plan.window(number).pieces]
-        assert stretches == list(range(len(stretches)))
-        assert len(stretches) >= chunks // plan.window_count
-
-
-def test_a_window_of_a_huge_dataset_needs_no_array_over_its_chunks():
-    plan = EpochPlan(Chunking.along_storage(range(10**15), 10), 256, 32, seed=0)
-    assert len(plan.window(10**9)) == 2560
 
 
 @given(st.lists(selections, max_size=4), st.integers(1, 40))

@@ -134,3 +134,12 @@ def test_another_release_of_zarr_reads_our_stores_and_we_read_its(tmp_path):
         for python, step in ((writer, "write"), (reader, "read")):
             result = run_python("-m", "tests.exchange", step, tmp_path / str(number), python=python)
             assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("package", ["torch", "tensorflow"])
+def test_a_missing_framework_is_named_with_its_install_command(store, package):
+    script = (
+        f"import sys, chunkflow; sys.modules[{package!r}] = None\n"
+        f"chunkflow.open_dataset(sys.argv[1]).batches(1).to_{package}()"
+    )
+    assert run_python("-c", script, store).stderr.endswith(f"Run `pip install {package}`.\n")

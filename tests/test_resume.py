@@ -141,3 +141,15 @@ def test_everything_is_on_disk_before_the_finished_mark(source, target, monkeypa
     monkeypatch.setattr(os, "fsync", note)
     chunkflow.convert(source, target, **OPTIONS)
     assert flushed >= {path.stat().st_ino for path in (target, *target.rglob("*"))}
+
+
+def test_a_stopped_shuffle_goes_on_with_its_own_seed_only(source, target):
+    stop(source, target, shuffle=True)
+    (target / "zarr.json.scratch").mkdir()  # as a kill leaves it
+    (target / "zarr.json.scratch" / "bucket-0").write_bytes(b"stale")
+    for options in ({}, {"shuffle": True, "seed": 1}):
+        with pytest.raises(ChunkflowError, match="with other options"):
+            chunkflow.convert(source, target, **OPTIONS, **options)
+    report = chunkflow.convert(source, target, **OPTIONS, shuffle=True, memory_budget="5MiB")
+    assert report.reused_shards > 100
+    assert chunkflow.verify(target, source).problems == []

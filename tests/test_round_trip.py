@@ -105,10 +105,15 @@ def test_any_tree(data):
                     is_null = kind == "null"
                     group[name] = h5py.Empty(draw(TYPES)) if is_null else np.dtype(draw(FIXED))
                     items.append(group[name])
+            shapes = [item.shape for item in items if isinstance(item, h5py.Dataset)]
             for item in items:
                 for name in draw(st.lists(ATTRIBUTE_NAMES, max_size=2, unique=True)):
                     dtype = draw(TYPES)
                     item.attrs.create(
                         name, values_of(dtype, draw(SHAPES), random, items), dtype=dtype
                     )
-        there_and_back(Path(folder, "in.h5"), chunks=draw(st.sampled_from([None, 1, 2])))
+        options = {"chunks": draw(st.sampled_from([None, 1, 2]))}
+        has_rows = any(shape and shape[0] > 1 for shape in shapes)
+        if has_rows and draw(st.booleans()):
+            options["shuffle_columns"] = "*"
+        there_and_back(Path(folder, "in.h5"), **options)

@@ -143,11 +143,11 @@ def test_a_kill_while_replacing_loses_no_store(hdf5, tmp_path, target, data, old
 @pytest.mark.parametrize("name", ["out.zarr", "new.zarr"])
 def test_a_refused_write_leaves_everything_as_it_was(hdf5, tmp_path, old, name):
     def limit_file_size():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))  # less than any shard
 
     before = snapshot(tmp_path)
     command = "-B", "-m", "chunkflow", "convert", hdf5, tmp_path / name, "--overwrite"
-    result = run_python(*command, preexec_fn=limit_file_size)
+    result = run_python(*command, "--compression", "none", preexec_fn=limit_file_size)
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
     assert "Free some space" in result.stderr
     assert snapshot(tmp_path) == before

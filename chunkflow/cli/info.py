@@ -34,6 +34,7 @@ def describe(location: str) -> Facts:
         },
         "unreadable": unreadable,
         "skipped": source.record.get("skipped", {}),
+        "shuffled": source.record.get("shuffled", {}),
     }
 
 
@@ -74,4 +75,8 @@ def render(facts: Facts) -> str:
     notes = [f"/{path}: {what}" for path, what in facts["others"].items()]
     notes += [f"Cannot read {label}: {why}" for label, why in facts["unreadable"].items()]
     notes += [f"The conversion left out {label}: {why}" for label, why in facts["skipped"].items()]
+    notes += [
+        f"The arrays as long as /{path} are shuffled (seed {seed}), and it has their old rows."
+        for path, seed in facts["shuffled"].items()
+    ]
     return "\n".join([title, *aligned(rows), *notes])

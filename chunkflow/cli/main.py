@@ -35,6 +35,12 @@ def _by_pattern(
     return dict(pairs) or None
 
 
+def _unless_empty(
+    _: click.Context, __: click.Parameter, flags: tuple[str, ...]
+) -> tuple[str, ...] | None:
+    return flags or None
+
+
 _memory_budget = click.option(
     "--memory-budget",
     default="1GiB",
@@ -80,16 +86,27 @@ _progress = click.option(
     help="lz4, zstd (smaller and slower), none, or auto: lz4 where it gains.",
 )
 @click.option(
-    "--include", multiple=True, metavar="PATH", help="Convert only this path or glob. Repeatable."
+    "--include",
+    multiple=True,
+    callback=_unless_empty,
+    metavar="PATH",
+    help="Convert only this path or glob. Repeatable.",
 )
 @click.option(
     "--exclude", multiple=True, metavar="PATH", help="Leave out this path or glob. Repeatable."
 )
+@click.option("--shuffle", is_flag=True, help="Store the rows in a random order.")
+@click.option("--seed", default=0, show_default=True, help="The seed of that order.")
+@click.option(
+    "--shuffle-columns",
+    multiple=True,
+    callback=_unless_empty,
+    metavar="PATH",
+    help="Shuffle this array and all as long, where lengths differ. Repeatable.",
+)
 @click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing.")
 @_progress
-def convert(
-    sources: tuple[str, ...], target: str, concat: bool, include: tuple[str, ...], **options: Any
-) -> None:
+def convert(sources: tuple[str, ...], target: str, concat: bool, **options: Any) -> None:
     """Convert SOURCE (HDF5, .npy, .npz or Zarr) into the Zarr store TARGET.
 
     If it is stopped, the same command goes on from where it was.
@@ -99,7 +116,7 @@ def convert(
             f"There are {len(sources)} sources before the target {target}. Add --concat to join "
             "them along their rows, or convert them one at a time."
         )
-    click.echo(chunkflow.convert(sources, target, include=include or None, **options))
+    click.echo(chunkflow.convert(sources, target, **options))
 
 
 @main.command(cls=_Command)

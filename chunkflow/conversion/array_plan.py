@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
-from chunkflow.plans.copying import CopyPlan, plan_copy, staging_tile
+from chunkflow.plans.copying import CopyPlan, plan_copy
 from chunkflow.plans.coverage import occupied
 from chunkflow.plans.layout import Footprint, Layout
 from chunkflow.plans.regions import (
@@ -20,6 +20,8 @@ from chunkflow.plans.regions import (
 )
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.raw import SCRATCH_NBYTES
+from chunkflow.storage.reordered import ReorderedArray
+from chunkflow.storage.scratch import TILE_NBYTES, tile_for
 from chunkflow.storage.zarr.codecs import Codec
 from chunkflow.storage.zarr.format import has_zarr_fill, shard_key
 from chunkflow.workers import core_count
@@ -41,7 +43,7 @@ class ArrayPlan:
     codec: Codec
     copy: CopyPlan
     tile: Shape | None
-    """Set where the array goes through a scratch file, in boxes of this shape."""
+    """Set where the array goes through scratch files, in boxes of this shape."""
     task_nbytes: int
     """The most that one thread holds for this array."""
 
@@ -63,6 +65,12 @@ class ArrayPlan:
         if self._sparse_shards is None:
             return self.array.nbytes
         return sum(map(self.nbytes_of, self._sparse_shards.values()))
+
+    @property
+    def scratch_nbytes(self) -> int:
+        """What it takes on disk on its way. In a bucket, each row has its number."""
+        numbers = 8 * self.array.shape[0] if isinstance(self.array, ReorderedArray) else 0
+        return self.nbytes + numbers if self.tile else 0
 
     def nbytes_of(self, regions: list[Region]) -> int:
         return self.array.item_nbytes * sum(math.prod(shape_of(region)) for region in regions)
@@ -91,21 +99,18 @@ def plan_array(
     path: str, key: str, separator: str, array: Array, layout: Layout, codec: Codec, room: int
 ) -> ArrayPlan:
     """Copy directly if that fits and decodes little twice; else go through a scratch file."""
-    footprint = array.footprint
-    if array.dtype.hasobject:
-        densest = ceil_div(array.box_nbytes(layout.chunks), math.prod(layout.chunks))
-        footprint = replace(footprint, item_nbytes=_COPIES_OF_VARIABLE_ITEMS * densest)
-    copy = plan_copy(footprint, layout, room)
-    direct = ArrayPlan(
-        path,
-        key,
-        separator,
-        array,
-        layout,
-        codec,
-        copy,
-        None,
-        copy.task_nbytes + array.scratch_nbytes,
+    planned = partial(ArrayPlan, path, key, separator, layout=layout, codec=codec)
+    if isinstance(array, ReorderedArray):
+        array = _in_buckets(array, layout, room)
+        assert array.plan
+        # A band is a bucket here, in which the longest items weigh less than in their chunk.
+        copy = plan_copy(_densest(array, array.grain), layout, room)
+        longest = 4 * array.box_nbytes(layout.chunks) if array.dtype.hasobject else 0
+        nbytes = max(copy.task_nbytes + longest + array.scratch_nbytes, array.spill_nbytes)
+        return planned(array, copy=copy, tile=array.plan.tile, task_nbytes=nbytes)
+    copy = plan_copy(_densest(array, layout.chunks), layout, room)
+    direct = planned(
+        array, copy=copy, tile=None, task_nbytes=copy.task_nbytes + array.scratch_nbytes
     )
     if array.dtype.hasobject or not array.shape or not array.nbytes:
         return direct
@@ -113,16 +118,23 @@ def plan_array(
         return direct
     unchunked = Footprint(array.shape, array.item_nbytes, (1,) * len(array.shape))
     copy = plan_copy(unchunked, layout, room)
-    tile = tile_for(array, (room - array.scratch_nbytes) // core_count())
+    tile = tile_for(array, min(TILE_NBYTES, (room - array.scratch_nbytes) // core_count()))
     staging_nbytes = array.box_nbytes(tile) + array.scratch_nbytes
     nbytes = max(staging_nbytes, copy.task_nbytes + SCRATCH_NBYTES)
     staged = replace(direct, copy=copy, tile=tile, task_nbytes=nbytes)
     return staged if staged.task_nbytes <= max(room, direct.task_nbytes - 1) else direct
 
 
-def tile_for(array: Array, most_nbytes: int) -> Shape:
-    """Return the box in which an array is decoded into a scratch file."""
-    footprint = array.footprint
-    if array.is_stream:
-        footprint = replace(footprint, grain=(1,) * len(array.shape))
-    return staging_tile(footprint, most_nbytes, fortran_order=array.fortran_order)
+def _densest(array: Array, box: Shape) -> Footprint:
+    """Count items of variable size as they are in the fullest box."""
+    if not array.dtype.hasobject:
+        return array.footprint
+    item_nbytes = ceil_div(array.box_nbytes(box), math.prod(box))
+    return replace(array.footprint, item_nbytes=_COPIES_OF_VARIABLE_ITEMS * item_nbytes)
+
+
+def _in_buckets(array: ReorderedArray, layout: Layout, room: int) -> ReorderedArray:
+    """Make a bucket whole shards if it can hold one, and else whole chunks that span a shard."""
+    rows = array.planned((layout.chunks[0], *layout.shards[1:]), room).grain[0]
+    unit = layout.shards if rows >= layout.shards[0] else (layout.chunks[0], *layout.shards[1:])
+    return array.planned(unit, room)

@@ -4,6 +4,7 @@ import time
 from contextlib import closing
 from dataclasses import replace
 
+from chunkflow.arguments import whole_number
 from chunkflow.conversion.compression import check_compression
 from chunkflow.conversion.copy import Copier
 from chunkflow.conversion.options import ExtentChoice, wishes
@@ -17,6 +18,7 @@ from chunkflow.conversion.selection import (
     refusal,
     without,
 )
+from chunkflow.conversion.shuffling import shuffled
 from chunkflow.errors import SourceError
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.memory.ledger import Ledger
@@ -42,6 +44,9 @@ def convert(
     compression: str | None = "auto",
     include: Patterns = None,
     exclude: Patterns = None,
+    shuffle: bool = False,
+    seed: int = 0,
+    shuffle_columns: Patterns = None,
     dry_run: bool = False,
     progress: bool | None = None,
 ) -> ConversionReport:
@@ -65,6 +70,10 @@ def convert(
         "lz4", "zstd" (smaller and slower), "none", or "auto": LZ4 where a sample gains from it.
     include, exclude
         Paths of arrays or groups, or globs, to convert or to leave out.
+    shuffle, seed
+        Store the rows in a random order, which `verify` and `export` undo.
+    shuffle_columns
+        Where lengths differ: shuffle these arrays, and all that are as long as one of them.
     dry_run
         Return the plan, and write nothing.
     progress
@@ -81,6 +90,8 @@ def convert(
         readable = without(chosen, unreadable)
         chunk_wishes = wishes(chunks, readable.arrays, "chunks")
         shard_wishes = wishes(shards, readable.arrays, "shards")
+        if shuffle or shuffle_columns is not None:
+            readable = shuffled(readable, whole_number("seed", seed, 0), shuffle_columns)
         plan = plan_conversion(readable, chunk_wishes, shard_wishes, compression, ledger)
         if dry_run:
             return ConversionReport.of_plan(plan, readable, chosen, store.path)

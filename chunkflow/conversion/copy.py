@@ -23,6 +23,7 @@ from chunkflow.sizes import KiB
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.fields import sharing
 from chunkflow.storage.forms import Text, Values
+from chunkflow.storage.reordered import ReorderedArray
 from chunkflow.storage.scratch import stage
 from chunkflow.storage.zarr.codecs import DamagedChunkError
 from chunkflow.storage.zarr.documents import Storage
@@ -83,12 +84,13 @@ class Copier:
     def _copy_through_scratch(self, bundle: Bundle) -> None:
         (plan,) = bundle.arrays
         assert plan.tile
+        folder, scratch = self._target.empty_scratch_folder(), None
         if all(self._is_written(plan, index) for index, _ in plan.shards()):
             self._advance(plan.nbytes)
-            scratch = None
+        elif isinstance(plan.array, ReorderedArray):
+            plan.array.spill(folder, self._workers, self._advance)
         else:
-            file = self._target.scratch_file
-            scratch = stage(plan.array, plan.tile, file, self._workers, self._advance)
+            scratch = stage(plan.array, plan.tile, folder, self._workers, self._advance)
         self._workers.run(self._tasks(bundle, scratch))
 
     def _write(self, bundle: Bundle, shards: list[Shards], scratch: Array | None) -> None:

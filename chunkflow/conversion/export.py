@@ -12,6 +12,7 @@ import h5py
 import numpy as np
 
 from chunkflow.conversion.omissions import omissions
+from chunkflow.conversion.shuffling import unshuffled
 from chunkflow.errors import SourceError, TargetError, counted
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.plans.coverage import occupied
@@ -27,11 +28,13 @@ from chunkflow.storage.forms import Values
 from chunkflow.storage.hdf5.library import CHUNKS_PER_CALL, H5PY_ERRORS
 from chunkflow.storage.hdf5.outlines import Outline, objects_of, outline_of
 from chunkflow.storage.hdf5.writing import Hdf5Writer, create_file, user_block
+from chunkflow.storage.reordered import readable, spill_nbytes
 from chunkflow.storage.sources import Location, open_source
 from chunkflow.storage.tree import Link, Source
 from chunkflow.storage.zarr.format import require_sound_metadata
 from chunkflow.storage.zarr.guards import is_in_a_store
 from chunkflow.text import printable
+from chunkflow.workers import Workers
 
 _SPARSE_CALL_ITEMS = 4096
 
@@ -83,6 +86,7 @@ def export(
     source = open_source(folder)
     require_sound_metadata(source.files)
     _check_target(path, overwrite)
+    source = unshuffled(source, ledger.limit // 2)
     reading = ReadCosts(
         sum(array.index_nbytes for array in source.arrays.values()),
         max((array.scratch_nbytes for array in source.arrays.values()), default=0),
@@ -91,7 +95,8 @@ def export(
     found = {name: outline_of(source, name, room) for name in objects_of(source)}
     outlines = {name: outline for name, outline in found.items() if outline}
     largest = max((outline.block_nbytes for outline in outlines.values()), default=0)
-    costs = reading._replace(thread=reading.thread + BLOCK_COPIES * largest)
+    spilling = spill_nbytes(source.arrays.values())
+    costs = reading._replace(thread=max(spilling, reading.thread + BLOCK_COPIES * largest))
     ledger.require(costs.total(1), f"exporting {source.location}")
     with ledger.reserve(partial(fit_reads, costs, cores=1)), _whole_file(path) as partial_path:
         lost = _write(partial_path, source, outlines, progress)
@@ -152,7 +157,9 @@ def _write(
                 if not isinstance(source.nodes[name], Link):
                     writer.write_attributes(name)
                 if regions.get(name):
-                    _copy(writer, name, outlines[name], regions[name], advance)
+                    arrays = outlines[name].arrays.values()
+                    with Workers(1) as worker, readable(arrays, worker, path.parent):
+                        _copy(writer, name, outlines[name], regions[name], advance)
         file.close()
     except H5PY_ERRORS as error:
         raise TargetError(

@@ -13,6 +13,7 @@ from chunkflow.plans.layout import Footprint, Wish, choose_layouts
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.fields import families, sharing
 from chunkflow.storage.files import fingerprint
+from chunkflow.storage.reordered import ReorderedArray
 from chunkflow.storage.tree import Source
 from chunkflow.storage.zarr.format import FORMAT_VERSION, digest, key_separator
 from chunkflow.storage.zarr.names import store_keys
@@ -35,7 +36,7 @@ class ConversionPlan:
         return [by_path[path] for path in self.source.arrays]
 
     def job(self) -> Job:
-        files = self.source.files
+        files, order = self.source.files, self.source.record.get("shuffled")
         options = [
             (each.path, each.key, each.layout, each.codec.compressor, each.codec.shuffle)
             for each in self.arrays
@@ -43,7 +44,7 @@ class ConversionPlan:
         return Job(
             sources=digest([str(file.resolve()) for file in files]),
             contents=digest([FORMAT_VERSION, *map(fingerprint, files)]),
-            options=digest([self.source.location, list(self.keys.values()), options]),
+            options=digest([self.source.location, list(self.keys.values()), options, order]),
         )
 
 
@@ -61,7 +62,7 @@ def plan_conversion(
 
     def plan(paths: list[str]) -> Iterator[ArrayPlan]:
         for path, sampled in zip(paths, sharing(arrays[path] for path in paths), strict=True):
-            codec = choose_codec(sampled, compression, room)
+            codec = choose_codec(_as_stored(sampled), compression, room)
             yield plan_array(path, keys[path], separator, arrays[path], layouts[path], codec, room)
 
     bundles = [
@@ -73,6 +74,10 @@ def plan_conversion(
         ledger.require(indexes + task_nbytes, f"converting {largest.arrays[0].path!r}")
     threads = min(core_count(), room // max(1, task_nbytes))
     return ConversionPlan(source, keys, bundles, threads, indexes + threads * task_nbytes)
+
+
+def _as_stored(array: Array) -> Array:
+    return array.source if isinstance(array, ReorderedArray) else array
 
 
 def _for_layout(array: Array) -> Footprint:

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from chunkflow.conversion.omissions import losses
 from chunkflow.conversion.plan import ConversionPlan
-from chunkflow.errors import counted
+from chunkflow.errors import counted, listing
 from chunkflow.plans.regions import Shape
 from chunkflow.sizes import format_size
+from chunkflow.storage.reordered import ReorderedArray
 from chunkflow.storage.tree import Source
 from chunkflow.text import aligned, format_shape, printable
 
@@ -32,7 +33,7 @@ class ConversionReport:
     threads: int
     peak_bytes: int
     scratch_bytes: int
-    """The size of the temporary file in the target, if the chunk shapes call for one."""
+    """The size of the temporary files in the target, for a shuffle or chunks that cross."""
     skipped: dict[str, str]
     """What could not be read, as "/path" or "/path@attribute", and why."""
     dangling: dict[str, str]
@@ -40,6 +41,8 @@ class ConversionReport:
     omissions: list[str]
     """A sentence for each thing that the store lacks, other than by `include` or `exclude`."""
     sources: int
+    shuffled: list[str]
+    """The arrays whose rows this conversion put in a random order."""
     stored_bytes: int | None = None
     """None after a dry run."""
     reused_shards: int = 0
@@ -64,7 +67,7 @@ class ConversionReport:
             for each in plans
         }
         files = len(copied.groups) + sum(1 + each.file_count for each in plans)
-        scratch = max((each.nbytes for each in plans if each.tile), default=0)
+        scratch = max((each.scratch_nbytes for each in plans), default=0)
         earlier = chosen.record.get("skipped", {})
         skipped = {
             k: why for k, why in copied.record.get("skipped", {}).items() if k not in earlier
@@ -80,6 +83,7 @@ class ConversionReport:
             copied.dangling,
             list(losses(copied)),
             len(copied.record.get("sources", [None])),
+            [each.path for each in plans if isinstance(each.array, ReorderedArray)],
         )
 
     @property
@@ -89,6 +93,8 @@ class ConversionReport:
 
     def __repr__(self) -> str:
         lines = self._plan() if self.stored_bytes is None else [self._summary(self.stored_bytes)]
+        if self.shuffled:
+            lines.append(f"In a random order: {listing(self.shuffled)}.")
         return printable("\n".join([*lines, *self.omissions]))
 
     @property
@@ -113,5 +119,5 @@ class ConversionReport:
         outcome = f"Would convert {self._data} to {self.target}, in {counted(self.files, 'file')}."
         needs = f"Peak memory: {format_size(self.peak_bytes)} on {counted(self.threads, 'thread')}."
         if self.scratch_bytes:
-            needs += f" Scratch file: {format_size(self.scratch_bytes)}."
+            needs += f" Scratch space: {format_size(self.scratch_bytes)}."
         return [*aligned(rows), outcome, needs]

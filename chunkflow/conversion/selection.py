@@ -40,6 +40,9 @@ def selected(source: Source, selection: Selection) -> Source:
     """Apply a selection, in which a pattern may match nothing."""
     dropped = _named(source, selection.get("exclude", []))
     wanted = _named(source, selection.get("include", [""])) - dropped
+    lengths = {source.arrays[path].shape[:1] for path in wanted & source.arrays.keys()}
+    # Shuffled rows cannot be put back without these.
+    wanted |= {path for path in source.source_rows if source.arrays[path].shape in lengths}
     kept = {step for path in wanted | {""} for step in lineage(path)}
     return replace(source, nodes=pruned(source, kept, dropped))
 

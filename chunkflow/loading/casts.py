@@ -1,13 +1,14 @@
 """The `dtypes` of a loader. A cast may round a float, and never changes a value otherwise."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from chunkflow.errors import UsageError
-from chunkflow.loading.table import Table
+from chunkflow.errors import ChunkflowError, UsageError
+from chunkflow.loading.table import Batch, Table
 from chunkflow.patterns import unknown_name
 from chunkflow.storage.forms import Values
 
@@ -46,7 +47,25 @@ def resolve_casts(dtypes: DTypeLike | Mapping[str, DTypeLike] | None, table: Tab
     return casts
 
 
-def cast(values: Values, dtype: np.dtype[Any]) -> Values:
+def casts_nbytes(casts: Casts, table: Table) -> int:
+    """Return what the new types take for one stored row."""
+    shapes = {name: table.columns[name].array.shape for name in casts}
+    return sum(math.prod(shapes[name][1:]) * dtype.itemsize for name, dtype in casts.items())
+
+
+def apply_casts(batch: Batch, casts: Casts, describe_rows: Callable[[], str]) -> Batch:
+    for name, dtype in casts.items():
+        try:
+            batch[name] = _cast(batch[name], dtype)
+        except ValueError as error:
+            raise ChunkflowError(
+                f"Cannot cast column {name!r} in {describe_rows()}: {error}. "
+                "Choose a wider type, or round the values in a transform."
+            ) from None
+    return batch
+
+
+def _cast(values: Values, dtype: np.dtype[Any]) -> Values:
     """Convert numbers, or raise ValueError if one would overflow or lose a fraction."""
     with np.errstate(all="ignore"):
         result = values.astype(dtype)

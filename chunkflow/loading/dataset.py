@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -9,19 +10,23 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from chunkflow.arguments import whole_number
-from chunkflow.errors import RowError, UsageError, counted
+from chunkflow.errors import UsageError, counted
 from chunkflow.loading import views
 from chunkflow.loading.casts import resolve_casts
 from chunkflow.loading.loader import Loader
 from chunkflow.loading.partitions import Partitions
 from chunkflow.loading.pipeline import BatchOptions
+from chunkflow.loading.ranks import given_rank
 from chunkflow.loading.reader import read_rows
+from chunkflow.loading.row_values import RowValues, labels_of, weights_of
+from chunkflow.loading.schedule import Schedule
 from chunkflow.loading.stats import Stats
 from chunkflow.loading.table import Batch, Table
 from chunkflow.memory.cache import Worth
 from chunkflow.plans.partitions import PartitionPlan
-from chunkflow.plans.rows import Rows, pick
-from chunkflow.plans.splits import split_by_chunk, split_by_row
+from chunkflow.plans.rows import Rows, pick, positions_of
+from chunkflow.plans.sequences import sequence_starts
+from chunkflow.plans.splits import split_by_chunk, split_by_group, split_by_row
 from chunkflow.plans.working_set import default_partition_nbytes
 from chunkflow.sizes import format_size, parse_size
 from chunkflow.text import aligned, printable
@@ -29,6 +34,8 @@ from chunkflow.text import aligned, printable
 if TYPE_CHECKING:
     import dask.array
     import xarray
+
+    from chunkflow.loading.frameworks.pytorch import TorchRows
 
 _COLUMNS_SHOWN = 20
 
@@ -50,8 +57,10 @@ class Dataset:
         rows: Rows,
         attrs: dict[str, Any],
         column_attrs: Mapping[str, dict[str, Any]],
+        is_shuffled: bool,
     ) -> None:
         self._table, self._rows, self.attrs, self._column_attrs = table, rows, attrs, column_attrs
+        self._is_shuffled = is_shuffled
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -74,9 +83,11 @@ class Dataset:
         rows = counted(len(self), "row") + (
             f" of {table.length:,}" if len(self) != table.length else ""
         )
-        arrays = [(name, column.array) for name, column in table.columns.items()]
+        if table.span:
+            rows = f"{counted(len(self), 'sequence')} of {counted(table.span, 'row')}"
+        arrays = list(table.arrays.items())
         cells = [
-            [name, a.form.name, str((len(self), *a.shape[1:]))]
+            [name, a.form.name, str(table.shown_shape(name, len(self)))]
             for name, a in arrays[:_COLUMNS_SHOWN]
         ]
         more = [f"and {len(arrays) - len(cells):,} more"] if len(arrays) > len(cells) else []
@@ -113,11 +124,17 @@ class Dataset:
         return self._with_rows(self._select(rows))
 
     def split(
-        self, fractions: Sequence[float], by: Literal["row", "chunk"] = "row", seed: int = 0
+        self,
+        fractions: Sequence[float],
+        by: Literal["row", "chunk"] = "row",
+        seed: int = 0,
+        *,
+        group: RowValues | None = None,
     ) -> list["Dataset"]:
         """Divide the rows at random into datasets, each in this one's order.
 
         `by="chunk"` keeps chunks whole, so that each part reads only its own share of the data.
+        `group`, a column or an array of a value for each row, keeps rows of equal value together.
         """
         shares = list(fractions) if isinstance(fractions, Sequence | np.ndarray) else []
         are_numbers = all(isinstance(share, Real) and share >= 0 for share in shares)
@@ -126,15 +143,47 @@ class Dataset:
                 f"split takes fractions that add up to 1, like [0.8, 0.2], not {fractions!r}."
             )
         seed = whole_number("seed", seed, 0)
-        if by == "row":
-            parts = split_by_row(self._rows, shares, seed)
+        if by not in ("row", "chunk"):
+            raise UsageError(f"by must be 'row' or 'chunk', not {by!r}.")
+        if group is not None:
+            if by == "chunk":
+                raise UsageError("A split keeps either groups or chunks whole. Leave out by=.")
+            groups = labels_of(self._table, self._rows, group, "group")
+            parts = split_by_group(self._rows, groups, shares, seed)
+            too_few = "There are too few groups to give each part one. Ask for fewer parts."
         elif by == "chunk":
             parts = split_by_chunk(self._rows, self._table.chunk_rows, shares, seed)
-            if any(share and not len(part) for share, part in zip(shares, parts, strict=True)):
-                raise UsageError("There are too few chunks to give each part one. Use by='row'.")
+            too_few = "There are too few chunks to give each part one. Use by='row'."
         else:
-            raise UsageError(f"by must be 'row' or 'chunk', not {by!r}.")
+            return list(map(self._with_rows, split_by_row(self._rows, shares, seed)))
+        if any(share and not len(part) for share, part in zip(shares, parts, strict=True)):
+            raise UsageError(too_few)
         return list(map(self._with_rows, parts))
+
+    def sequences(self, length: int, step: int = 1, *, group: RowValues | None = None) -> "Dataset":
+        """Return a dataset of runs of `length` rows, which begin every `step` rows.
+
+        Each column gains a second axis. No run spans a gap in a subset, or a change in `group`: a
+        column, or an array of a value for each row.
+        """
+        length, step = whole_number("length", length, 1), whole_number("step", step, 1)
+        if self._table.span:
+            raise UsageError("These are sequences already. Make them from the dataset of rows.")
+        if self._is_shuffled:
+            raise UsageError(
+                f"The rows of {self._table.location} were shuffled as it was converted, so they "
+                "form no sequences. Convert the source without shuffle."
+            )
+        changes = None
+        if group is not None:
+            changes = np.diff(labels_of(self._table, self._rows, group, "group")) != 0
+        starts = sequence_starts(self._rows, length, step, changes)
+        if not len(starts):
+            raise UsageError(
+                f"No {length:,} of the dataset's {counted(len(self), 'row')} follow each other "
+                "without a gap or a change of group. Choose a smaller length."
+            )
+        return self._with_rows(starts, replace(self._table, span=length))
 
     def partitions(
         self,
@@ -181,7 +230,7 @@ class Dataset:
             )
         else:
             most = parse_size(nbytes, "nbytes")
-        rows = max(1, most // max(1, table.reserved_row_nbytes))
+        rows = max(1, most // max(1, table.reserved_row_nbytes * (table.span or 1)))
         return rows - rows % table.chunk_rows or rows
 
     def batches(
@@ -196,6 +245,10 @@ class Dataset:
         transform: Callable[[Batch], Any] | None = None,
         row_index: str | None = None,
         cache: bool = True,
+        rank: int | None = None,
+        world_size: int | None = None,
+        weights: RowValues | None = None,
+        balance: RowValues | None = None,
     ) -> Loader:
         """Return a loader of dicts of NumPy arrays, which are the caller's to keep or change.
 
@@ -219,6 +272,12 @@ class Dataset:
             A key under which to add the number of each row in the file or store.
         cache
             False adds nothing to the cache, for a pass that will not be repeated.
+        rank, world_size
+            Give only this rank's share of the rows. By default they come from `torch.distributed`
+            or torchrun's variables, as each pass starts. 0 and 1 give all rows.
+        weights, balance
+            Draw an epoch's rows in proportion to these weights, and so that each of these labels
+            comes equally often. Each is a column, or an array of a value for each row.
         """
         if transform is not None and not callable(transform):
             raise UsageError(f"transform must be a function of a batch, not {transform!r}.")
@@ -226,48 +285,37 @@ class Dataset:
             not isinstance(row_index, str) or not row_index or row_index in self
         ):
             raise UsageError(f"row_index must be a name that no column has, not {row_index!r}.")
+        needing = {"shuffle_window": shuffle_window, "weights": weights, "balance": balance}
+        for name, value in needing.items():
+            if value is not None and not shuffle:
+                raise UsageError(f"{name} has no effect on rows in order. Add shuffle=True.")
         if shuffle_window is not None:
             shuffle_window = whole_number("shuffle_window", shuffle_window, 1)
-            if not shuffle:
-                raise UsageError("shuffle_window has no effect on rows in order. Add shuffle=True.")
-        return Loader(
+        schedule = Schedule(
             self._table,
             self._rows,
             whole_number("batch_size", batch_size, 1),
             BatchOptions(resolve_casts(dtypes, self._table), transform, row_index, cache),
-            seed=whole_number("seed", seed, 0) if shuffle else None,
+            shuffles=bool(shuffle),
             shuffle_window=shuffle_window,
-            drop_last=drop_last,
+            drop_last=bool(drop_last),
+            weights=weights_of(self._table, self._rows, weights, balance),
         )
+        order = whole_number("seed", seed, 0) if shuffle else None
+        return Loader(schedule, order, given_rank(rank, world_size))
 
-    def _with_rows(self, rows: Rows) -> "Dataset":
-        return Dataset(self._table, rows, self.attrs, self._column_attrs)
+    def to_torch(self, *, dtypes: DTypeLike | Mapping[str, DTypeLike] | None = None) -> "TorchRows":
+        """Return a map-style PyTorch dataset, for a `DataLoader` with a sampler of your own.
+
+        A batch is read at once, but from as many chunks as it has rows. `batches` is far faster.
+        """
+        from chunkflow.loading.frameworks.pytorch import TorchRows
+
+        return TorchRows(self._table, self._rows, resolve_casts(dtypes, self._table))
+
+    def _with_rows(self, rows: Rows, table: Table | None = None) -> "Dataset":
+        table = table or self._table
+        return Dataset(table, rows, self.attrs, self._column_attrs, self._is_shuffled)
 
     def _select(self, rows: ArrayLike | slice) -> Rows:
-        return pick(self._rows, _positions(rows, len(self)))
-
-
-def _not_rows(rows: object) -> UsageError:
-    return UsageError(f"Rows are a list of whole numbers, a slice or a mask, not {rows!r:.80}.")
-
-
-def _positions(rows: ArrayLike | slice, length: int) -> Rows:
-    try:
-        rows = range(length)[rows] if isinstance(rows, slice) else rows
-        if isinstance(rows, range) and rows.step == 1 and 0 <= rows.start <= rows.stop <= length:
-            return rows
-        numbers = np.asarray(rows)
-    except (TypeError, ValueError):
-        raise _not_rows(rows) from None
-    if numbers.dtype == bool:
-        if numbers.shape != (length,):
-            raise RowError(
-                f"A mask needs one value for each of the {length:,} rows, not {numbers.shape}."
-            )
-        return np.flatnonzero(numbers)
-    if numbers.ndim != 1 or (numbers.size and numbers.dtype.kind not in "iu"):
-        raise _not_rows(rows)
-    for extreme in (int(numbers.min()), int(numbers.max())) if numbers.size else ():
-        if not -length <= extreme < length:
-            raise RowError(f"There is no row {extreme} in a dataset of {counted(length, 'row')}.")
-    return numbers.astype(np.int64) % max(1, length)
+        return pick(self._rows, positions_of(rows, len(self)))

@@ -1,21 +1,20 @@
 """Batches of a dataset, an epoch at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
-from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from chunkflow.arguments import whole_number
 from chunkflow.errors import counted
-from chunkflow.loading.pipeline import BatchOptions, Pipeline
-from chunkflow.loading.table import Table
-from chunkflow.plans.chunking import Chunking
-from chunkflow.plans.epoch import EpochPlan
-from chunkflow.plans.rows import Rows, is_ascending
-from chunkflow.plans.working_set import WorkingSet, default_window, widen
-from chunkflow.workers import core_count
+from chunkflow.loading.progress import Progress
+from chunkflow.loading.ranks import Rank, detect_rank
+from chunkflow.loading.schedule import Schedule
+from chunkflow.loading.state import Bookmark, State, load_state, save_state
+from chunkflow.plans.epoch import Position
+from chunkflow.plans.steps import rank_steps
 
-_NUMBER_NBYTES = 8
+if TYPE_CHECKING:
+    from chunkflow.loading.frameworks.pytorch import TorchBatches
 
 
 class Loader:
@@ -24,81 +23,83 @@ class Loader:
     It holds no memory and no threads between passes.
     """
 
-    def __init__(
-        self,
-        table: Table,
-        rows: Rows,
-        batch_size: int,
-        options: BatchOptions,
-        *,
-        seed: int | None,
-        shuffle_window: int | None,
-        drop_last: bool,
-    ) -> None:
-        self._table, self._options = table, options
-        is_scattered = not is_ascending(rows)
-        if is_scattered and seed is None:
-            chunking = Chunking(rows, table.chunk_rows)
-        else:
-            chunking = Chunking.along_storage(rows, table.chunk_rows)
-        least = self._least_memory(rows, batch_size, shuffles=seed is not None)
-        job = f"batches of {counted(batch_size, 'row')}"
-        if shuffle_window and seed is not None:
-            window = max(1, min(shuffle_window, len(chunking)))
-            job += f" from a shuffle_window of {counted(window, 'chunk')}"
-        else:
-            mixes = seed is not None or is_scattered
-            window = default_window(least, len(chunking), table.ledger.limit, mixes=mixes)
-        self._least = replace(least, window_chunks=window)
-        table.require(self._least.nbytes, job)
-        self._plan = EpochPlan(chunking, window, batch_size, drop_last, seed)
+    def __init__(self, schedule: Schedule, seed: int | None, rank: Rank | None) -> None:
+        self._schedule, self._given_rank = schedule, rank
+        self._progress = Progress(Position(seed))
+        schedule.check(self._laid_out(self._progress.upcoming))
 
-    def _least_memory(self, rows: Rows, batch_size: int, *, shuffles: bool) -> WorkingSet:
-        table, options = self._table, self._options
-        row_nbytes = table.reserved_row_nbytes + _NUMBER_NBYTES * bool(options.row_index)
-        # For each row of a window: its place in the order, and for picked rows the way there.
-        numbers = shuffles + 3 * (not isinstance(rows, range))
-        arrays = {name: table.columns[name].array for name in options.casts}
-        cast_nbytes = sum(
-            array.row_nbytes // array.item_nbytes * options.casts[name].itemsize
-            for name, array in arrays.items()
-        )
-        chunk_rows = min(table.chunk_rows, len(rows))
-        return WorkingSet(
-            table.costs,
-            chunk_nbytes=max(1, chunk_rows * (row_nbytes + numbers * _NUMBER_NBYTES)),
-            batch_nbytes=min(batch_size, len(rows)) * (row_nbytes + cast_nbytes),
-        )
+    @property
+    def _rank(self) -> Rank:
+        return self._given_rank or detect_rank()
+
+    def _laid_out(self, position: Position) -> Position:
+        return self._schedule.laid_out(position, self._rank.world_size, workers=1)
 
     def __len__(self) -> int:
-        """Return the exact number of batches in an epoch."""
-        return self._plan.batch_count
+        """Return the exact number of batches in a whole epoch, which is the same on every rank."""
+        schedule = self._schedule
+        rows, drop_last = schedule.row_count, schedule.drop_last
+        return len(rank_steps(rows, *self._rank, schedule.batch_rows, drop_last=drop_last))
 
     def __repr__(self) -> str:
-        plan = self._plan
-        order = "in order"
-        if plan.seed is not None:
-            order = f"shuffled in windows of {counted(plan.window_chunks, 'chunk')}"
-        batches = f"{counted(len(self), 'batch')} of {counted(plan.batch_rows, 'row')}"
-        return f"<chunkflow loader: {batches}, {order}, at epoch {plan.epoch}>"
+        position, (rank, world_size) = self._laid_out(self._progress.upcoming), self._rank
+        stage = position.stages[-1]
+        facts = [f"{counted(len(self), 'batch')} of {counted(stage.batch_rows, 'row')}", "in order"]
+        if position.seed is not None:
+            facts[1] = f"shuffled in windows of {counted(stage.window_chunks, 'chunk')}"
+        facts += [f"for rank {rank} of {world_size}"] if world_size > 1 else []
+        facts += [f"at epoch {position.epoch}"]
+        facts += [f"after {counted(position.steps, 'step')}"] if position.steps else []
+        return f"<chunkflow loader: {', '.join(facts)}>"
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next pass."""
+        return self._progress.upcoming.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass that epoch. Passes count from 0 by themselves."""
-        self._plan = replace(self._plan, epoch=whole_number("epoch", epoch, 0))
+        """Make the next pass that epoch. A state that was loaded for it still holds."""
+        position = self._progress.upcoming
+        if whole_number("epoch", epoch, 0) != position.epoch:
+            position = position.at_epoch(int(epoch))
+        self._progress.move_to(Bookmark(position))
+
+    def state_dict(self) -> State:
+        """Return, as small JSON, the position after the last batch that was received."""
+        return save_state(self._progress.reached, self._schedule)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Have the next pass go on from a state, which may be of any rank and any layout."""
+        self._progress.move_to(load_state(state, self._schedule))
+
+    def to_torch(self) -> "TorchBatches":
+        """Return an `IterableDataset` of these batches as tensors, which shares this position."""
+        from chunkflow.loading.frameworks.pytorch import TorchBatches
+
+        return TorchBatches(self)
+
+    def to_tensorflow(self, signature: Any = None) -> Any:
+        """Return a `tf.data.Dataset` of these batches. Each pass over it is the next epoch.
+
+        `signature` is needed only where a transform gives shapes that vary past the first axis.
+        """
+        from chunkflow.loading.frameworks.tf_data import to_tensorflow
+
+        return to_tensorflow(self, signature)
 
     def __iter__(self) -> Iterator[Any]:
-        plan = self._plan
+        return self._batches()
 
-        def fit(room: int) -> WorkingSet:
-            # What a transform returns has no known size, so as few as possible wait.
-            group = self._options.transform is None
-            return widen(self._least, plan.window_count, room, core_count(), group_batches=group)
-
-        with (
-            self._table.ledger.reserve(fit) as memory,
-            closing(Pipeline(self._table, plan, self._options, memory).batches()) as batches,
-        ):
-            for batch in batches:
-                if self._plan is plan:
-                    self.set_epoch(plan.epoch + 1)
+    def _batches(self, then: Callable[[Any], Any] | None = None) -> Generator[Any, None, None]:
+        progress, start = self._progress, self._progress.upcoming
+        position = self._laid_out(start)
+        following = position.at_epoch(position.epoch + 1)
+        plan = self._schedule.plan(position, self._rank.number, turn=0)
+        with closing(self._schedule.run(plan, position.stages[-1], then)) as batches:
+            for steps, batch in enumerate(batches, 1):
+                if steps == 1:
+                    progress.count_pass(start, following)
+                progress.reach(Bookmark(position.after(steps)))
                 yield batch
+        progress.count_pass(start, following)
+        progress.reach(Bookmark(progress.upcoming))

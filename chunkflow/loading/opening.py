@@ -1,16 +1,15 @@
 """Opening a source as a dataset or a tree."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
-from chunkflow.errors import SourceError, UsageError, counted, listing
+from chunkflow.errors import SourceError, UsageError, listing
 from chunkflow.loading.dataset import Dataset
 from chunkflow.loading.table import Table
 from chunkflow.loading.views import to_datatree, variable_attributes
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.patterns import as_patterns, select, unknown_name
-from chunkflow.storage.alignment import misaligned
+from chunkflow.storage.alignment import by_length, describe_lengths, misaligned
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.attributes import values_of
 from chunkflow.storage.sources import Locations, open_source
@@ -19,7 +18,7 @@ from chunkflow.storage.tree import Group, Leaf, Link, Node, Source, Unreadable, 
 if TYPE_CHECKING:
     import xarray
 
-_SETS_SHOWN = 12
+_NAMES_SHOWN = 12
 
 
 def open_dataset(
@@ -51,10 +50,11 @@ def open_dataset(
     mismatches = {name: Unreadable(reason=why) for name, why in misaligned(arrays).items()}
     _check_readable(opened, mismatches, "Mend that source, or choose other arrays with columns=.")
     _check_lengths(opened, arrays)
-    table = Table(opened.location, arrays, ledger)
+    table = Table.of(opened.location, arrays, ledger)
     column_attrs = {name: variable_attributes(leaf) for name, leaf in leaves.items()}
     attrs = values_of(opened.nodes[path].attributes)
-    return Dataset(table, range(table.length), attrs, column_attrs)
+    is_shuffled = any(opened.arrays[p].shape == (table.length,) for p in opened.source_rows)
+    return Dataset(table, range(table.length), attrs, column_attrs, is_shuffled)
 
 
 def open_datatree(source: Locations) -> "xarray.DataTree":
@@ -103,7 +103,9 @@ def _reachable(source: Source, group: str, prefix: str = "") -> dict[str, Node]:
 def _choose_columns(
     source: Source, group: str, columns: str | Iterable[str] | None
 ) -> dict[str, Leaf]:
-    nodes = everything = _reachable(source, group)
+    # The old rows of a shuffled store are a column only for those who name them.
+    unasked = [source.nodes[path] for path in source.source_rows]
+    nodes = everything = {n: v for n, v in _reachable(source, group).items() if v not in unasked}
     if columns is not None:
         nodes = {}
         for pattern in as_patterns(columns, "columns"):
@@ -136,23 +138,15 @@ def _check_readable(source: Source, nodes: Mapping[str, Node], remedy: str) -> N
 
 
 def _check_lengths(source: Source, arrays: Mapping[str, Array]) -> None:
-    by_length: dict[int, list[str]] = defaultdict(list)
-    for name, array in arrays.items():
-        by_length[array.shape[0]].append(name)
-    if not by_length:
+    sets = by_length(arrays)
+    if not sets:
         raise UsageError(
             f"No array with rows was chosen in {source.location}. See what it holds with "
             "`chunkflow info`."
         )
-    if len(by_length) > 1:
-        sets = sorted(by_length.items(), reverse=True)
-        lines = [
-            f"  {counted(length, 'row')}: {listing(names)}" for length, names in sets[:_SETS_SHOWN]
-        ]
-        if len(sets) > _SETS_SHOWN:
-            lines.append(f"  and {counted(len(sets) - _SETS_SHOWN, 'other length')}")
+    if len(sets) > 1:
         raise UsageError(
             f"The columns of a dataset need one length, and those in {source.location} differ. "
-            "These line up:\n" + "\n".join(lines) + "\n"
-            f"Choose a set, as in columns={sets[0][1][:_SETS_SHOWN]}, or a group with group=."
+            f"These line up:\n{describe_lengths(sets)}\nChoose a set, as in "
+            f"columns={sets[max(sets)][:_NAMES_SHOWN]}, or a group with group=."
         )

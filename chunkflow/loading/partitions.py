@@ -77,7 +77,7 @@ class Partitions(Sequence[Partition]):
 
     @property
     def _most_nbytes(self) -> int:
-        return self._plan.most_rows * self._table.reserved_row_nbytes
+        return self._plan.most_rows * (self._table.span or 1) * self._table.reserved_row_nbytes
 
     @overload
     def __getitem__(self, index: int) -> Partition: ...

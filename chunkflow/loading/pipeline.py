@@ -15,13 +15,14 @@ from typing import Any
 import numpy as np
 
 from chunkflow.errors import ChunkflowError, listing
-from chunkflow.loading.casts import Casts, cast
+from chunkflow.loading.casts import Casts, apply_casts
 from chunkflow.loading.reader import Reader
-from chunkflow.loading.table import Batch, Table
+from chunkflow.loading.table import Batch, Table, gather_sequences
 from chunkflow.memory.cache import Worth
 from chunkflow.memory.recycling import Recycler
-from chunkflow.plans.epoch import Cut, EpochPlan, Window
 from chunkflow.plans.permutation import Integers
+from chunkflow.plans.rows import describe_rows
+from chunkflow.plans.windows import Cut, PassPlan, Window
 from chunkflow.plans.working_set import WorkingSet
 from chunkflow.workers import Workers
 
@@ -32,6 +33,8 @@ class BatchOptions:
     transform: Callable[[Batch], Any] | None
     row_index: str | None
     cache: bool
+    then: Callable[[Any], Any] | None = None
+    """A framework's own conversion, after the transform."""
 
 
 @dataclass
@@ -54,23 +57,28 @@ class _Draft:
 
     def describe_rows(self) -> str:
         rows = np.concatenate([window.rows_of(cut) for window, cut in self.origins])
-        is_run = len(rows) > 1 and bool(np.all(np.diff(rows) == 1))
-        return f"rows {rows[0]} to {rows[-1]}" if is_run else f"rows {listing(rows, 16)}"
+        return describe_rows(rows)
 
 
 class Pipeline:
     def __init__(
-        self, table: Table, plan: EpochPlan, options: BatchOptions, memory: WorkingSet
+        self,
+        table: Table,
+        plan: PassPlan,
+        options: BatchOptions,
+        memory: WorkingSet,
+        window_rows: int,
     ) -> None:
         self._table, self._plan, self._options, self._memory = table, plan, options, memory
+        self._window_rows = window_rows
         self._reader = Reader(table, Worth.EACH_PASS if options.cache else None, memory.reads)
         self._workers = Workers(memory.threads)
         self._unfinished: _Draft | None = None
         self._recyclers = {
             name: Recycler(
-                (plan.batch_rows, *values.shape[1:]), values.dtype, memory.batches_per_task
+                (plan.steps.batch_rows, *values.shape[1:]), values.dtype, memory.batches_per_task
             )
-            for name, values in self._empty(0).items()
+            for name, values in self._new_batch(0).items()
         }
 
     def batches(self) -> Generator[Any, None, None]:
@@ -95,7 +103,9 @@ class Pipeline:
         """Submit one more task for each one taken, and refill each buffer as it comes free."""
         windows = self._plan.windows()
         loads = deque(
-            self._load(window, cuts, self._empty(self._plan.most_window_rows), after=())
+            self._load(
+                window, cuts, self._with_row_index(self._table.empty(self._window_rows)), after=()
+            )
             for window, cuts in islice(windows, self._memory.windows)
         )
         recent: deque[Future[deque[Any]]] = deque(maxlen=self._memory.queued_tasks)
@@ -119,19 +129,24 @@ class Pipeline:
         return draft
 
     def _empty_batch(self, rows: int) -> Batch:
-        if rows < self._plan.batch_rows:
-            return self._empty(rows)
+        if rows < self._plan.steps.batch_rows:
+            return self._new_batch(rows)
         return {name: recycler.empty() for name, recycler in self._recyclers.items()}
 
-    def _empty(self, rows: int) -> Batch:
-        arrays = self._table.empty(rows)
+    def _new_batch(self, rows: int) -> Batch:
+        shape, arrays = self._table.shown_shape, self._table.arrays
+        return self._with_row_index({n: np.empty(shape(n, rows), arrays[n].dtype) for n in arrays})
+
+    def _with_row_index(self, arrays: Batch) -> Batch:
         if self._options.row_index:
-            arrays[self._options.row_index] = np.empty(rows, np.int64)
+            arrays[self._options.row_index] = np.empty(len(next(iter(arrays.values()))), np.int64)
         return arrays
 
     def _load(
         self, window: Window, cuts: Iterator[Cut], buffer: Batch, after: Sequence[Future[Any]]
     ) -> _Load:
+        if self._table.span:
+            window = window.of_sequences(self._table.span)
         jobs = list(self._reader.jobs(window.pieces, buffer))
         if self._options.row_index:
             jobs.append(partial(window.row_numbers, buffer[self._options.row_index]))
@@ -141,29 +156,26 @@ class Pipeline:
         return _Load(window, cuts, buffer, ready)
 
     def _fill(self, load: _Load, work: list[tuple[Cut, _Draft]]) -> deque[Any]:
-        order = load.order.result()
+        order, span = load.order.result(), self._table.span
         batches: deque[Any] = deque()
         for cut, draft in work:
             places = slice(cut.offset, cut.offset + cut.stop - cut.start)
             for name, values in load.buffer.items():
                 if order is None:
                     draft.arrays[name][places] = values[cut.start : cut.stop]
+                elif span and name in self._table.columns:
+                    firsts = order[cut.start : cut.stop]
+                    draft.arrays[name][places] = gather_sequences(values, firsts, span)
                 else:  # the default mode would gather into a temporary array first
                     values.take(order[cut.start : cut.stop], 0, draft.arrays[name][places], "clip")
             if cut.ends_batch:
-                batches.append(self._complete(draft))
+                batch, then = self._complete(draft), self._options.then
+                batches.append(then(batch) if then else batch)
         return batches
 
     def _complete(self, draft: _Draft) -> Any:
         batch, transform = self._table.present(draft.arrays), self._options.transform
-        for name, dtype in self._options.casts.items():
-            try:
-                batch[name] = cast(batch[name], dtype)
-            except ValueError as error:
-                raise ChunkflowError(
-                    f"Cannot cast column {name!r} in {draft.describe_rows()}: {error}. "
-                    "Choose a wider type, or round the values in a transform."
-                ) from None
+        batch = apply_casts(batch, self._options.casts, draft.describe_rows)
         try:
             return transform(batch) if transform else batch
         except Exception as error:

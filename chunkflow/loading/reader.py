@@ -9,10 +9,11 @@ from functools import partial
 import numpy as np
 
 from chunkflow.errors import ChunkflowError, SourceError
-from chunkflow.loading.table import ENTRY_OVERHEAD_NBYTES, Batch, Column, Table
+from chunkflow.loading.table import ENTRY_OVERHEAD_NBYTES, Batch, Column, Table, gather_sequences
 from chunkflow.memory.cache import Worth
 from chunkflow.memory.ledger import Entry
 from chunkflow.plans.rows import Move, Rows, moves_by_block
+from chunkflow.plans.sequences import cover
 from chunkflow.plans.working_set import ReadCosts, fit_reads
 from chunkflow.sizes import KiB, MiB
 from chunkflow.storage.arrays import ChunkedArray, StoredChunk, StoredRegion
@@ -52,12 +53,16 @@ class Reader:
 
     def start(self, rows: Rows, workers: Workers) -> Callable[[], Batch]:
         """Start reading rows into new arrays, and return the function that waits for them."""
+        if span := self._table.span:
+            rows, firsts = cover(rows, span)
         out = self._table.empty(len(rows))
         futures = [workers.submit(job) for job in self.jobs([rows], out)]
 
         def result() -> Batch:
             with self._table.tally.waiting():
                 finish(futures)
+            if span:
+                out.update({name: gather_sequences(out[name], firsts, span) for name in out})
             return self._table.present(out)
 
         return result

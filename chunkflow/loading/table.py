@@ -7,12 +7,15 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from chunkflow.loading.stats import Tally
 from chunkflow.memory.ledger import Ledger
+from chunkflow.patterns import unknown_name
 from chunkflow.plans.chunking import ColumnGrain, choose_chunk_rows
-from chunkflow.plans.regions import Region, ceil_div, whole
-from chunkflow.plans.rows import Rows
+from chunkflow.plans.permutation import Integers
+from chunkflow.plans.regions import Region, Shape, ceil_div, whole
+from chunkflow.plans.rows import Rows, is_run
 from chunkflow.plans.working_set import ReadCosts
 from chunkflow.sizes import MiB
 from chunkflow.storage.arrays import Array
@@ -56,26 +59,49 @@ class Column:
         return self.array.box_nbytes((self.block_rows, *self.array.shape[1:]))
 
 
+@dataclass(frozen=True, eq=False)
 class Table:
-    def __init__(self, location: str, arrays: Mapping[str, Array], ledger: Ledger) -> None:
-        self.location, self.ledger = location, ledger
-        self.length = next(iter(arrays.values())).shape[0]
-        self.row_nbytes = sum(array.row_nbytes for array in arrays.values())
-        self.chunk_rows = choose_chunk_rows(self.length, list(map(_grain, arrays.values())))
-        self.columns = {name: self._column(name, array) for name, array in arrays.items()}
-        self.tally = Tally()
+    location: str
+    columns: dict[str, Column]
+    chunk_rows: int
+    ledger: Ledger
+    tally: Tally
+    span: int | None = None
+    """If set, a row's number stands for the sequence of this many rows that it begins."""
 
-    def _column(self, name: str, array: Array) -> Column:
-        grain_rows = max(1, min(array.grain[0], self.length))
-        column = Column(name, array, grain_rows * max(1, self.chunk_rows // grain_rows))
-        overhead = ENTRY_OVERHEAD_NBYTES * ceil_div(self.length, column.block_rows)
-        self.ledger.enrol(column.cache_owner, array.nbytes + overhead)
-        weakref.finalize(self, self.ledger.forget, column.cache_owner)
-        return column
+    @classmethod
+    def of(
+        cls, location: str, arrays: Mapping[str, Array], ledger: Ledger, span: int | None = None
+    ) -> "Table":
+        length = next(iter(arrays.values())).shape[0]
+        chunk_rows = choose_chunk_rows(length, list(map(_grain, arrays.values())))
+        columns = {name: _column(name, array, chunk_rows, ledger) for name, array in arrays.items()}
+        return cls(location, columns, chunk_rows, ledger, Tally(), span)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        arrays = {name: column.array for name, column in self.columns.items()}
-        return type(self), (self.location, arrays, self.ledger)
+        return Table.of, (self.location, self.arrays, self.ledger, self.span)
+
+    @property
+    def arrays(self) -> dict[str, Array]:
+        return {name: column.array for name, column in self.columns.items()}
+
+    @property
+    def length(self) -> int:
+        return next(iter(self.columns.values())).array.shape[0]
+
+    @cached_property
+    def row_nbytes(self) -> int:
+        """The size of a row as it is stored."""
+        return sum(array.row_nbytes for array in self.arrays.values())
+
+    def column(self, name: object) -> Column:
+        if not isinstance(name, str) or name not in self.columns:
+            raise unknown_name(name, self.columns, "column")
+        return self.columns[name]
+
+    def shown_shape(self, name: str, rows: int) -> Shape:
+        """Return the shape in which the user gets some rows of a column."""
+        return (rows, *([self.span] if self.span else []), *self.columns[name].array.shape[1:])
 
     def empty(self, rows: int) -> Batch:
         return {name: column.empty(rows) for name, column in self.columns.items()}
@@ -87,8 +113,8 @@ class Table:
         return batch
 
     def nbytes_of(self, rows: Rows) -> int:
-        if not isinstance(rows, range):
-            return len(rows) * self.row_nbytes
+        if self.span or not is_run(rows):
+            return len(rows) * (self.span or 1) * self.row_nbytes
         stop = rows.start + len(rows)
         return sum(column.array.rows_nbytes(rows.start, stop) for column in self.columns.values())
 
@@ -111,11 +137,26 @@ class Table:
         indexes = sum(column.array.index_nbytes for column in columns)
         return ReadCosts(indexes + sum(excess for _, excess in self._chunk_bounds), thread)
 
-    def require(self, nbytes: int, job: str) -> None:
+    def require(self, nbytes: int, job: str, remedy: str = "") -> None:
         """Refuse a job that cannot fit the budget, pointing at the layout if that is to blame."""
         has_large_chunks = self.chunk_rows > 1 and self.chunk_rows * self.row_nbytes > 4 * MiB
-        remedy = " Or convert the data, which gives it smaller chunks." if has_large_chunks else ""
+        remedy += " Or convert the data, which gives it smaller chunks." if has_large_chunks else ""
         self.ledger.require(nbytes, job, remedy)
+
+
+def gather_sequences(values: Values, firsts: Integers, span: int) -> Values:
+    """Return a new array of the runs of rows that begin at some positions."""
+    shape = (max(0, len(values) - span + 1), span, *values.shape[1:])
+    return as_strided(values, shape, (values.strides[0], *values.strides), writeable=False)[firsts]
+
+
+def _column(name: str, array: Array, chunk_rows: int, ledger: Ledger) -> Column:
+    grain_rows = max(1, min(array.grain[0], array.shape[0]))
+    column = Column(name, array, grain_rows * max(1, chunk_rows // grain_rows))
+    overhead = ENTRY_OVERHEAD_NBYTES * ceil_div(array.shape[0], column.block_rows)
+    ledger.enrol(column.cache_owner, array.nbytes + overhead)
+    weakref.finalize(column, ledger.forget, column.cache_owner)
+    return column
 
 
 def _grain(array: Array) -> ColumnGrain:

@@ -1,17 +1,20 @@
 """Lazy Dask and xarray views. Dask's computations are its own, outside the budget and the cache."""
 
+import math
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from chunkflow.loading.table import Table
-from chunkflow.patterns import unknown_name
+from chunkflow.loading.table import Table, gather_sequences
+from chunkflow.patterns import free_name
 from chunkflow.plans.dimensions import name_dimensions
-from chunkflow.plans.regions import Shape, clip, grow, shape_of
-from chunkflow.plans.rows import Rows, moves_by_block, pick
+from chunkflow.plans.regions import Region, Shape, clip, grow, shape_of
+from chunkflow.plans.rows import Rows, is_run, moves_by_block, pick
+from chunkflow.plans.sequences import cover
 from chunkflow.sizes import MiB
 from chunkflow.storage import netcdf
 from chunkflow.storage.arrays import Array
@@ -36,14 +39,18 @@ class _Sliceable:
     array: Array
     rows: Rows | None
     step_rows: int
+    span: Shape = ()
+    """The length of a sequence, if each of the rows stands for one."""
 
     @property
     def shape(self) -> Shape:
-        return self.array.shape if self.rows is None else (len(self.rows), *self.array.shape[1:])
+        if self.rows is None:
+            return self.array.shape
+        return (len(self.rows), *self.span, *self.array.shape[1:])
 
     @property
     def ndim(self) -> int:
-        return len(self.array.shape)
+        return len(self.shape)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -59,10 +66,16 @@ class _Sliceable:
     def _read(self, *region: slice) -> Values:
         if self.rows is None:
             return self.array.values(region)
-        rows, others = pick(self.rows, range(region[0].start, region[0].stop)), region[1:]
-        if isinstance(rows, range):
+        rows = pick(self.rows, range(region[0].start, region[0].stop))
+        if not self.span:
+            return self._read_rows(rows, region[1:])
+        rows, firsts = cover(rows, *self.span)
+        return gather_sequences(self._read_rows(rows, region[2:]), firsts, *self.span)[:, region[1]]
+
+    def _read_rows(self, rows: Rows, others: Region) -> Values:
+        if is_run(rows):
             return self.array.values((slice(rows.start, rows.start + len(rows)), *others))
-        out = np.empty(shape_of(region), self.array.dtype)
+        out = np.empty((len(rows), *shape_of(others)), self.array.dtype)
         for block, moves in moves_by_block([rows], self.step_rows).items():
             stop = min((block + 1) * self.step_rows, self.array.shape[0])
             values = self.array.values((slice(block * self.step_rows, stop), *others))
@@ -91,7 +104,8 @@ def _to_dask(view: _Sliceable, block_rows: int | None = None) -> "dask.array.Arr
     block = grow(clip(array.grain, array.shape), array.shape, _BLOCK_NBYTES // array.item_nbytes)
     chunks: list[int | Shape] = list(block)
     if view.rows is not None:
-        chunks[0] = _row_blocks(view.rows, block_rows or block[0])
+        most_rows = max(1, (block_rows or block[0]) // math.prod(view.span))
+        chunks[:1] = [_row_blocks(view.rows, most_rows), *view.span]
     lazy: dask.array.Array = dask.array.from_array(
         view,
         chunks=tuple(chunks),
@@ -104,7 +118,7 @@ def _to_dask(view: _Sliceable, block_rows: int | None = None) -> "dask.array.Arr
 
 def _row_blocks(rows: Rows, block_rows: int) -> Shape:
     """Return block lengths that end where stored chunks do."""
-    first = min(len(rows), -rows.start % block_rows) if isinstance(rows, range) else 0
+    first = min(len(rows), -rows.start % block_rows) if is_run(rows) else 0
     count, last = divmod(len(rows) - first, block_rows)
     return tuple(filter(None, (first, *[block_rows] * count, last))) or (0,)
 
@@ -112,10 +126,8 @@ def _row_blocks(rows: Rows, block_rows: int) -> Shape:
 def column_array(
     table: Table, name: str, rows: Rows, block_rows: int | None = None
 ) -> "dask.array.Array":
-    if not isinstance(name, str) or name not in table.columns:
-        raise unknown_name(name, table.columns, "column")
-    column = table.columns[name]
-    return _to_dask(_Sliceable(column.array, rows, column.block_rows), block_rows)
+    column, span = table.column(name), (table.span,) if table.span else ()
+    return _to_dask(_Sliceable(column.array, rows, column.block_rows, span), block_rows)
 
 
 def variable_attributes(node: Node) -> Attributes:
@@ -133,11 +145,14 @@ def to_xarray(
 ) -> "xarray.Dataset":
     import xarray
 
-    arrays = {name: column.array for name, column in table.columns.items()}
+    arrays = table.arrays
     # Many of xarray's methods need all variables in the same blocks of rows.
     chunks = max(1, _BLOCK_NBYTES // max(1, table.chunk_rows * table.row_nbytes))
     lazy = {name: column_array(table, name, rows, chunks * table.chunk_rows) for name in arrays}
-    names = _shared_dimensions(arrays, {name: view.shape for name, view in lazy.items()})
+    names = _shared_dimensions(arrays, {n: (len(rows), *a.shape[1:]) for n, a in arrays.items()})
+    if table.span:  # the rows of a sequence take the place of the table's
+        first = free_name("sequence", {*arrays, *chain.from_iterable(names.values())})
+        names = {name: (first, *own) for name, own in names.items()}
     variables = {name: (names[name], lazy[name], column_attributes[name]) for name in arrays}
     return xarray.Dataset(variables, attrs=attributes)
 

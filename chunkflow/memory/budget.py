@@ -29,7 +29,7 @@ class MemoryBudget:
 
     @property
     def nbytes(self) -> int:
-        """The limit."""
+        """The limit; in a worker of a DataLoader, its share."""
         return self._ledger.limit
 
     @property

@@ -29,7 +29,8 @@ class Ledger:
     """Safe for threads. Each process has its own, shared by all copies that are unpickled there."""
 
     def __init__(self, limit: int, name: str | None = None) -> None:
-        self.limit = limit
+        self._whole = limit
+        self._workers = 1
         self._name = name or uuid.uuid4().hex
         self._decoded_sizes: dict[Hashable, int] = {}
         self._reset()
@@ -44,7 +45,15 @@ class Ledger:
         self._gone: list[Hashable] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self.limit, self._name)
+        return _unpickle, (self._whole, self._name)
+
+    @property
+    def limit(self) -> int:
+        return self._whole // self._workers
+
+    def divide_among(self, workers: int) -> None:
+        """Make this process one of some workers, which together have the budget."""
+        self._workers = workers
 
     @property
     def reserved(self) -> int:
@@ -59,9 +68,11 @@ class Ledger:
     def require(self, nbytes: int, job: str, remedy: str = "") -> None:
         """Refuse a job that could not run with the whole budget to itself."""
         if nbytes > self.limit:
+            job += f" in each of {self._workers} workers" if self._workers > 1 else ""
+            smallest = format_size(nbytes * self._workers, round_up=True)
             raise BudgetError(
-                f"A memory budget of {format_size(self.limit)} is too small for {job}. The "
-                f"smallest that works is {format_size(nbytes, round_up=True)}.{remedy}"
+                f"A memory budget of {format_size(self._whole)} is too small for {job}. The "
+                f"smallest that works is {smallest}.{remedy}"
             )
 
     @contextmanager
@@ -76,7 +87,7 @@ class Ledger:
                 gc.collect()  # an abandoned iterator may be waiting for it
                 demand = self._try_reserve(token, fit)
             if demand is None:
-                needed = self.reserved + fit(0).nbytes
+                needed = (self.reserved + fit(0).nbytes) * self._workers
                 raise BudgetError(
                     f"Other reads hold {format_size(self.reserved)} of the memory budget of "
                     f"{format_size(self.limit)}, which leaves too little for this one. Finish or "

@@ -1,5 +1,6 @@
 """The chunks of a dataset: the runs of rows that are scheduled and shuffled as one."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -43,12 +44,40 @@ def choose_chunk_rows(length: int, columns: Sequence[ColumnGrain]) -> int:
     return rows * max(1, min(ideal, length // _MANY_CHUNKS) // rows)
 
 
-@dataclass(frozen=True)
-class Chunking:
-    """A selection of rows, cut into chunks of at most `chunk_rows` rows."""
+class Chunks(ABC):
+    """Rows in numbered chunks. A chunk's rows are worked out only when they are asked for."""
+
+    @property
+    @abstractmethod
+    def row_count(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def most_rows(self) -> int:
+        """No chunk has more."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def sizes(self, chunks: Integers) -> Integers: ...
+
+    @abstractmethod
+    def pieces(self, chunks: Integers) -> list[Rows]:
+        """Return the rows of each of some chunks."""
+
+    def maybe_short(self) -> Integers:
+        """Return chunks, among which are all that have fewer than `most_rows` rows."""
+        return np.arange(len(self))
+
+
+@dataclass(frozen=True, eq=False)
+class Chunking(Chunks):
+    """A selection of rows, cut into chunks."""
 
     rows: Rows
-    chunk_rows: int
+    stride: int
+    """The length of a chunk, with the rows that the step of a range leaves out."""
     _bounds: Integers | None = None
     _skipped: int = 0
     """The rows of the first stored chunk that lie before the selection."""
@@ -56,23 +85,43 @@ class Chunking:
     @classmethod
     def along_storage(cls, rows: Rows, chunk_rows: int) -> "Chunking":
         """Sort the rows and cut them where stored chunks end, so that each is read once."""
-        if isinstance(rows, range):
-            return cls(rows, chunk_rows, None, rows.start % chunk_rows if rows else 0)
-        ascending = np.sort(rows)
-        return cls(ascending, chunk_rows, block_bounds(ascending, chunk_rows))
+        if not isinstance(rows, range):
+            ascending = np.sort(rows)
+            return cls(ascending, chunk_rows, block_bounds(ascending, chunk_rows))
+        if rows.step > chunk_rows or not rows:
+            return cls(rows, rows.step)
+        return cls(rows, chunk_rows, None, rows.start % chunk_rows)
+
+    @property
+    def row_count(self) -> int:
+        return len(self.rows)
+
+    @property
+    def most_rows(self) -> int:
+        return ceil_div(self.stride, self._step)
+
+    @property
+    def _step(self) -> int:
+        return self.rows.step if isinstance(self.rows, range) else 1
 
     def __len__(self) -> int:
         if self._bounds is not None:
             return len(self._bounds) - 1
-        return ceil_div(self._skipped + len(self.rows), self.chunk_rows)
+        return (self._skipped + (len(self.rows) - 1) * self._step) // self.stride + 1
 
     def starts(self, chunks: Integers) -> Integers:
         """Return the position in `rows` at which each chunk starts; past the last, their count."""
         if self._bounds is not None:
             return self._bounds[chunks]
-        return np.clip(chunks * self.chunk_rows - self._skipped, 0, len(self.rows))
+        return np.clip(-((self._skipped - chunks * self.stride) // self._step), 0, len(self.rows))
 
-    def pieces(self, firsts: Integers, stops: Integers) -> list[Rows]:
-        """Return the rows of each run of chunks from `firsts[i]` up to `stops[i]`."""
-        bounds = zip(self.starts(firsts).tolist(), self.starts(stops).tolist(), strict=True)
+    def sizes(self, chunks: Integers) -> Integers:
+        return self.starts(chunks + 1) - self.starts(chunks)
+
+    def pieces(self, chunks: Integers) -> list[Rows]:
+        bounds = zip(self.starts(chunks).tolist(), self.starts(chunks + 1).tolist(), strict=True)
         return [self.rows[start:stop] for start, stop in bounds]
+
+    def maybe_short(self) -> Integers:
+        is_even = self._bounds is None and self.stride % self._step == 0
+        return np.unique([0, len(self) - 1]) if is_even and len(self) else super().maybe_short()

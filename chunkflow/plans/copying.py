@@ -4,11 +4,10 @@ import math
 from dataclasses import dataclass
 
 from chunkflow.plans.layout import Footprint, Layout
-from chunkflow.plans.regions import Shape, cell_count, clip, grow, round_up
+from chunkflow.plans.regions import Shape, cell_count, clip, round_up
 from chunkflow.sizes import MiB
 
 _BAND_NBYTES = 2 * MiB
-_TILE_NBYTES = 32 * MiB
 # Where shards cannot end with source chunks, a task spans enough of those to make its ends cheap.
 _GRAINS_PER_TASK = 8
 _TOLERATED_DECODES = 3
@@ -61,11 +60,3 @@ def _decodes_along(length: int, task: int, grain: int) -> float:
     if task >= length:
         return 1.0
     return min(length, task + grain - math.gcd(task, grain)) / task
-
-
-def staging_tile(array: Footprint, most_nbytes: int, *, fortran_order: bool) -> Shape:
-    """Return the box of whole source chunks that is decoded into a scratch file at once."""
-    items = min(most_nbytes, _TILE_NBYTES) // array.item_nbytes
-    axes = slice(None, None, -1 if fortran_order else 1)
-    tile = grow(clip(array.grain, array.shape)[axes], array.shape[axes], items)
-    return clip(tile[axes], array.shape)

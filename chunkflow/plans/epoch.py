@@ -1,124 +1,147 @@
-"""The order of an epoch: which rows form each window, and which part of a window each batch.
+"""The one plan of an epoch, which serves ranks, workers and resuming.
 
-Everything follows from the numbers given here, and is computed one window at a time.
+The rows are cut into a share for each rank, and that into a lane for each of its workers. Step s
+of a rank is the work of its worker s mod K. If a run goes on with other numbers of ranks or workers
+or another batch size, what the lanes have left is joined and cut again.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
-from chunkflow.plans.chunking import Chunking
-from chunkflow.plans.permutation import Integers, derive_key, permutation, permute, random_keys
-from chunkflow.plans.regions import ceil_div
-from chunkflow.plans.rows import Rows, as_array
+from chunkflow.plans.chunking import Chunking, Chunks
+from chunkflow.plans.permutation import derive_key, permutation
+from chunkflow.plans.shares import Line, Share, deal, line_up
+from chunkflow.plans.steps import Steps, rank_rows, rank_steps
+from chunkflow.plans.windows import Lane, PassPlan
+
+
+class Stage(NamedTuple):
+    """A part of an epoch that has one layout."""
+
+    ranks: int
+    workers: int
+    batch_rows: int
+    window_chunks: int
+    drop_last: bool
+    steps: int = 0
+    """How many each rank has taken."""
+
+    @property
+    def layout(self) -> "Stage":
+        return self._replace(steps=0)
+
+    def steps_of(self, rank: int, rows: int) -> Steps:
+        return rank_steps(rows, rank, self.ranks, self.batch_rows, drop_last=self.drop_last)
+
+    def rows_left(self, rank: int, rows: int) -> int:
+        """Return what a rank has not given of its share of `rows`."""
+        given = self.steps_of(rank, rows).rows_before(self.steps)
+        return len(rank_rows(rows, rank, self.ranks)) - given
 
 
 @dataclass(frozen=True)
-class Window:
-    """Rows that are in memory together, laid out piece after piece."""
+class Position:
+    """How far a run has come. It is the same on every rank."""
 
-    pieces: list[Rows]
-    shuffle_key: int | None
-
-    def __len__(self) -> int:
-        return sum(map(len, self.pieces))
-
-    def order(self) -> Integers | None:
-        """Return the window's positions in the order of delivery, or None if that is as it lies."""
-        return None if self.shuffle_key is None else permutation(len(self), self.shuffle_key)
-
-    def row_numbers(self, out: Integers) -> None:
-        offset = 0
-        for piece in self.pieces:
-            out[offset : offset + len(piece)] = as_array(piece)
-            offset += len(piece)
-
-    def rows_of(self, cut: "Cut") -> Integers:
-        rows = np.concatenate([as_array(piece) for piece in self.pieces])
-        order = self.order()
-        return (rows if order is None else rows[order])[cut.start : cut.stop]
-
-
-class Cut(NamedTuple):
-    """The run of a window's order from `start` to `stop`, which goes to a batch at `offset`."""
-
-    start: int
-    stop: int
-    offset: int
-    batch_rows: int
+    seed: int | None
+    """None keeps the rows in order."""
+    epoch: int = 0
+    stages: tuple[Stage, ...] = ()
 
     @property
-    def ends_batch(self) -> bool:
-        return self.offset + self.stop - self.start == self.batch_rows
+    def steps(self) -> int:
+        """The steps taken in this epoch, in all its stages."""
+        return sum(stage.steps for stage in self.stages)
+
+    def at_epoch(self, epoch: int) -> "Position":
+        """Return the start of an epoch, with the latest layout so that its window is kept."""
+        return Position(self.seed, epoch, tuple(stage.layout for stage in self.stages[-1:]))
+
+    def going_on_with(self, layout: Stage) -> "Position":
+        if self.stages and self.stages[-1].layout == layout:
+            return self
+        return replace(self, stages=(*(stage for stage in self.stages if stage.steps), layout))
+
+    def after(self, steps: int) -> "Position":
+        *earlier, last = self.stages
+        return replace(self, stages=(*earlier, last._replace(steps=last.steps + steps)))
 
 
 @dataclass(frozen=True)
 class EpochPlan:
-    """One pass over a lane: the chunks that one reader owns in every epoch."""
+    """The last stage of a position, for all ranks. Only the lanes asked for are worked out."""
 
-    chunking: Chunking
-    window_chunks: int
-    batch_rows: int
-    drop_last: bool = False
-    seed: int | None = None
-    """None keeps the rows in order."""
-    epoch: int = 0
+    chunks: Chunks
+    position: Position
 
     @property
-    def row_count(self) -> int:
-        rows = len(self.chunking.rows)
-        return rows - rows % self.batch_rows if self.drop_last else rows
+    def _stage(self) -> Stage:
+        return self.position.stages[-1]
+
+    def pass_of(self, rank: int, turn: int) -> PassPlan:
+        """Plan the steps of the worker whose first is `turn` steps after the position."""
+        step, workers = self._stage.steps + turn, self._stage.workers
+        steps = self._stage.steps_of(rank, self._row_count)
+        if self.position.seed is None:  # workers take turns in one lane, which keeps the order
+            return PassPlan(self._lanes(rank, [0])[0], steps, step, workers)
+        (lane,) = self._lanes(rank, [step % workers])
+        return PassPlan(lane, steps.every(workers, step % workers), step // workers)
 
     @property
-    def batch_count(self) -> int:
-        return ceil_div(self.row_count, self.batch_rows)
+    def _row_count(self) -> int:
+        return self._line.row_count if self._line else self.chunks.row_count
 
     @property
-    def most_window_rows(self) -> int:
-        return min(self.window_chunks * self.chunking.chunk_rows, len(self.chunking.rows))
+    def _lanes_per_rank(self) -> int:
+        return 1 if self.position.seed is None else self._stage.workers
 
     @cached_property
-    def window_count(self) -> int:
-        return ceil_div(len(self.chunking), self.window_chunks)
+    def _line(self) -> Line | None:
+        """The rows that the ranks divide. None where one has all, and needs no list of them."""
+        seed, ranks = self.position.seed, self._stage.ranks
+        if earlier := self.position.stages[:-1]:
+            plan = EpochPlan(self.chunks, replace(self.position, stages=earlier))
+            left = [plan._stage.rows_left(r, plan._row_count) for r in range(plan._stage.ranks)]
+            return Line(left, plan._rest_of)
+        if ranks == 1:
+            return None
+        if seed is not None:
+            return deal(self.chunks, ranks, derive_key("ranks", seed))
+        assert isinstance(self.chunks, Chunking)
+        return line_up(self.chunks, ranks)
 
-    def window(self, number: int) -> Window:
-        if self.seed is None:
-            first = np.array([number * self.window_chunks])
-            stop = np.minimum(first + self.window_chunks, len(self.chunking))
-            return Window(self.chunking.pieces(first, stop), None)
-        chunks = self._stratified_chunks(number, self.seed)
-        key = derive_key("rows", self.seed, self.epoch, number)
-        return Window(self.chunking.pieces(chunks, chunks + 1), key)
+    def _lanes(self, rank: int, numbers: list[int]) -> list[Lane]:
+        seed, stage, count = self.position.seed, self._stage, self._lanes_per_rank
+        rows = rank_rows(self._row_count, rank, stage.ranks)
+        share = self._line.share(rows.start, rows.stop) if self._line else self.chunks
+        shares: list[Chunks] = [share]
+        if count > 1:
+            steps = stage.steps_of(rank, self._row_count)
+            given = accumulate((steps.every(count, n).row_count for n in range(count)), initial=0)
+            # The rows that drop_last leaves out are spread over the lanes.
+            bounds = [before * len(rows) // max(1, steps.row_count) for before in given]
+            bounds[-1] = len(rows)
+            line = deal(share, count, derive_key("workers", seed, rank))
+            shares = [line.share(bounds[number], bounds[number + 1]) for number in numbers]
+        return [
+            Lane(share, stage.window_chunks, self._key(rank, number))
+            for number, share in zip(numbers, shares, strict=True)
+        ]
 
-    def _stratified_chunks(self, number: int, seed: int) -> Integers:
-        """Draw one chunk from each stretch of the data, so that sorted data mixes well too.
+    def _key(self, *parts: int | str) -> int | None:
+        seed, epoch, stages = self.position.seed, self.position.epoch, self.position.stages
+        return None if seed is None else derive_key(seed, epoch, len(stages), *parts)
 
-        A stretch has one chunk for each window, and deals them out in an order of its own.
-        """
-        firsts = np.arange(0, len(self.chunking), self.window_count)
-        keys = random_keys(derive_key("chunks", seed, self.epoch), len(firsts))
-        chunks = firsts + permute(np.full(len(firsts), number), self.window_count, keys)
-        return chunks[chunks < len(self.chunking)]
-
-    def windows(self) -> Iterator[tuple[Window, Iterator[Cut]]]:
-        """Yield each window with its cuts. A batch that a window leaves short, the next fills."""
-        done = 0
-        for number in range(self.window_count):
-            if done == self.row_count:
-                return
-            window = self.window(number)
-            used = min(len(window), self.row_count - done)
-            yield window, self._cuts(done, used)
-            done += used
-
-    def _cuts(self, done: int, count: int) -> Iterator[Cut]:
-        start = 0
-        while start < count:
-            offset = (done + start) % self.batch_rows
-            batch_rows = min(self.batch_rows, self.row_count - (done + start - offset))
-            stop = min(count, start + batch_rows - offset)
-            yield Cut(start, stop, offset, batch_rows)
-            start = stop
+    def _rest_of(self, rank: int) -> Share:
+        """Return what a rank has not given, in an order of which any run is spread as widely."""
+        count, steps = self._lanes_per_rank, self._stage.steps_of(rank, self._row_count)
+        rests = [
+            lane.rest(steps.every(count, n).rows_before(len(range(n, self._stage.steps, count))))
+            for n, lane in enumerate(self._lanes(rank, list(range(count))))
+        ]
+        rest, key = Share.joining(rests), self._key("rest", rank)
+        return Share.of(rest, np.arange(len(rest)) if key is None else permutation(len(rest), key))

@@ -13,7 +13,7 @@ _ROUNDS = 6
 _STRIP = 2**16
 
 
-def derive_key(*parts: int | str) -> int:
+def derive_key(*parts: int | str | None) -> int:
     """Return 64 bits that depend on every part, so that no two uses of a seed share an order."""
     text = "/".join(map(str, parts))
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
@@ -43,14 +43,13 @@ def permute(positions: Integers, count: int, keys: Keys) -> Integers:
 
     `keys` holds one key, or one for each position to look each up in an order of its own.
     """
-    keys = np.broadcast_to(keys, positions.shape)
     side = np.uint64(math.isqrt(max(count - 1, 0)) + 1)
     items = positions.astype(np.uint64)
     # A Feistel network orders a square of side x side items; go on from those outside the range.
     outside = np.arange(len(items))
     while len(outside):
         left, right = np.divmod(items[outside], side)
-        round_keys = keys[outside]
+        round_keys = keys[outside] if len(keys) > 1 else keys
         for _ in range(_ROUNDS):
             round_keys = _mix(round_keys)
             left, right = right, (left + _mix(right ^ round_keys) % side) % side

@@ -24,6 +24,23 @@ def split_by_chunk(
     ]
 
 
+def split_by_group(
+    rows: Rows, groups: Integers, fractions: Sequence[float], seed: int
+) -> list[Rows]:
+    """Keep groups, numbered from 0, whole, and bring each part's rows nearest to its due."""
+    sizes = np.bincount(groups)
+    order = permutation(len(sizes), derive_key("groups", seed))
+    middles = np.cumsum(sizes[order]) - sizes[order] / 2
+    ends = np.searchsorted(middles, np.cumsum(fractions) / sum(fractions) * len(rows))
+    parts, start = np.empty(len(sizes), np.int64), 0
+    for part, end in enumerate(ends.tolist()):
+        # A large group must not leave another part with none.
+        left_for_others = len(sizes) - sum(map(bool, fractions[part + 1 :]))
+        stop = max(start, min(max(end, start + 1), left_for_others)) if fractions[part] else start
+        parts[order[start:stop]], start = part, stop
+    return [pick(rows, np.flatnonzero(parts[groups] == part)) for part in range(len(fractions))]
+
+
 def _deal(count: int, fractions: Sequence[float], seed: int) -> list[Integers]:
     """Share out the numbers below `count`. Each part is sorted, and within one of its due."""
     order = permutation(count, derive_key("split", seed))

@@ -1,14 +1,34 @@
-"""Whether the columns of joined sources still pair the right rows."""
+"""Which arrays line up, and whether the columns of joined sources still pair the right rows."""
 
 from collections import defaultdict
 from collections.abc import Mapping
 
-from chunkflow.errors import counted
+from chunkflow.errors import counted, listing
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.stacked import StackedArray
 
 Lengths = tuple[int, ...]
 """The rows of an array in each source."""
+
+
+_SETS_SHOWN = 12
+
+
+def by_length(arrays: Mapping[str, Array]) -> dict[int, list[str]]:
+    """Group the names of the arrays that have rows."""
+    names = defaultdict(list)
+    for name, array in arrays.items():
+        if array.shape:
+            names[array.shape[0]].append(name)
+    return dict(names)
+
+
+def describe_lengths(names: Mapping[int, list[str]]) -> str:
+    lengths = sorted(names, reverse=True)
+    lines = [f"  {counted(n, 'row')}: {listing(names[n])}" for n in lengths[:_SETS_SHOWN]]
+    if len(lengths) > _SETS_SHOWN:
+        lines.append(f"  and {counted(len(lengths) - _SETS_SHOWN, 'other length')}")
+    return "\n".join(lines)
 
 
 def misaligned(arrays: Mapping[str, Array]) -> dict[str, str]:

@@ -31,7 +31,7 @@ from chunkflow.storage.forms import Form, Values
 
 Buffer = bytes | bytearray | memoryview
 
-_MEASURED_ITEMS = 2**16
+MEASURED_ITEMS = 2**16
 # Items of unknown size are read only a few at a time.
 _UNMEASURED_ITEMS = 256
 _FETCH_NBYTES = MiB
@@ -201,7 +201,7 @@ class Array(ABC):
     def find_row_sizes(self) -> RowSizes:
         if not self.shape:
             return RowSizes.of_bands(1, [(0, self.measure(()).reshape(1))])
-        block = grow(clip(self.grain, self.shape), self.shape, _MEASURED_ITEMS)
+        block = grow(clip(self.grain, self.shape), self.shape, MEASURED_ITEMS)
         across = tuple(range(1, len(block)))
         bands = groupby(blocks(self.shape, block, self.allocated), lambda region: region[0].start)
         return RowSizes.of_bands(

@@ -55,7 +55,8 @@ def join(opened: Iterable[Source]) -> Source:
         nodes=nodes,
         files=[file for source in sources for file in source.files],
         handles=[handle for source in sources for handle in source.handles],
-        record=first.record
+        # The old rows of shuffled stores are those of several sources, so they are plain columns.
+        record={key: value for key, value in first.record.items() if key != "shuffled"}
         | {"sources": joiner.records()}
         | ({"skipped": skipped} if skipped else {}),
     )

@@ -131,6 +131,11 @@ class Source:
     def arrays(self) -> dict[str, Array]:
         return {path: node.array for path, node in self.nodes.items() if isinstance(node, Leaf)}
 
+    @property
+    def source_rows(self) -> list[str]:
+        """The arrays that say where each row was, before those of their length were shuffled."""
+        return [path for path in self.record.get("shuffled", {}) if path in self.arrays]
+
     @cached_property
     def groups(self) -> list[str]:
         return [path for path, node in self.nodes.items() if isinstance(node, Group)]

@@ -1,16 +1,14 @@
 """Comparing the values of two sources, block by block, each read by its own library."""
 
-import tempfile
 import threading
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
-from chunkflow.conversion.array_plan import tile_for
-from chunkflow.errors import DamageError, TargetError, counted, listing
+from chunkflow.errors import DamageError, counted, listing
 from chunkflow.memory.ledger import Ledger
 from chunkflow.plans.coverage import blocks
 from chunkflow.plans.regions import Region, Shape, whole
@@ -26,7 +24,8 @@ from chunkflow.storage.blocks import (
     records_nbytes,
 )
 from chunkflow.storage.fields import families, first_field, sharing
-from chunkflow.storage.scratch import stage
+from chunkflow.storage.reordered import readable, spill_nbytes
+from chunkflow.storage.scratch import stage, temporary_copy, tile_for
 from chunkflow.storage.tree import Source
 from chunkflow.workers import Workers, core_count
 
@@ -91,6 +90,14 @@ class _Pass:
         return self.pairs[0].expected.shape[: len(self.block)]
 
     @property
+    def arrays(self) -> list[Array]:
+        return [side.independent for pair in self.pairs for side in (pair.expected, pair.found)]
+
+    @property
+    def needs_scratch(self) -> bool:
+        return bool(self.tile or spill_nbytes(self.arrays))
+
+    @property
     def block_nbytes(self) -> int:
         return records_nbytes([pair.expected for pair in self.pairs], self.block)
 
@@ -99,7 +106,8 @@ class _Pass:
         expected = max(pair.expected.independent.scratch_nbytes for pair in self.pairs)
         found = max(pair.found.independent.scratch_nbytes for pair in self.pairs)
         staging = self.pairs[0].expected.box_nbytes(self.tile) if self.tile else 0
-        return max(expected, found) + max(staging, BLOCK_COPIES * self.block_nbytes)
+        comparing = max(expected, found) + max(staging, BLOCK_COPIES * self.block_nbytes)
+        return max(comparing, spill_nbytes(self.arrays))
 
     def regions(self) -> list[Region]:
         """Return the blocks in which either side has data."""
@@ -140,10 +148,10 @@ def compare_values(
                 each.compare, [pair.expected.independent for pair in each.pairs], region, advance
             )
             for each, own in zip(passes, regions, strict=True)
-            for region in ([] if each.tile else own)
+            for region in ([] if each.needs_scratch else own)
         )
         for each, own in zip(passes, regions, strict=True):
-            if each.tile:
+            if each.needs_scratch:
                 _compare_through_scratch(each, own, workers, advance)
     return [pair.problem for pair in pairs.values() if pair.problem]
 
@@ -170,18 +178,16 @@ def _plan(pairs: list[_Pair], room: int) -> list[_Pass]:
 def _compare_through_scratch(
     each: _Pass, regions: list[Region], workers: Workers, advance: Advance
 ) -> None:
-    (pair,) = each.pairs
-    assert each.tile
-    with tempfile.TemporaryDirectory(prefix="chunkflow-") as folder:
-        file = Path(folder, "scratch")
-        try:
-            scratch = stage(pair.expected.independent, each.tile, file, workers, lambda _: None)
-        except DamageError as error:
+    arrays = [pair.expected.independent for pair in each.pairs]
+    try:
+        with ExitStack() as scratch:
+            scratch.enter_context(readable(each.arrays, workers))
+            if each.tile:
+                write = partial(
+                    stage, arrays[0], each.tile, workers=workers, advance=lambda _: None
+                )
+                arrays = [scratch.enter_context(temporary_copy(each.pairs[0].path, write, None))]
+            workers.run(partial(each.compare, arrays, region, advance) for region in regions)
+    except DamageError as error:
+        for pair in each.pairs:
             pair.failure = str(error)
-            return
-        except OSError as error:
-            raise TargetError(
-                f"Cannot write a scratch copy of /{pair.path} in {folder}: {error.strerror}. "
-                "Set TMPDIR to a folder with room for it."
-            ) from error
-        workers.run(partial(each.compare, [scratch], region, advance) for region in regions)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from chunkflow.conversion.omissions import omissions
 from chunkflow.conversion.selection import dataset_of, find_unreadable, selected, without
+from chunkflow.conversion.shuffling import unshuffled
 from chunkflow.errors import SourceError, UsageError, counted
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.memory.ledger import Ledger
@@ -107,6 +108,9 @@ def _problems(
     if not original:
         return
     expected = _expected(original, stored)
+    if damaged.keys() & stored.source_rows:
+        return  # no row can be found in the source
+    expected, stored = (unshuffled(each, ledger.limit // 2) for each in (expected, stored))
     unreadable = find_unreadable(expected)
     yield from (f"{label} cannot be read in the source: {why}" for label, why in unreadable.items())
     yield from compare_metadata(expected, stored)

@@ -11,7 +11,7 @@ from chunkflow.storage.zarr.shards import PARTIAL_SUFFIX
 
 SCRATCH_NAME = "zarr.json.scratch"
 CHUNK_NAME = re.compile(r"(c|\d+)(\.\d+)*")
-_LITTER = (".DS_Store", "Thumbs.db", SCRATCH_NAME)
+_LITTER = (".DS_Store", "Thumbs.db")
 
 
 def check_apart(path: Path, sources: Sequence[Path], leftovers: Sequence[Path]) -> None:
@@ -74,6 +74,8 @@ def _strangers(folder: Path, *, in_array: bool) -> Iterator[Path]:
     in_array = in_array or _is_array(folder)
     for entry in folder.iterdir():
         name = entry.name.removesuffix(PARTIAL_SUFFIX)
+        if name == SCRATCH_NAME:
+            continue
         if entry.is_dir() and not entry.is_symlink():
             if _is_another_store(entry, in_array=in_array):
                 yield entry

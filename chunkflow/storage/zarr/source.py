@@ -34,7 +34,7 @@ from chunkflow.storage.zarr.names import unquoted
 from chunkflow.storage.zarr.opening import open_array
 
 OUR_KIND = "chunkflow store"
-_SOURCE_RECORD = ("user_block", "sources", "selections", "skipped", "unlinked")
+_SOURCE_RECORD = ("user_block", "sources", "selections", "skipped", "unlinked", "shuffled")
 
 
 def open_zarr(path: Path) -> Source:

@@ -43,9 +43,10 @@ class Target:
         with explaining_errors(path):
             self.folder = self._choose_folder()
 
-    @property
-    def scratch_file(self) -> Path:
-        return self.folder / guards.SCRATCH_NAME
+    def empty_scratch_folder(self) -> Path:
+        _remove(folder := self.folder / guards.SCRATCH_NAME)
+        folder.mkdir()
+        return folder
 
     @contextmanager
     def building(self, job: Job) -> Iterator[None]:
@@ -66,7 +67,7 @@ class Target:
                 self._write_root({"": format.group_document({})}, {"finished": False})
                 yield
             except BaseException:
-                self.scratch_file.unlink(missing_ok=True)
+                _remove(self.folder / guards.SCRATCH_NAME)
                 if not self._has_shards():
                     _empty(self.folder)
                     if is_new or self.folder != self.path:
@@ -103,7 +104,7 @@ class Target:
 
     def finish(self, documents: Mapping[str, Json], record: Json) -> int:
         """Write the metadata, flush it all to disk, mark the store finished and return its size."""
-        self.scratch_file.unlink(missing_ok=True)
+        _remove(self.folder / guards.SCRATCH_NAME)
         for key in filter(None, documents):
             (folder := self.folder / key).mkdir(exist_ok=True)
             (folder / format.METADATA).write_bytes(format.serialize(documents[key]))

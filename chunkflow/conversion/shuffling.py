@@ -1,0 +1,110 @@
+"""Shuffling the rows of a source as it is converted, and putting those of a store back."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from chunkflow.conversion.selection import Patterns
+from chunkflow.errors import UsageError
+from chunkflow.patterns import as_patterns, free_name, select
+from chunkflow.plans.dimensions import is_given_name
+from chunkflow.plans.permutation import derive_key, permute
+from chunkflow.plans.regions import Region
+from chunkflow.storage.alignment import by_length, describe_lengths
+from chunkflow.storage.arrays import Array
+from chunkflow.storage.forms import Values, form_of
+from chunkflow.storage.reordered import ReorderedArray
+from chunkflow.storage.tree import Leaf, Source
+
+SOURCE_ROW = "source_row"
+
+# Small enough for the CPU's cache to hold all that a permutation works with.
+_STRIP_ROWS = 2**13
+
+
+@dataclass(eq=False, kw_only=True)
+class _RowNumbers(Array):
+    """0, 1, 2 and so on; or with a key, those in a random order."""
+
+    key: int | None
+
+    @classmethod
+    def of(cls, path: str, length: int, key: int | None = None) -> "_RowNumbers":
+        return cls(path=path, shape=(length,), form=form_of(np.dtype(np.int64)), key=key)
+
+    def read(self, region: Region, out: Values) -> int:
+        out[:] = np.arange(region[0].start, region[0].stop)
+        if self.key is not None:
+            for strip in np.split(out, range(_STRIP_ROWS, len(out), _STRIP_ROWS)):
+                strip[:] = permute(strip, self.shape[0], np.array([self.key], np.uint64))
+        return 0
+
+
+def shuffled(source: Source, seed: int, columns: Patterns) -> Source:
+    """Give the arrays of each chosen length one random order, and an array of their old rows.
+
+    The record has the path of that array, with the seed. A store that has one keeps it, as it is
+    shuffled along with the rest, and so still leads to the first source.
+    """
+    nodes, seeds = dict(source.nodes), dict(source.record.get("shuffled", {}))
+    for length, paths in _families(source, columns).items():
+        _check_dimensions(source, paths)
+        index = next((path for path in paths if path in seeds), None)
+        if index is None:
+            index = free_name(SOURCE_ROW, {name.lower() for name in nodes})
+            nodes[index], paths = Leaf(array=_RowNumbers.of(index, length)), [*paths, index]
+        seeds[index] = seed
+        places = _RowNumbers.of(index, length, derive_key("convert", seed, length))
+        for path in paths:
+            leaf = nodes[path]
+            assert isinstance(leaf, Leaf)
+            if leaf.array.nbytes:
+                nodes[path] = replace(leaf, array=ReorderedArray.of(leaf.array, places))
+    return replace(source, nodes=nodes, record=source.record | {"shuffled": seeds})
+
+
+def unshuffled(store: Source, room: int) -> Source:
+    """Return a store with its rows in the order of its source, to be read in `room` bytes."""
+    nodes, families = dict(store.nodes), by_length(store.arrays)
+    for index in store.source_rows:
+        places = store.arrays[index]
+        paths = [path for path in families[places.shape[0]] if store.arrays[path].nbytes]
+        total = sum(store.arrays[path].nbytes for path in paths)
+        for path in paths:
+            leaf = nodes[path]
+            assert isinstance(leaf, Leaf)
+            unit, share = (1,) * len(leaf.array.shape), leaf.array.nbytes / total
+            array = ReorderedArray.of(leaf.array, places).planned(unit, room, share)
+            nodes[path] = replace(leaf, array=array)
+        del nodes[index]
+    record = {key: value for key, value in store.record.items() if key != "shuffled"}
+    return replace(store, nodes=nodes, record=record)
+
+
+def _families(source: Source, columns: Patterns) -> dict[int, list[str]]:
+    families = {length: paths for length, paths in by_length(source.arrays).items() if length > 1}
+    if columns is not None:
+        patterns = as_patterns(columns, "shuffle_columns")
+        named = {path for pattern in patterns for path in select(source.arrays, pattern, "array")}
+        families = {length: paths for length, paths in families.items() if named & set(paths)}
+        if not families:
+            raise UsageError("shuffle_columns names no array that has several rows. Name one.")
+    elif len(families) > 1:
+        raise UsageError(
+            f"The arrays of {source.location} differ in length, and some may be tables whose order "
+            f"matters. These line up:\n{describe_lengths(families)}\nName an array of each set to "
+            f"shuffle, as in shuffle_columns={families[max(families)][0]!r} or --shuffle-columns."
+        )
+    return families
+
+
+def _check_dimensions(source: Source, paths: list[str]) -> None:
+    """Refuse to move the rows of a dimension that is also another axis of some array."""
+    firsts = {(source.arrays[path].dimension_names or [None])[0] for path in paths}
+    for path, array in source.arrays.items():
+        for name in (array.dimension_names or ())[1:]:
+            if is_given_name(name) and name in firsts:
+                raise UsageError(
+                    f"The dimension {name!r} is a later axis of {path!r}, which would not move "
+                    f"with the rows of {paths[0]!r}. Exclude that array, or shuffle other columns."
+                )

@@ -1,0 +1,44 @@
+"""Where a loader stands, between passes and within one."""
+
+from chunkflow.errors import UsageError
+from chunkflow.loading.state import Bookmark
+from chunkflow.plans.epoch import Position
+
+
+class Progress:
+    """After a `break`, a checkpoint is of the epoch that was left, and the next pass is another."""
+
+    def __init__(self, position: Position) -> None:
+        self._upcoming = position
+        self._reached: Bookmark | str = Bookmark(position)
+
+    @property
+    def upcoming(self) -> Position:
+        """Where the next pass starts."""
+        return self._upcoming
+
+    @property
+    def reached(self) -> Bookmark:
+        """The first batch that the caller has not received."""
+        if isinstance(self._reached, str):
+            raise UsageError(self._reached)
+        return self._reached
+
+    def move_to(self, bookmark: Bookmark) -> None:
+        self._set_upcoming(bookmark.position)
+        self._reached = bookmark
+
+    def reach(self, bookmark: Bookmark) -> None:
+        self._reached = bookmark
+
+    def lose_track(self, message: str) -> None:
+        """Have a checkpoint fail with this message, as only another knows what was received."""
+        self._reached = message
+
+    def count_pass(self, start: Position, following: Position) -> None:
+        """Move on from `start`, unless the user has chosen another epoch in the meantime."""
+        if self.upcoming is start:
+            self._set_upcoming(following)
+
+    def _set_upcoming(self, position: Position) -> None:
+        self._upcoming = position
