@@ -15,14 +15,17 @@ demo: $(VENV)/.has-package
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest
 
+test-all: $(ALL_VENV)/.has-frameworks $(OTHER_VENV)/.has-test
+	CHUNKFLOW_OTHER_PYTHON=$(abspath $(OTHER_VENV))/bin/python $(ALL_VENV)/bin/python -m pytest --no-skips
+
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.has-test
-	$(BIN)/python -m benchmarks $(ARGS)
+bench: $(ALL_VENV)/.has-frameworks
+	$(ALL_VENV)/bin/python -m benchmarks $(ARGS)
 
 $(VENV)/.has-package: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -31,4 +34,10 @@ $(VENV)/.has-package: pyproject.toml
 
 $(VENV)/.has-test $(VENV)/.has-lint: $(VENV)/.has-%: $(VENV)/.has-package
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@
+
+# TensorFlow holds h5py back, so the frameworks have an environment of their own.
+$(ALL_VENV)/.has-frameworks: pyproject.toml
+	$(PYTHON) -m venv $(ALL_VENV)
+	$(ALL_VENV)/bin/python -m pip install --quiet --no-compile --editable ".[test]" $(FRAMEWORKS)
 	touch $@

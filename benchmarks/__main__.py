@@ -13,6 +13,7 @@ from pathlib import Path
 import click
 
 import chunkflow
+from benchmarks import mixing as sorted_data
 from benchmarks import trial
 from benchmarks.contenders import BUDGET, CONVERTERS, LOADERS
 from benchmarks.trial import Trial, in_new_process
@@ -154,7 +155,53 @@ def startup(cases: list[Case]) -> None:
         row(f"`python {subprocess.list2cmdline(arguments)}`", f"{statistics.median(seconds):.2f}")
 
 
-SUITES = {suite.__name__: suite for suite in (epoch, conversion, memory, objects, startup)}
+def mixing(cases: list[Case]) -> None:
+    heading("Data sorted by 100 labels", "Order", "Entropy against a full shuffle", "Accuracy")
+    scores = sorted_data.scores(cases[0].folder, cases[0].scale, cases[0].runs)
+    for name, (entropy, accuracy) in scores.items():
+        row(name, f"{entropy / scores[sorted_data.FULL][0]:.1%}", f"{accuracy:.1%}")
+
+
+def pytorch(cases: list[Case]) -> None:
+    from benchmarks import pytorch_loaders as loaders
+
+    heading("An epoch of tensors", "Workload", "Loader", "Rows a second (range)", "Against NumPy")
+    for case in (case for case in cases if case.name == "reviews"):
+        inputs = case.store, case.source, case.batch_size
+        for name in loaders.WHOLE_EPOCHS:
+            case.check(f"The epoch of {name}", in_new_process(loaders.digest_epoch, name, *inputs))
+        rounds = [
+            {name: in_new_process(loaders.rows_a_second, name, *inputs) for name in loaders.LOADERS}
+            for _ in range(case.runs)
+        ]
+        rates = {name: [trials[name] for trials in rounds] for name in loaders.LOADERS}
+        for name, found in rates.items():
+            median = statistics.median(found)
+            ratio = median / statistics.median(rates["NumPy batches"])
+            row(
+                case.name,
+                name,
+                f"{median:,.0f} ({min(found):,.0f}-{max(found):,.0f})",
+                f"{ratio:.2g}x",
+            )
+
+
+def waiting(cases: list[Case]) -> None:
+    columns = ("Workload", "Step, ms", "First batch, ms", "Waiting after it", "Waiting in all")
+    heading("A consumer half as fast as the loader", *columns)
+    for case in cases:
+        trials = [
+            in_new_process(trial.slow_consumer, case.store, case.batch_size)
+            for _ in range(case.runs)
+        ]
+        step, first, later, total = map(statistics.median, zip(*trials, strict=True))
+        row(case.name, f"{step * 1000:.1f}", f"{first * 1000:.0f}", f"{later:.1%}", f"{total:.1%}")
+
+
+SUITES = {
+    suite.__name__: suite
+    for suite in (epoch, conversion, memory, objects, startup, mixing, pytorch, waiting)
+}
 
 
 @click.command(context_settings={"show_default": True})

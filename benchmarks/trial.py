@@ -9,8 +9,9 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import zarr
@@ -79,6 +80,29 @@ def three_epochs(store: Path, size: int) -> tuple[Trial, int]:
             totals.append(dataset.stats.bytes_read)
 
     return _measure(run), int(np.diff(totals).max())
+
+
+def slow_consumer(store: Path, size: int) -> tuple[float, float, float, float]:
+    """Sleep after each batch, as a step on a GPU does, for twice the time that the loader needs.
+
+    Return a step and the wait for the first batch, in seconds, and the share of the time that went
+    on waiting after that batch and in all.
+    """
+
+    def loader() -> Any:
+        return chunkflow.open_dataset(store, memory_budget=BUDGET).batches(size, shuffle=True)
+
+    seconds = [_measure(partial(_consume, loader())).seconds for _ in range(2)][-1]
+    batches, waits = loader(), []
+    step = 2 * seconds / len(batches)
+    started = asked = time.perf_counter()
+    for _ in batches:
+        waits.append(time.perf_counter() - asked)
+        time.sleep(step)
+        asked = time.perf_counter()
+    waits.append(time.perf_counter() - asked)
+    total = time.perf_counter() - started
+    return step, waits[0], sum(waits[1:]) / (total - waits[0]), sum(waits) / total
 
 
 def two_passes_of_partitions(store: Path) -> Trial:

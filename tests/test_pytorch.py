@@ -33,6 +33,8 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:'set_vital' is deprecated",
 )
 
+Pair = namedtuple("Pair", "inputs rest")
+
 EVERY_ROW = list(range(1003))
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
@@ -46,7 +48,7 @@ def with_workers(loader, workers=2, kind=DataLoader, **options):
 
 
 def test_tensors_are_the_loader_s_batches_without_a_copy(ds):
-    Pair, made = namedtuple("Pair", "inputs rest"), []
+    made = []
 
     def transform(batch):
         made.append(batch["x"])
@@ -214,8 +216,8 @@ def test_states_of_workers_that_do_not_say_where_a_pass_stands_are_refused(ds):
 def test_copies_are_small_count_for_themselves_and_leave_no_files(ds, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     batches = shuffled(ds).to_torch()
-    assert len(pickled := pickle.dumps(batches)) < 4000
-    other = pickle.loads(pickled)
+    assert len(pickle.dumps(batches)) < 4000
+    other = pickle.loads(pickle.dumps(batches))
     for _ in range(2):
         list(DataLoader(other, batch_size=None, num_workers=1))
     assert (batches.epoch, other.epoch) == (0, 2)

@@ -48,7 +48,7 @@ def test_keras_fits_one_whole_epoch_after_another(tf, ds):
     model.compile(tf.keras.optimizers.SGD(0.05), "mse")
     dataset = loader.to_tensorflow()
     seen.clear()
-    losses = model.fit(dataset, epochs=3, verbose=0).history["loss"]
+    losses = model.fit(dataset, epochs=3, shuffle=False, verbose=0).history["loss"]
     assert losses[2] < losses[0] / 3
     assert sorted(seen) == sorted(ids(numpy) + ids(numpy) + ids(numpy))
     assert loader.state_dict() == numpy.state_dict()
