@@ -3,9 +3,9 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 
 ALL_VENV ?= .venv-all
-# On Linux, PyPI's torch brings CUDA along. Name a CPU build here, or have pip find one.
+ALL_PYTHON ?= $(PYTHON)
+# On Linux, the usual torch brings CUDA along. Set PIP_FIND_LINKS to where a CPU build is.
 FRAMEWORKS ?= torch==2.13.0 torchdata tensorflow-cpu jax
-OTHER_VENV ?= $(VENV)
 
 .PHONY: demo test test-all lint bench
 
@@ -15,8 +15,8 @@ demo: $(VENV)/.has-package
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest
 
-test-all: $(ALL_VENV)/.has-frameworks $(OTHER_VENV)/.has-test
-	CHUNKFLOW_OTHER_PYTHON=$(abspath $(OTHER_VENV))/bin/python $(ALL_VENV)/bin/python -m pytest --no-skips
+test-all: $(ALL_VENV)/.has-frameworks $(VENV)/.has-test
+	CHUNKFLOW_OTHER_PYTHON=$(abspath $(BIN))/python $(ALL_VENV)/bin/python -m pytest --no-skips
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check
@@ -38,6 +38,6 @@ $(VENV)/.has-test $(VENV)/.has-lint: $(VENV)/.has-%: $(VENV)/.has-package
 
 # TensorFlow holds h5py back, so the frameworks have an environment of their own.
 $(ALL_VENV)/.has-frameworks: pyproject.toml
-	$(PYTHON) -m venv $(ALL_VENV)
+	$(ALL_PYTHON) -m venv $(ALL_VENV)
 	$(ALL_VENV)/bin/python -m pip install --quiet --no-compile --editable ".[test]" $(FRAMEWORKS)
 	touch $@

@@ -25,6 +25,21 @@ def core_count() -> int:
     return os.cpu_count() or 1
 
 
+def start_thread(function: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=function, name="chunkflow", daemon=True)
+    thread.start()
+    return thread
+
+
+def end_threads(threads: Iterable[threading.Thread], *, patient: bool = False) -> None:
+    """Wait for threads that have been told to end."""
+    deadline = time.monotonic() + _GRACE_SECONDS
+    for thread in threads:
+        # The garbage collector may close an abandoned iterator from one of its own threads.
+        if thread is not threading.current_thread():
+            thread.join(None if patient else max(0.0, deadline - time.monotonic()))
+
+
 class _Task(NamedTuple):
     function: Callable[[], Any]
     after: list[Future[Any]]
@@ -69,10 +84,8 @@ class Workers:
         for future in after:
             future.add_done_callback(arrive)
         arrive()
-        if len(self._threads) < self.count:
-            thread = threading.Thread(target=self._serve, name="chunkflow", daemon=True)
-            thread.start()
-            self._threads.append(thread)
+        if len(self._threads) < self.count and not self.closed:
+            self._threads.append(start_thread(self._serve))
         return task.future
 
     def _enqueue(self, entry: tuple[int, int, _Task]) -> None:
@@ -97,11 +110,7 @@ class Workers:
         threads, self._threads = self._threads, []
         for _ in threads:
             self._ready.put((_STOP, next(self._numbers), None))
-        deadline = time.monotonic() + _GRACE_SECONDS
-        for thread in threads:
-            # The garbage collector may close an abandoned iterator from one of its own threads.
-            if thread is not threading.current_thread():
-                thread.join(None if self._patient else max(0.0, deadline - time.monotonic()))
+        end_threads(threads, patient=self._patient)
 
     def abandon(self) -> None:
         """Close in a forked child, which has no threads to end and must not touch their locks."""

@@ -127,7 +127,7 @@ def test_libraries_are_imported_only_when_used(store):
     assert run_python("-c", script, store).stdout == "\nnumpy zarr\n"
 
 
-@pytest.mark.skipif("CHUNKFLOW_OTHER_PYTHON" not in os.environ, reason="needs a second environment")
+@pytest.mark.skipif("CHUNKFLOW_OTHER_PYTHON" not in os.environ, reason="`make test-all` runs it")
 def test_another_release_of_zarr_reads_our_stores_and_we_read_its(tmp_path):
     other = os.environ["CHUNKFLOW_OTHER_PYTHON"]
     for number, (writer, reader) in enumerate([(sys.executable, other), (other, sys.executable)]):

@@ -93,13 +93,13 @@ class Loader:
     def _batches(self, then: Callable[[Any], Any] | None = None) -> Generator[Any, None, None]:
         progress, start = self._progress, self._progress.upcoming
         position = self._laid_out(start)
-        following = position.at_epoch(position.epoch + 1)
+        begun, following = Bookmark(position), position.at_epoch(position.epoch + 1)
         plan = self._schedule.plan(position, self._rank.number, turn=0)
         with closing(self._schedule.run(plan, position.stages[-1], then)) as batches:
             for steps, batch in enumerate(batches, 1):
                 if steps == 1:
                     progress.count_pass(start, following)
-                progress.reach(Bookmark(position.after(steps)))
+                progress.reach(begun, steps)
                 yield batch
         progress.count_pass(start, following)
         progress.reach(Bookmark(progress.upcoming))

@@ -1,12 +1,14 @@
 """Running one epoch: threads fill a window while they cut batches from the one before.
 
-The caller's thread submits every task, in the order of the plan and with the tasks that it comes
-after, so timing has no say in what a batch holds.
+One thread submits every task, in the order of the plan and with the tasks that it comes after, so
+timing has no say in what a batch holds. That is not the caller's, which only takes what is ready.
 """
 
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -15,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from chunkflow.errors import ChunkflowError, listing
+from chunkflow.loading.ahead import ahead
 from chunkflow.loading.casts import Casts, apply_casts
 from chunkflow.loading.reader import Reader
 from chunkflow.loading.table import Batch, Table, gather_sequences
@@ -82,22 +85,18 @@ class Pipeline:
         }
 
     def batches(self) -> Generator[Any, None, None]:
-        with self._workers:
-            tasks = self._submit_tasks()
-            queue: deque[Future[deque[Any]]] = deque()
-            while True:
-                if self._workers.closed:
-                    raise ChunkflowError(
-                        "This pass began before a fork, and its threads stayed in the parent. "
-                        "Start a new pass over the loader in this process."
-                    )
-                queue.extend(islice(tasks, self._memory.queued_tasks - len(queue)))
-                if not queue:
-                    return
-                with self._table.tally.waiting():
-                    batches = queue.popleft().result()
+        tally, clock = self._table.tally.mine(), time.perf_counter_ns
+        with (
+            self._workers,
+            closing(ahead(self._submit_tasks(), self._memory.queued_tasks)) as tasks,
+        ):
+            asked = clock()
+            for task in tasks:
+                batches = task.result()
+                tally["wait_ns"] += clock() - asked
                 while batches:
                     yield batches.popleft()
+                asked = clock()
 
     def _submit_tasks(self) -> Iterator[Future[deque[Any]]]:
         """Submit one more task for each one taken, and refill each buffer as it comes free."""

@@ -11,6 +11,7 @@ class Progress:
     def __init__(self, position: Position) -> None:
         self._upcoming = position
         self._reached: Bookmark | str = Bookmark(position)
+        self._steps_beyond = 0
 
     @property
     def upcoming(self) -> Position:
@@ -22,14 +23,16 @@ class Progress:
         """The first batch that the caller has not received."""
         if isinstance(self._reached, str):
             raise UsageError(self._reached)
-        return self._reached
+        position, steps = self._reached.position, self._steps_beyond
+        return Bookmark(position.after(steps)) if steps else self._reached
 
     def move_to(self, bookmark: Bookmark) -> None:
         self._set_upcoming(bookmark.position)
-        self._reached = bookmark
+        self.reach(bookmark)
 
-    def reach(self, bookmark: Bookmark) -> None:
-        self._reached = bookmark
+    def reach(self, bookmark: Bookmark, steps_beyond: int = 0) -> None:
+        """Note a position. This happens for each batch, so the adding up is left for later."""
+        self._reached, self._steps_beyond = bookmark, steps_beyond
 
     def lose_track(self, message: str) -> None:
         """Have a checkpoint fail with this message, as only another knows what was received."""

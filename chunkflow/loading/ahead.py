@@ -1,0 +1,46 @@
+"""Keeping an iterator a few items ahead, on another thread."""
+
+import os
+from collections.abc import Generator, Iterator
+from queue import SimpleQueue
+from typing import TypeVar
+
+from chunkflow.errors import ChunkflowError
+from chunkflow.workers import end_threads, start_thread
+
+T = TypeVar("T")
+
+
+def ahead(items: Iterator[T], count: int) -> Generator[T, None, None]:
+    """Yield the items, none of them None. With the one that the caller has, `count` are made."""
+    # After a training step the caller's core is cold, and futures would cost it more than all
+    # else. These queues are written in C.
+    wishes: SimpleQueue[bool] = SimpleQueue()
+    made: SimpleQueue[T | None] = SimpleQueue()
+    failures: list[BaseException] = []
+
+    def make() -> None:
+        try:
+            while wishes.get() and (item := next(items, None)) is not None:
+                made.put(item)
+        except BaseException as error:
+            failures.append(error)
+        made.put(None)
+
+    process, thread = os.getpid(), start_thread(make)
+    try:
+        for _ in range(count):
+            wishes.put(True)
+        for item in iter(made.get, None):
+            yield item
+            if os.getpid() != process:
+                raise ChunkflowError(
+                    "This pass began before a fork, and its threads stayed in the parent. "
+                    "Start a new pass over the loader in this process."
+                )
+            wishes.put(True)
+        if failures:
+            raise failures[0]
+    finally:
+        wishes.put(False)
+        end_threads([thread])
