@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import click
@@ -15,7 +15,7 @@ import click
 import chunkflow
 from benchmarks import mixing as sorted_data
 from benchmarks import trial
-from benchmarks.contenders import BUDGET, CONVERTERS, LOADERS
+from benchmarks.contenders import BUDGET, LOADERS
 from benchmarks.trial import Trial, in_new_process
 from benchmarks.workloads import WORKLOADS, write_small_datasets
 from chunkflow.storage.files import folder_nbytes
@@ -99,7 +99,13 @@ def epoch(cases: list[Case]) -> None:
 def conversion(cases: list[Case]) -> None:
     heading("Conversion", *RACE)
     for case in cases:
-        case.race(CONVERTERS, lambda name, case=case: convert_once(case, name))
+        case.race(("chunkflow", "dask"), partial(convert_once, case))
+
+
+def shuffling(cases: list[Case]) -> None:
+    heading("Conversion with a shuffle", *RACE)
+    for case in cases:
+        case.race(("chunkflow", "shuffled"), partial(convert_once, case))
 
 
 def convert_once(case: Case, contender: str) -> Trial:
@@ -200,7 +206,7 @@ def waiting(cases: list[Case]) -> None:
 
 SUITES = {
     suite.__name__: suite
-    for suite in (epoch, conversion, memory, objects, startup, mixing, pytorch, waiting)
+    for suite in (epoch, conversion, shuffling, memory, objects, startup, mixing, pytorch, waiting)
 }
 
 

@@ -1,6 +1,7 @@
 """The loaders and converters that are compared, each with the same memory."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import dask.array
@@ -66,8 +67,8 @@ def parts_epoch(store: Path, source: Path, names: list[str], size: int) -> Itera
                 yield {name: values[start : start + size] for name, values in part.items()}
 
 
-def chunkflow_convert(source: Path, target: Path) -> None:
-    chunkflow.convert(source, target, memory_budget=BUDGET, progress=False)
+def chunkflow_convert(source: Path, target: Path, shuffle: bool = False) -> None:
+    chunkflow.convert(source, target, memory_budget=BUDGET, shuffle=shuffle, progress=False)
 
 
 def dask_convert(source: Path, target: Path) -> None:
@@ -77,4 +78,8 @@ def dask_convert(source: Path, target: Path) -> None:
 
 
 LOADERS = {"chunkflow": chunkflow_epoch, "tensorstore": tensorstore_epoch, "parts": parts_epoch}
-CONVERTERS = {"chunkflow": chunkflow_convert, "dask": dask_convert}
+CONVERTERS = {
+    "chunkflow": chunkflow_convert,
+    "dask": dask_convert,
+    "shuffled": partial(chunkflow_convert, shuffle=True),
+}

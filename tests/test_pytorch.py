@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections import namedtuple
 from itertools import islice
 
@@ -198,6 +199,39 @@ def test_a_stateful_dataloader_s_state_serves_other_layouts(ds, shuffle):
     assert sorted(flat(seen)) == EVERY_ROW
     loader.load_state_dict(state)
     assert (loader.epoch, len(list(loader))) == (1, 13)
+
+
+class Wrapper(torch.utils.data.IterableDataset):
+    """A user's own dataset, which begins its pass only when it is asked for a batch."""
+
+    def __init__(self, batches):
+        self.batches = batches
+        self.state_dict, self.load_state_dict = batches.state_dict, batches.load_state_dict
+
+    def __iter__(self):
+        time.sleep(0.1 * (torch.utils.data.get_worker_info().id == 0))  # the other is far ahead
+        yield from self.batches
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize(("steps", "size"), [(1, 96), (5, 20)])
+def test_a_wrapper_resumes_in_a_later_epoch(ds, persistent, steps, size):
+    def make(size):
+        batches = Wrapper(shuffled(ds, size).to_torch())
+        return StatefulDataLoader(batches, None, num_workers=2, persistent_workers=persistent)
+
+    first, second = make(96), make(size)
+    list(first)
+    seen = ids(islice(first, steps))
+    second.load_state_dict(first.state_dict())
+    assert sorted(flat(seen + ids(second))) == EVERY_ROW
+    assert second.dataset.batches.epoch == 2
+
+
+def test_a_loader_in_place_of_its_adapter_names_that(ds):
+    for mistaken in (ds, ds.batches(8)):
+        with pytest.raises((TypeError, ChunkflowError), match=r"\.to_torch\(\)"):
+            list(DataLoader(mistaken, batch_size=None))
 
 
 def test_states_of_workers_that_do_not_say_where_a_pass_stands_are_refused(ds):

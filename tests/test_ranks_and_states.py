@@ -184,6 +184,23 @@ def test_a_state_from_other_data_is_refused(ds, store, hdf5, data, tmp_path):
         ds.batches(96).load_state_dict(state)
 
 
+@pytest.mark.parametrize("side", [128, 2048])
+def test_images_with_blank_edges_are_told_apart(tmp_path, side):
+    images, loaders = np.zeros((3, side, side), np.uint8), []
+    for name in ("a.npy", "b.npy"):
+        images[:, side // 2, side // 2] += 1
+        np.save(tmp_path / name, images)
+        loaders.append(chunkflow.open_dataset(tmp_path / name).batches(1))
+    with pytest.raises(ChunkflowError, match="from other data"):
+        loaders[0].load_state_dict(loaders[1].state_dict())
+
+
+def test_too_few_remaining_rows_for_the_new_ranks_are_explained(ds):
+    loader = resumed(ds.batches(100, rank=0, world_size=4), state_after(ds.batches(100), 10))
+    with pytest.raises(ChunkflowError, match=r"its last 3 rows .*drop_last.*set_epoch\(1\)"):
+        list(loader)
+
+
 def test_a_damaged_state_is_refused_and_changes_nothing(ds):
     state, loader = state_after(ds.batches(96, True), 4), ds.batches(96, True)
     (stage,) = state["stages"]

@@ -41,8 +41,21 @@ def test_columns_stay_aligned_and_rows_are_mixed_from_end_to_end(hdf5, data, tar
     assert chunkflow.open_dataset(target).columns == list(data)
     batch = chunkflow.open_dataset(target, columns=["*", "source_row"]).take([4, 900])
     assert_rows(batch, data, batch["source_row"])
-    with pytest.raises(ChunkflowError, match="without shuffle"):
-        chunkflow.open_dataset(target).sequences(4)
+
+
+def test_no_part_or_join_of_shuffled_stores_passes_for_rows_in_order(hdf5, tmp_path):
+    stores = [chunkflow.convert(hdf5, tmp_path / name, shuffle=True).target for name in "ab"]
+    both = chunkflow.convert(stores, tmp_path / "both").target
+    for source in (stores[0], stores, both, stores[0] / "nested", stores[0] / "id"):
+        with pytest.raises(ChunkflowError, match="without shuffle"):
+            chunkflow.open_dataset(source).sequences(4)
+    for part in (both, stores[0] / "nested"):
+        assert "in a random order" in str(chunkflow.export(part, tmp_path / "x.h5", overwrite=True))
+
+
+def test_a_seed_alone_is_refused(hdf5, target):
+    with pytest.raises(ChunkflowError, match="Add shuffle=True"):
+        chunkflow.convert(hdf5, target, seed=7)
 
 
 def test_the_order_follows_from_the_seed_alone(hdf5, tmp_path):
@@ -77,6 +90,7 @@ def test_the_smallest_budget_goes_there_and_back(tmp_path, target, shape, chunks
     in_smallest_budget(chunkflow.convert, source, target, shuffle=True, **options)
     assert_shuffled(target, values)
     assert chunkflow.verify(target, source, memory_budget="12MiB").problems == []
+    (tmp_path / ".back.h5.chunkflow-scratch" / "left by a kill").mkdir(parents=True)
     in_smallest_budget(chunkflow.export, target, tmp_path / "back.h5")
     assert contents(tmp_path / "back.h5") == contents(source)
     assert {path.name for path in tmp_path.iterdir()} == {"in.h5", "out.zarr", "back.h5"}

@@ -51,7 +51,7 @@ def test_keras_fits_one_whole_epoch_after_another(tf, ds):
     losses = model.fit(dataset, epochs=3, shuffle=False, verbose=0).history["loss"]
     assert losses[2] < losses[0] / 3
     assert sorted(seen) == sorted(ids(numpy) + ids(numpy) + ids(numpy))
-    assert loader.state_dict() == numpy.state_dict()
+    assert loader.epoch == 3
 
 
 def test_strings_and_ragged_rows(tf, tmp_path):
@@ -62,6 +62,10 @@ def test_strings_and_ragged_rows(tf, tmp_path):
     assert first["text"].numpy().tolist() == [b"a", b"\xe9"]
     assert first["fixed"].numpy().tolist() == [b"x", b"yz"]
     assert (first["ragged"].to_list(), last["ragged"].to_list()) == ([[[]], [[4, 5]]], [[[]]])
+    lists = chunkflow.open_dataset(tmp_path / "in.h5").batches(
+        2, transform=lambda b: list(b["fixed"])
+    )
+    assert [batch.numpy().tolist() for batch in lists.to_tensorflow()] == [[b"x", b"yz"], [b""]]
 
 
 def test_a_transform_with_varying_shapes_takes_a_signature(tf, ds):
@@ -71,14 +75,18 @@ def test_a_transform_with_varying_shapes_takes_a_signature(tf, ds):
 
 
 def test_a_position_within_an_epoch_is_neither_given_nor_taken(tf, ds):
-    loader, other = ds.batches(1), ds.batches(1)
-    next(iter(loader.to_tensorflow()))
+    loader, other = ds.batches(200), ds.batches(200)
+    list(loader.to_tensorflow().prefetch(8))
     with pytest.raises(ChunkflowError, match="reads ahead"):
         loader.state_dict()
     list(islice(other, 3))
     loader.load_state_dict(other.state_dict())
     with pytest.raises(ChunkflowError, match="within an epoch"):
         loader.to_tensorflow()
+    other.set_epoch(0)
+    list(islice(other, 6))
+    loader.load_state_dict(other.state_dict())
+    assert (len(list(loader.to_tensorflow())), loader.epoch) == (6, 2)
 
 
 def test_the_piano_roll_example_trains():

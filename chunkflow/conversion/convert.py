@@ -19,7 +19,7 @@ from chunkflow.conversion.selection import (
     without,
 )
 from chunkflow.conversion.shuffling import shuffled
-from chunkflow.errors import SourceError
+from chunkflow.errors import SourceError, UsageError
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.memory.ledger import Ledger
 from chunkflow.progress import progress_bar
@@ -81,6 +81,9 @@ def convert(
     """
     started = time.perf_counter()
     ledger, compression = ledger_of(memory_budget), check_compression(compression)
+    shuffle, seed = shuffle or shuffle_columns is not None, whole_number("seed", seed, 0)
+    if seed and not shuffle:
+        raise UsageError("seed has no effect on rows in order. Add shuffle=True or --shuffle.")
     with closing(open_source(source)) as opened:
         require_sound_metadata(opened.files)
         chosen = choose(opened, include, exclude)
@@ -90,8 +93,8 @@ def convert(
         readable = without(chosen, unreadable)
         chunk_wishes = wishes(chunks, readable.arrays, "chunks")
         shard_wishes = wishes(shards, readable.arrays, "shards")
-        if shuffle or shuffle_columns is not None:
-            readable = shuffled(readable, whole_number("seed", seed, 0), shuffle_columns)
+        if shuffle:
+            readable = shuffled(readable, seed, shuffle_columns)
         plan = plan_conversion(readable, chunk_wishes, shard_wishes, compression, ledger)
         if dry_run:
             return ConversionReport.of_plan(plan, readable, chosen, store.path)

@@ -1,6 +1,7 @@
 """The `export` function."""
 
 import math
+import shutil
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -13,7 +14,7 @@ import numpy as np
 
 from chunkflow.conversion.omissions import omissions
 from chunkflow.conversion.shuffling import unshuffled
-from chunkflow.errors import SourceError, TargetError, counted
+from chunkflow.errors import SourceError, TargetError, counted, listing
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.plans.coverage import occupied
 from chunkflow.plans.regions import Region, grow, intersection, overlaps, whole, within
@@ -30,7 +31,7 @@ from chunkflow.storage.hdf5.outlines import Outline, objects_of, outline_of
 from chunkflow.storage.hdf5.writing import Hdf5Writer, create_file, user_block
 from chunkflow.storage.reordered import readable, spill_nbytes
 from chunkflow.storage.sources import Location, open_source
-from chunkflow.storage.tree import Link, Source
+from chunkflow.storage.tree import Leaf, Link, Source
 from chunkflow.storage.zarr.format import require_sound_metadata
 from chunkflow.storage.zarr.guards import is_in_a_store
 from chunkflow.text import printable
@@ -86,7 +87,7 @@ def export(
     source = open_source(folder)
     require_sound_metadata(source.files)
     _check_target(path, overwrite)
-    source = unshuffled(source, ledger.limit // 2)
+    source = unshuffled(source, ledger.limit)
     reading = ReadCosts(
         sum(array.index_nbytes for array in source.arrays.values()),
         max((array.scratch_nbytes for array in source.arrays.values()), default=0),
@@ -104,6 +105,11 @@ def export(
         f"{label} has lost its references to what the store lacks, such as {what}."
         for label, what in lost.items()
     ]
+    if mixed := [f"/{p}" for p, n in source.nodes.items() if isinstance(n, Leaf) and n.is_shuffled]:
+        notes.append(
+            f"{listing(mixed)} stay in a random order. Only the whole of a store that was shuffled "
+            "has the order of its source."
+        )
     seconds = time.perf_counter() - started
     return ExportReport(
         path, len(outlines), path.stat().st_size, [*omissions(source), *notes], seconds
@@ -132,12 +138,18 @@ def _whole_file(path: Path) -> Iterator[Path]:
         partial_path.touch()
         with locked(partial_path, path):
             try:
+                shutil.rmtree(_scratch_of(partial_path), ignore_errors=True)  # left by a kill
                 yield partial_path
                 flush(partial_path)
                 partial_path.replace(path)
             finally:
                 partial_path.unlink(missing_ok=True)
+                shutil.rmtree(_scratch_of(partial_path), ignore_errors=True)
         flush(path.parent)
+
+
+def _scratch_of(partial_path: Path) -> Path:
+    return partial_path.with_suffix(".chunkflow-scratch")
 
 
 def _write(
@@ -158,7 +170,7 @@ def _write(
                     writer.write_attributes(name)
                 if regions.get(name):
                     arrays = outlines[name].arrays.values()
-                    with Workers(1) as worker, readable(arrays, worker, path.parent):
+                    with Workers(1) as worker, readable(arrays, worker, _scratch_of(path)):
                         _copy(writer, name, outlines[name], regions[name], advance)
         file.close()
     except H5PY_ERRORS as error:

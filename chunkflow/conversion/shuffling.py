@@ -1,10 +1,11 @@
 """Shuffling the rows of a source as it is converted, and putting those of a store back."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from chunkflow.conversion.selection import Patterns
+from chunkflow.conversion.selection import Patterns, dataset_of
 from chunkflow.errors import UsageError
 from chunkflow.patterns import as_patterns, free_name, select
 from chunkflow.plans.dimensions import is_given_name
@@ -59,24 +60,26 @@ def shuffled(source: Source, seed: int, columns: Patterns) -> Source:
             leaf = nodes[path]
             assert isinstance(leaf, Leaf)
             if leaf.array.nbytes:
-                nodes[path] = replace(leaf, array=ReorderedArray.of(leaf.array, places))
+                array = ReorderedArray.of(leaf.array, places)
+                nodes[path] = replace(leaf, array=array, is_shuffled=True)
     return replace(source, nodes=nodes, record=source.record | {"shuffled": seeds})
 
 
-def unshuffled(store: Source, room: int) -> Source:
-    """Return a store with its rows in the order of its source, to be read in `room` bytes."""
-    nodes, families = dict(store.nodes), by_length(store.arrays)
-    for index in store.source_rows:
-        places = store.arrays[index]
-        paths = [path for path in families[places.shape[0]] if store.arrays[path].nbytes]
-        total = sum(store.arrays[path].nbytes for path in paths)
-        for path in paths:
-            leaf = nodes[path]
-            assert isinstance(leaf, Leaf)
-            unit, share = (1,) * len(leaf.array.shape), leaf.array.nbytes / total
-            array = ReorderedArray.of(leaf.array, places).planned(unit, room, share)
-            nodes[path] = replace(leaf, array=array)
-        del nodes[index]
+def unshuffled(store: Source, budget: int) -> Source:
+    """Return a store with its rows in the order of its source."""
+    nodes, indexes = dict(store.nodes), {store.arrays[p].shape: p for p in store.source_rows}
+    # The fields of a compound are read side by side.
+    record_nbytes: Counter[str] = Counter()
+    for path, array in store.arrays.items() if indexes else ():
+        record_nbytes[dataset_of(store, path)] += array.nbytes
+    for path, leaf in store.nodes.items():
+        if path in indexes.values():
+            del nodes[path]
+        elif isinstance(leaf, Leaf) and leaf.is_shuffled and leaf.array.shape[:1] in indexes:
+            array, places = leaf.array, store.arrays[indexes[leaf.array.shape[:1]]]
+            share = array.nbytes / record_nbytes[dataset_of(store, path)]
+            array = ReorderedArray.of(array, places).planned((1,) * len(array.shape), budget, share)
+            nodes[path] = replace(leaf, array=array, is_shuffled=False)
     record = {key: value for key, value in store.record.items() if key != "shuffled"}
     return replace(store, nodes=nodes, record=record)
 

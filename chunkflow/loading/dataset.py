@@ -107,7 +107,7 @@ class Dataset:
         if not isinstance(column, str):
             raise UsageError(
                 f"A dataset is indexed by a column's name, not by {column!r}. For rows, use "
-                ".take() or .subset(); for several columns, open_dataset(columns=...)."
+                ".take(), .subset() or .to_torch(); for several columns, open_dataset(columns=...)."
             )
         return views.column_array(self._table, column, self._rows)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from chunkflow.arguments import whole_number
 from chunkflow.errors import counted
@@ -12,6 +12,7 @@ from chunkflow.loading.schedule import Schedule
 from chunkflow.loading.state import Bookmark, State, load_state, save_state
 from chunkflow.plans.epoch import Position
 from chunkflow.plans.steps import rank_steps
+from chunkflow.plans.windows import PassPlan
 
 if TYPE_CHECKING:
     from chunkflow.loading.frameworks.pytorch import TorchBatches
@@ -90,11 +91,17 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         return self._batches()
 
+    def __getitem__(self, index: object) -> NoReturn:
+        raise TypeError("A loader is for looping over. For a DataLoader, use .to_torch().")
+
+    def _next_pass(self) -> tuple[Position, PassPlan]:
+        position = self._laid_out(self._progress.upcoming)
+        return position, self._schedule.plan(position, self._rank.number, turn=0)
+
     def _batches(self, then: Callable[[Any], Any] | None = None) -> Generator[Any, None, None]:
         progress, start = self._progress, self._progress.upcoming
-        position = self._laid_out(start)
+        position, plan = self._next_pass()
         begun, following = Bookmark(position), position.at_epoch(position.epoch + 1)
-        plan = self._schedule.plan(position, self._rank.number, turn=0)
         with closing(self._schedule.run(plan, position.stages[-1], then)) as batches:
             for steps, batch in enumerate(batches, 1):
                 if steps == 1:

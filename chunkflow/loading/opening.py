@@ -53,7 +53,7 @@ def open_dataset(
     table = Table.of(opened.location, arrays, ledger)
     column_attrs = {name: variable_attributes(leaf) for name, leaf in leaves.items()}
     attrs = values_of(opened.nodes[path].attributes)
-    is_shuffled = any(opened.arrays[p].shape == (table.length,) for p in opened.source_rows)
+    is_shuffled = any(leaf.is_shuffled for leaf in leaves.values())
     return Dataset(table, range(table.length), attrs, column_attrs, is_shuffled)
 
 

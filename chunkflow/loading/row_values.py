@@ -81,12 +81,17 @@ def _column_values(table: Table, rows: Rows, name: str, argument: str) -> Values
     return values[firsts]
 
 
+def _ranks(values: Values) -> Integers:
+    # `return_inverse` would take three times the memory.
+    return np.searchsorted(np.unique(values), values)
+
+
 def _numbered(values: Values, argument: str) -> Integers:
     labels = np.zeros(len(values), np.int64)
     try:
         for number, field in enumerate(values.reshape(len(values), -1).T if values.size else ()):
-            kinds, own = np.unique(field, return_inverse=True)
-            labels = np.unique(labels * len(kinds) + own, return_inverse=True)[1] if number else own
+            own = _ranks(field)
+            labels = _ranks(labels * (own.max() + 1) + own) if number else own
     except (TypeError, ValueError):
         raise UsageError(
             f"The values of {argument} cannot be compared. Give numbers or strings."

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from chunkflow.errors import counted
+from chunkflow.errors import UsageError, counted
 from chunkflow.loading.casts import casts_nbytes
 from chunkflow.loading.fingerprint import fingerprint
 from chunkflow.loading.pipeline import BatchOptions, Pipeline
@@ -93,7 +93,15 @@ class Schedule:
         chunks: Chunks = self._chunking
         if self._weighting:
             chunks = self._weighting.draws(position.seed, position.epoch)
-        return EpochPlan(chunks, position).pass_of(rank, turn)
+        try:
+            return EpochPlan(chunks, position).pass_of(rank, turn)
+        except UsageError as error:
+            if not position.steps:
+                raise
+            raise UsageError(
+                f"Epoch {position.epoch} is nearly done, and its last {error} Or go on with "
+                f"set_epoch({position.epoch + 1})."
+            ) from None
 
     def run(
         self, plan: PassPlan, stage: Stage, then: Callable[[Any], Any] | None = None

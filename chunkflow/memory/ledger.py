@@ -87,10 +87,11 @@ class Ledger:
                 gc.collect()  # an abandoned iterator may be waiting for it
                 demand = self._try_reserve(token, fit)
             if demand is None:
-                needed = (self.reserved + fit(0).nbytes) * self._workers
+                held = self.reserved * self._workers
+                needed = held + fit(0).nbytes * self._workers
                 raise BudgetError(
-                    f"Other reads hold {format_size(self.reserved)} of the memory budget of "
-                    f"{format_size(self.limit)}, which leaves too little for this one. Finish or "
+                    f"Other reads hold {format_size(held)} of the memory budget of "
+                    f"{format_size(self._whole)}, which leaves too little for this one. Finish or "
                     "close their iterators, give the loaders a smaller shuffle_window, or raise "
                     f"the budget to {format_size(needed, round_up=True)} or more."
                 )

@@ -57,6 +57,10 @@ class Position:
         """The steps taken in this epoch, in all its stages."""
         return sum(stage.steps for stage in self.stages)
 
+    @property
+    def at_start_of_stage(self) -> "Position":
+        return self.after(-self.stages[-1].steps) if self.stages else self
+
     def at_epoch(self, epoch: int) -> "Position":
         """Return the start of an epoch, with the latest layout so that its window is kept."""
         return Position(self.seed, epoch, tuple(stage.layout for stage in self.stages[-1:]))

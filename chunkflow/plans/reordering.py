@@ -10,7 +10,7 @@ from typing import NamedTuple
 from chunkflow.plans.regions import Shape
 from chunkflow.sizes import KiB, MiB
 
-SORTING_NBYTES = 64
+SORTING_NBYTES = 40
 """For each row that is being sorted: its place, its bucket, and what finding them takes."""
 
 _PIECE_NBYTES = 256 * KiB

@@ -98,7 +98,9 @@ class _Joiner:
             if differing := _differing(first, node):
                 joined.parts[str(number)] = {"attributes": differing}
         if isinstance(joined, Leaf):
-            self._join_arrays(joined, [node.array for node in nodes if isinstance(node, Leaf)])
+            leaves = [node for node in nodes if isinstance(node, Leaf)]
+            joined.is_shuffled = any(leaf.is_shuffled for leaf in leaves)
+            self._join_arrays(joined, [leaf.array for leaf in leaves])
         elif joined.hdf5.get("shape") and (
             isinstance(joined, Compound) or name_of(path) in self._row_dimensions
         ):

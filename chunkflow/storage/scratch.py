@@ -127,7 +127,9 @@ def temporary_copy(path: str, write: Callable[[Path], T], parent: Path | None) -
     """Have an array written into a folder that lasts for the block; by default, one in TMPDIR."""
     with ExitStack() as stack:
         try:
-            folder = stack.enter_context(TemporaryDirectory(prefix=".chunkflow-", dir=parent))
+            if parent:
+                parent.mkdir(exist_ok=True)
+            folder = stack.enter_context(TemporaryDirectory(prefix="chunkflow-", dir=parent))
             copy = write(Path(folder))
         except OSError as error:
             remedy = "Free some space there" if parent else "Set TMPDIR to a folder with room"

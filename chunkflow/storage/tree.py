@@ -50,6 +50,8 @@ class Compound(Group):
 @dataclass(eq=False, kw_only=True)
 class Leaf(Node):
     array: Array
+    is_shuffled: bool = False
+    """Whether a conversion has put its rows in a random order."""
 
 
 @dataclass(eq=False, kw_only=True)

@@ -110,7 +110,7 @@ def _problems(
     expected = _expected(original, stored)
     if damaged.keys() & stored.source_rows:
         return  # no row can be found in the source
-    expected, stored = (unshuffled(each, ledger.limit // 2) for each in (expected, stored))
+    expected, stored = (unshuffled(each, ledger.limit) for each in (expected, stored))
     unreadable = find_unreadable(expected)
     yield from (f"{label} cannot be read in the source: {why}" for label, why in unreadable.items())
     yield from compare_metadata(expected, stored)

@@ -15,6 +15,7 @@ with needing("to_torch()", "torch"):
 
 from chunkflow.loading.casts import Casts, apply_casts
 from chunkflow.loading.frameworks.arrays import as_numbers, map_leaves
+from chunkflow.loading.frameworks.board import Note
 from chunkflow.loading.frameworks.torch_workers import SharedProgress
 from chunkflow.loading.reader import read_rows
 from chunkflow.loading.state import Bookmark, State
@@ -68,17 +69,20 @@ class TorchBatches(IterableDataset):
         return self._worker_batches(self._progress.join_pass(lay_out), lay_out, rank.number)
 
     def _worker_batches(
-        self, start: Callable[[], Bookmark], lay_out: Callable[[Position], Position], rank: int
+        self, note: Note, lay_out: Callable[[Position], Position], rank: int
     ) -> Iterator[Any]:
-        worker, schedule, bookmark = get_worker_info(), self._loader._schedule, start()
-        position, count = lay_out(bookmark.position), worker.num_workers
-        turn = (worker.id - bookmark.next_worker) % count
+        worker, schedule = get_worker_info(), self._loader._schedule
+        start, count = self._progress.start_of(note, lay_out), worker.num_workers
+        position, turn = lay_out(start.position), (worker.id - start.next_worker) % count
         plan = schedule.plan(position, rank, turn)
-        with closing(schedule.run(plan, position.stages[-1], then=to_tensors)) as batches:
-            for number, batch in enumerate(batches):
-                reached = position.after(turn + number * count + 1)
-                self._progress.reach(Bookmark(reached, (worker.id + 1) % count))
-                yield batch
+        try:
+            with closing(schedule.run(plan, position.stages[-1], then=to_tensors)) as batches:
+                for number, batch in enumerate(batches):
+                    reached = position.after(turn + number * count + 1)
+                    self._progress.reach(Bookmark(reached, (worker.id + 1) % count))
+                    yield batch
+        finally:
+            self._progress.leave_pass(note)
 
 
 class TorchRows(Dataset):

@@ -1,6 +1,6 @@
 """A loader as a `tf.data.Dataset`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
@@ -12,15 +12,14 @@ with needing("to_tensorflow()", "tensorflow"):
     import tensorflow as tf
 
 from chunkflow.loading.frameworks.arrays import as_numbers, map_leaves
-from chunkflow.loading.state import Bookmark
 from chunkflow.storage.forms import Values, encode, objects
 
 if TYPE_CHECKING:
     from chunkflow.loading.loader import Loader
 
 _READS_AHEAD = (
-    "tf.data reads ahead, so the loader does not know which batch the model has reached. Take the "
-    "state between epochs, or loop over the loader itself."
+    "tf.data reads ahead, so the loader does not know which batch the model has reached. Resume "
+    "from an epoch's number with set_epoch, or loop over the loader itself."
 )
 
 
@@ -33,32 +32,30 @@ def to_tensorflow(loader: "Loader", signature: Any) -> Any:
 
     def batches() -> Iterator[Any]:
         _require_whole_epoch(loader)
-        progress = loader._progress
         with closing(loader._batches(then=_for_tensorflow)) as epoch:
-            for steps, batch in enumerate(epoch, 1):
-                if steps < count:
-                    progress.lose_track(_READS_AHEAD)
-                else:  # Keras knows the length, and need not ask for more
-                    progress.reach(Bookmark(progress.upcoming))
+            for batch in epoch:
+                loader._progress.lose_track(_READS_AHEAD)
                 yield batch
+        loader._progress.lose_track(_READS_AHEAD)
 
     dataset = tf.data.Dataset.from_generator(batches, output_signature=signature)
     return dataset.apply(tf.data.experimental.assert_cardinality(count))
 
 
 def _require_whole_epoch(loader: "Loader") -> None:
-    if loader._progress.upcoming.steps:
+    if not loader._progress.upcoming.steps:
+        return
+    if len(loader._next_pass()[1].given):
         raise UsageError(
             "A tf.data.Dataset has one length for all passes, and this loader's state lies within "
             "an epoch. Finish that by looping over the loader itself, or call set_epoch."
         )
+    loader.set_epoch(loader.epoch + 1)
 
 
 def _signature(loader: "Loader", rows: int | None) -> Any:
     """Only a real batch shows what a transform returns."""
-    schedule = loader._schedule
-    position = loader._laid_out(loader._progress.upcoming)
-    plan = schedule.plan(position, loader._rank.number, turn=0)
+    schedule, (position, plan) = loader._schedule, loader._next_pass()
     if not len(plan.given):
         raise UsageError("This loader has no batch. Give it more rows, or a smaller batch_size.")
     with closing(schedule.run(plan, position.stages[-1], then=_for_tensorflow)) as batches:
@@ -76,8 +73,15 @@ def _signature(loader: "Loader", rows: int | None) -> Any:
 
 
 def _for_tensorflow(batch: Any) -> Any:
-    # tf.data would take a list for one tensor.
-    return map_leaves(_convertible, batch, list_type=tuple)
+    return map_leaves(_convertible, batch, list_type=_from_list)
+
+
+def _from_list(members: Iterable[Any]) -> Any:
+    """Make one tensor of a list of strings or numbers. tf.data takes any other as a tuple."""
+    items = tuple(members)
+    if items and all(isinstance(item, str | bytes) for item in items):
+        return _convertible(objects(items, (len(items),)))
+    return np.array(items) if items and all(map(np.isscalar, items)) else items
 
 
 def _convertible(values: Any) -> Any:

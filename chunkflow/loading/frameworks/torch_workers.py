@@ -29,8 +29,9 @@ class SharedProgress(Progress):
         self._board: Board | None = None
         self._owner: int | None = None
         self._note_seen = 0
-        self._chosen: Bookmark | None = None
-        """A state that a worker was given for its next pass."""
+        self._joined: Note | None = None
+        """The pass that a worker has loaded a state for, and not yet begun."""
+        self._running: Note | None = None
         self._parent_rank: Rank | None = None
         _alive.add(self)
 
@@ -62,12 +63,17 @@ class SharedProgress(Progress):
 
     @property
     def reached(self) -> Bookmark:
+        # A wrapper's generator joins its pass only with its first batch, and is asked before that.
+        if get_worker_info() and not self._running:
+            return (self._joined or self._find_pass()).start
         self._catch_up()
         return super().reached
 
     def move_to(self, bookmark: Bookmark) -> None:
         super().move_to(bookmark)
-        self._chosen = bookmark if get_worker_info() else None
+        if get_worker_info():
+            # A StatefulDataLoader has all workers load before it asks any for a batch.
+            self._joined = self._join((self._joined or self._find_pass())._replace(start=bookmark))
 
     def _set_upcoming(self, position: Position) -> None:
         super()._set_upcoming(position)
@@ -81,25 +87,44 @@ class SharedProgress(Progress):
             self._note_seen, self._upcoming = note.number, note.following
             self.lose_track(_WORKERS_KNOW)
 
-    def join_pass(self, lay_out: Callable[[Position], Position]) -> Callable[[], Bookmark]:
-        """In a worker: join a pass, and return the function that says where its steps begin.
+    def join_pass(self, lay_out: Callable[[Position], Position]) -> Note:
+        """In a worker: begin the pass that it has loaded a state for, or else the next."""
+        note, self._joined = self._joined, None
+        if note is None:
+            found = self._find_pass()
+            note = self._join(found._replace(start=Bookmark(lay_out(found.start.position))))
+        self._upcoming, self._running = note.following, note
+        self.reach(note.start)
+        return note
 
-        A StatefulDataLoader gives each worker the state after that worker's last batch. All have
-        joined before any is asked for a batch, and by then the latest of these is known.
-        """
-        worker, board = get_worker_info(), self._board
-        if not board:
+    def start_of(self, note: Note, lay_out: Callable[[Position], Position]) -> Bookmark:
+        """Say where a worker goes on. Each has loaded the state after its own last batch."""
+        starts = self._shared_board().starts_of(note)
+        layout = lay_out(note.start.position).at_start_of_stage
+        if all(start.position.at_start_of_stage == layout for start in starts):
+            return note.start
+        return furthest(starts)
+
+    def leave_pass(self, note: Note) -> None:
+        if self._running is note:  # an abandoned pass may end after the next has begun
+            self._running = None
+
+    def _find_pass(self) -> Note:
+        worker = get_worker_info()
+        crew = f"{worker.seed - worker.id}/{worker.num_workers}"
+        return self._shared_board().find_pass(worker.id, crew)
+
+    def _join(self, note: Note) -> Note:
+        self._shared_board().join(get_worker_info().id, note)
+        return note
+
+    def _shared_board(self) -> Board:
+        if not self._board:
             raise ChunkflowError(
                 "This loader was not handed to its workers by their parent. Call to_torch() before "
                 "the DataLoader starts, in a process that can write to a temporary folder."
             )
-        found = board.find_pass(worker.id, f"{worker.seed - worker.id}/{worker.num_workers}")
-        chosen, self._chosen = self._chosen, None
-        start = chosen or Bookmark(lay_out(found.start.position))
-        board.join(worker.id, note := Note(found.number, found.crew, start))
-        self._upcoming = note.following
-        self.reach(start)
-        return lambda: furthest(board.starts_of(note)) if chosen else start
+        return self._board
 
 
 _alive: WeakSet[SharedProgress] = WeakSet()

@@ -48,6 +48,7 @@ def documents(
             record["name"] = name_of(path)
         if isinstance(node, Leaf):
             record |= _array_record(node.array, storage[path])
+            record |= {"is_shuffled": True} if node.is_shuffled else {}
             document = _array_document(node.array, storage[path], dimensions[keys[path]])
         else:
             record |= _group_record(source, path, node, is_netcdf)

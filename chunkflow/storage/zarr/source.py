@@ -20,6 +20,7 @@ from chunkflow.storage.tree import (
     Bare,
     Compound,
     Group,
+    Leaf,
     Link,
     Node,
     Source,
@@ -127,6 +128,8 @@ def _nodes(folder: StoreFolder, path: str, item: Any, shown: Json, record: Json)
         _describe(nodes[path], shown, record, None)
         return nodes
     nodes = numpy_nodes(path, open_array(folder, path, item, record), item.dtype)
+    if isinstance(leaf := nodes[path], Leaf):
+        leaf.is_shuffled = "is_shuffled" in record
     is_from_xarray = not folder.store_id and shown.pop("_ARRAY_DIMENSIONS", None) is not None
     _describe(nodes[path], shown, record, item.dtype)
     is_masked = is_from_xarray and item.metadata.zarr_format == 2 and item.fill_value is not None
