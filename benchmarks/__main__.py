@@ -5,7 +5,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,7 +14,7 @@ import click
 
 import chunkflow
 from benchmarks import mixing as sorted_data
-from benchmarks import trial
+from benchmarks import on_cluster, trial
 from benchmarks.contenders import BUDGET, LOADERS
 from benchmarks.trial import Trial, in_new_process
 from benchmarks.workloads import WORKLOADS, write_small_datasets
@@ -65,7 +65,7 @@ class Case:
             row(
                 self.name,
                 name,
-                f"{median:.2f} ({min(seconds):.2f}-{max(seconds):.2f})",
+                with_range(seconds, ".2f"),
                 f"{nbytes / median / 1e9:.2f}",
                 f"{median / statistics.median(times['chunkflow']):.1f}x",
                 max(trials[name].growth for trials in rounds) // MiB,
@@ -74,6 +74,10 @@ class Case:
 
 def row(*cells: object) -> None:
     click.echo("| " + " | ".join(map(str, cells)) + " |")
+
+
+def with_range(figures: Sequence[float], form: str) -> str:
+    return f"{statistics.median(figures):{form}} ({min(figures):{form}}-{max(figures):{form}})"
 
 
 def heading(title: str, *columns: str) -> None:
@@ -187,7 +191,7 @@ def pytorch(cases: list[Case]) -> None:
             row(
                 case.name,
                 name,
-                f"{median:,.0f} ({min(found):,.0f}-{max(found):,.0f})",
+                with_range(found, ",.0f"),
                 f"{ratio:.2g}x",
             )
 
@@ -204,9 +208,68 @@ def waiting(cases: list[Case]) -> None:
         row(case.name, f"{step * 1000:.1f}", f"{first * 1000:.0f}", f"{later:.1%}", f"{total:.1%}")
 
 
+def cluster(cases: list[Case]) -> None:
+    heading("On a local cluster", "Workers", "Counting the values of boxes with", "Seconds (range)")
+    for case in (case for case in cases if case.name == "boxes"):
+        expected = sum(chunkflow.open_dataset(case.source).map_partitions(on_cluster.count))
+        slow = {"`map_partitions`, in a Python loop": on_cluster.count_slowly}
+        with on_cluster.cluster(1) as one, on_cluster.cluster(2) as two:
+            contenders = [(2, two, *each) for each in (on_cluster.COUNTERS | slow).items()]
+            contenders += [(1, one, *each) for each in slow.items()]
+            rounds = [
+                [
+                    on_cluster.timed(counter, case.store, client)
+                    for _, client, _, counter in contenders
+                ]
+                for _ in range(1 + case.runs)  # the first has the workers import
+            ]
+            reread = on_cluster.second_pass(case.store, folder_nbytes(case.store), two)
+        for (workers, _, name, _), trials in zip(
+            contenders, zip(*rounds[1:], strict=True), strict=True
+        ):
+            seconds, counts = zip(*trials, strict=True)
+            if set(counts) != {expected}:
+                raise click.ClickException(f"The count of {name} differs from {case.source}.")
+            row(workers, name, with_range(seconds, ".2f"))
+        click.echo(f"\nA second pass read {reread:.1%} of the store again.")
+    heading("Planning an epoch over 100 TB", "Start", "Seconds", "Memory, MiB")
+    for start, resumed in (("Fresh", False), ("Resumed under another world size", True)):
+        planning = in_new_process(on_cluster.plan_100_terabytes, resumed)
+        row(start, f"{planning.seconds:.2f}", planning.growth // MiB)
+
+
+def remote(cases: list[Case]) -> None:
+    from benchmarks import distant
+
+    heading(f"A shuffled epoch from S3, {1000 * distant.DELAY_SECONDS:.0f} ms away", *RACE)
+    with distant.server(cases[0].folder) as endpoint:
+        for case in cases:
+            inputs = endpoint, case.store, case.source, case.batch_size
+            for name in distant.LOADERS:
+                case.check(
+                    f"The epoch of {name}", in_new_process(distant.digest_epoch, name, *inputs)
+                )
+            case.race(
+                [*distant.LOADERS, distant.SLICING],
+                lambda name, inputs=inputs: in_new_process(distant.time_epoch, name, *inputs),
+            )
+
+
 SUITES = {
     suite.__name__: suite
-    for suite in (epoch, conversion, shuffling, memory, objects, startup, mixing, pytorch, waiting)
+    for suite in (
+        epoch,
+        conversion,
+        shuffling,
+        memory,
+        objects,
+        startup,
+        mixing,
+        pytorch,
+        waiting,
+        cluster,
+        remote,
+    )
 }
 
 

@@ -30,8 +30,12 @@ def chunkflow_epoch(store: Path, source: Path, names: list[str], size: int) -> I
 
 
 def tensorstore_epoch(store: Path, source: Path, names: list[str], size: int) -> Iterator[Columns]:
+    yield from tensorstore_windows(open_with_tensorstore(store, names), size)
+
+
+def tensorstore_windows(arrays: dict[str, tensorstore.TensorStore], size: int) -> Iterator[Columns]:
     """One concatenated read for each window of shuffled chunks, with the next one in flight."""
-    arrays = open_with_tensorstore(store, names)
+    names = list(arrays)
     length = arrays[names[0]].shape[0]
     chunk_rows = min(array.chunk_layout.read_chunk.shape[0] for array in arrays.values())
     row_nbytes = sum(a.size // length * a.dtype.numpy_dtype.itemsize for a in arrays.values())

@@ -38,7 +38,7 @@ def in_new_process(function: Callable[..., T], *arguments: object) -> T:
         return process.submit(function, *arguments).result()
 
 
-def _measure(work: Callable[[], object]) -> Trial:
+def measure(work: Callable[[], object]) -> Trial:
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak of resident memory
     resident, started = _status("VmRSS"), time.perf_counter()
     work()
@@ -54,18 +54,20 @@ def _consume(batches: Iterable[object]) -> None:
 
 
 def time_epoch(contender: str, store: Path, source: Path, size: int) -> Trial:
-    """Open the data and read it once; then do both again for the time, with the process warm."""
     names = column_names(source)
-    first, second = (
-        _measure(lambda: _consume(LOADERS[contender](store, source, names, size))) for _ in range(2)
-    )
+    return time_twice(lambda: LOADERS[contender](store, source, names, size))
+
+
+def time_twice(epoch: Callable[[], Iterable[object]]) -> Trial:
+    """Open the data and read it once; then do both again for the time, with the process warm."""
+    first, second = (measure(lambda: _consume(epoch())) for _ in range(2))
     return Trial(second.seconds, first.growth)
 
 
 def time_conversion(contender: str, source: Path, target: Path) -> Trial:
     shutil.rmtree(target, ignore_errors=True)
     os.sync()  # what an earlier trial left unwritten is not this one's to wait for
-    return _measure(lambda: CONVERTERS[contender](source, target))
+    return measure(lambda: CONVERTERS[contender](source, target))
 
 
 def three_epochs(store: Path, size: int) -> tuple[Trial, int]:
@@ -79,7 +81,7 @@ def three_epochs(store: Path, size: int) -> tuple[Trial, int]:
             _consume(loader)
             totals.append(dataset.stats.bytes_read)
 
-    return _measure(run), int(np.diff(totals).max())
+    return measure(run), int(np.diff(totals).max())
 
 
 def slow_consumer(store: Path, size: int) -> tuple[float, float, float, float]:
@@ -92,7 +94,7 @@ def slow_consumer(store: Path, size: int) -> tuple[float, float, float, float]:
     def loader() -> Any:
         return chunkflow.open_dataset(store, memory_budget=BUDGET).batches(size, shuffle=True)
 
-    seconds = [_measure(partial(_consume, loader())).seconds for _ in range(2)][-1]
+    seconds = [measure(partial(_consume, loader())).seconds for _ in range(2)][-1]
     batches, waits = loader(), []
     step = 2 * seconds / len(batches)
     started = asked = time.perf_counter()
@@ -111,7 +113,7 @@ def two_passes_of_partitions(store: Path) -> Trial:
         for _ in range(2):
             _consume(part.load() for part in dataset.partitions())
 
-    return _measure(run)
+    return measure(run)
 
 
 def digest(batches: Iterable[Columns]) -> tuple[int, int]:

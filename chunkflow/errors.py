@@ -39,6 +39,18 @@ class TargetError(ChunkflowError):
     """A store or file cannot be written where it was asked for."""
 
 
+class RemoteError(ChunkflowError):
+    """Remote storage fails. Unlike a `SourceError`, this says nothing about the data."""
+
+
+class DeniedError(RemoteError):
+    """Remote storage refuses the credentials, or there are none."""
+
+
+class ClusterError(ChunkflowError):
+    """A Dask cluster cannot be reached, or cannot do a job."""
+
+
 class MissingPackageError(ChunkflowError, ImportError):
     """An optional package is not installed."""
 

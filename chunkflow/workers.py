@@ -5,13 +5,17 @@ import itertools
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from functools import partial
 from queue import PriorityQueue
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 from weakref import WeakSet
 
+S = TypeVar("S")
 T = TypeVar("T")
+R = TypeVar("R")
 
 # How long closing waits for running tasks. Ours end sooner; a user's transform may not.
 _GRACE_SECONDS = 1.0
@@ -38,6 +42,15 @@ def end_threads(threads: Iterable[threading.Thread], *, patient: bool = False) -
         # The garbage collector may close an abandoned iterator from one of its own threads.
         if thread is not threading.current_thread():
             thread.join(None if patient else max(0.0, deadline - time.monotonic()))
+
+
+class Executor(Protocol):
+    """Threads, or a Dask cluster, where the function and all that it gets and gives are pickled."""
+
+    def map(
+        self, function: Callable[[S, T], R], shared: S, items: Iterable[T]
+    ) -> Generator[R, None, None]:
+        """Yield `function(shared, item)` for each item in order, working a few items ahead."""
 
 
 class _Task(NamedTuple):
@@ -93,6 +106,17 @@ class Workers:
             entry[2].future.cancel()
         else:
             self._ready.put(entry)
+
+    def map(
+        self, function: Callable[[S, T], R], shared: S, items: Iterable[T], per_thread: int = 4
+    ) -> Generator[R, None, None]:
+        pending: deque[Future[R]] = deque()
+        for item in items:
+            if len(pending) >= per_thread * self.count:
+                yield pending.popleft().result()
+            pending.append(self.submit(partial(function, shared, item)))
+        while pending:
+            yield pending.popleft().result()
 
     def run(self, tasks: Iterable[Callable[[], object]]) -> None:
         """Run all tasks, taking few from `tasks` at a time, and raise the first error."""

@@ -1,12 +1,24 @@
 import gc
+import os
 import threading
+import uuid
 
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
 import chunkflow
+from chunkflow.storage.remote import service
 from tests.helpers import write_hdf5
+from tests.servers import Bucket, Proxy, s3_server
+
+# No cloud client may look for a real account, in this process or in those that it starts.
+for name in [
+    name for name in os.environ if name.startswith("AWS_") or name.lower().endswith("_proxy")
+]:
+    del os.environ[name]
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["AWS_CONFIG_FILE"] = os.environ["AWS_SHARED_CREDENTIALS_FILE"] = os.devnull
 
 settings.register_profile(
     "seeded",
@@ -71,3 +83,17 @@ def ds(store):
 @pytest.fixture
 def target(tmp_path):
     return tmp_path / "out.zarr"
+
+
+@pytest.fixture(scope="session")
+def proxy():
+    with s3_server() as port, Proxy(port) as proxy:
+        yield proxy
+        proxy.shutdown()
+
+
+@pytest.fixture
+def bucket(proxy, monkeypatch):
+    monkeypatch.setattr(service, "PAUSES", (0.001,) * len(service.PAUSES))
+    proxy.requests, proxy.fault = [], lambda _: None
+    return Bucket(proxy, f"bucket-{uuid.uuid4().hex}")

@@ -12,6 +12,7 @@ EXAMPLES = {
     "convert_hdf5": "Synthetic reviews",
     "lazy_partitions": "range(1750, 2000)",
     "recommender_loader": "epoch 2: 8 batches, 2000 rows",
+    "cluster_reading": "words, 0 bytes read",
     "demo": "0.0 MiB read from the store",
 }
 # The frameworks' own tests run those that train.

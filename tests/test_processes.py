@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 
-import distributed
 import pytest
 
 import chunkflow
@@ -78,18 +77,6 @@ def test_pickles_are_small_and_copies_share_one_budget(store, hdf5):
         cached, copy = budget.cached_bytes, pickle.loads(pickle.dumps(ds))
         copy.take([0])
         assert budget.cached_bytes > cached
-
-
-def test_columns_compute_on_a_dask_cluster(store, hdf5, data):
-    options = {
-        "host": "127.0.0.1",
-        "dashboard_address": None,
-        "n_workers": 1,
-        "threads_per_worker": 2,
-    }
-    with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster):
-        for source in (store, hdf5):
-            assert_same(chunkflow.open_dataset(source)["x"].compute(), data["x"])
 
 
 def test_a_killed_run_does_not_disturb_another(store, ds):

@@ -84,13 +84,19 @@ def test_columns_that_are_no_numbers(tmp_path):
         ("fork", "hdf5", True),
         ("spawn", "store", True),
         ("forkserver", "hdf5", True),
+        ("fork", "store in S3", True),
+        ("spawn", "hdf5 in S3", True),
+        ("forkserver", "store in S3", True),
     ],
 )
 def test_workers_give_every_row_once_in_a_new_order_each_epoch(
     request, data, method, source, persistent
 ):
-    ds = chunkflow.open_dataset(request.getfixturevalue(source))
-    loader = shuffled(ds)
+    location, access = request.getfixturevalue(source.split()[0]), {}
+    if "S3" in source:
+        bucket = request.getfixturevalue("bucket")
+        location, access = bucket.upload(location), bucket.access
+    loader = shuffled(chunkflow.open_dataset(location, **access))
     next(iter(loader))
     batches = with_workers(loader, multiprocessing_context=method, persistent_workers=persistent)
     first, second = joined(batches), joined(batches)

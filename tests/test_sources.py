@@ -71,7 +71,7 @@ def test_things_that_are_not_files(tmp_path):
     for source, message in (
         (tmp_path, "no Zarr store"),
         (5, "not a int"),
-        ("s3://a/b", "not URLs"),
+        ("s4://a/b", "no protocol s4"),
     ):
         with pytest.raises(ChunkflowError, match=message):
             chunkflow.open_dataset(source)

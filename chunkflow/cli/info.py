@@ -5,6 +5,7 @@ from typing import Any
 from chunkflow.conversion.selection import dataset_of, find_unreadable
 from chunkflow.errors import counted
 from chunkflow.sizes import format_size
+from chunkflow.storage.locations import Access, StorageOptions
 from chunkflow.storage.sources import open_source
 from chunkflow.storage.tree import Bare, Leaf, Link, Node, name_of
 from chunkflow.text import aligned, format_shape
@@ -12,8 +13,8 @@ from chunkflow.text import aligned, format_shape
 Facts = dict[str, Any]
 
 
-def describe(location: str) -> Facts:
-    source = open_source(location)
+def describe(location: str, storage_options: StorageOptions) -> Facts:
+    source = open_source(location, Access.of(storage_options))
     unreadable, dangling = find_unreadable(source), source.dangling
     arrays = {
         path: _describe_array(node)

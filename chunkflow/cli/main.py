@@ -1,6 +1,7 @@
 """The commands and their flags. Libraries are imported only once a command runs."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -41,12 +42,33 @@ def _unless_empty(
     return flags or None
 
 
+def _as_json(_: click.Context, __: click.Parameter, text: str | None) -> dict[str, Any] | None:
+    with suppress(ValueError):
+        if text is None or isinstance(options := json.loads(text), dict):
+            return None if text is None else options
+    # It is not shown, as it may hold credentials.
+    raise click.BadParameter("""Write it as a JSON object, like '{"anon": true}'.""")
+
+
+_storage_options = click.option(
+    "--storage-options",
+    callback=_as_json,
+    metavar="JSON",
+    help="""For URLs, as fsspec takes it, such as '{"anon": true}'.""",
+)
 _memory_budget = click.option(
     "--memory-budget",
     default="1GiB",
     show_default=True,
     metavar="SIZE",
     help="The most memory to hold, such as 512MiB, 2GB or 25%.",
+)
+_scheduler = click.option(
+    "--scheduler",
+    "--client",
+    "client",
+    metavar="ADDRESS",
+    help="Run on the Dask cluster of this scheduler, such as tcp://10.0.0.1:8786.",
 )
 _progress = click.option(
     "--progress/--no-progress", default=None, help="Show a bar. [default: on a terminal]"
@@ -105,6 +127,8 @@ _progress = click.option(
     help="Shuffle this array and all as long, where lengths differ. Repeatable.",
 )
 @click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing.")
+@_scheduler
+@_storage_options
 @_progress
 def convert(sources: tuple[str, ...], target: str, concat: bool, **options: Any) -> None:
     """Convert SOURCE (HDF5, .npy, .npz or Zarr) into the Zarr store TARGET.
@@ -113,7 +137,7 @@ def convert(sources: tuple[str, ...], target: str, concat: bool, **options: Any)
     """
     if len(sources) > 1 and not concat:
         raise UsageError(
-            f"There are {len(sources)} sources before the target {target}. Add --concat to join "
+            f"There are {len(sources)} sources before the target. Add --concat to join "
             "them along their rows, or convert them one at a time."
         )
     click.echo(chunkflow.convert(sources, target, **options))
@@ -125,6 +149,8 @@ def convert(sources: tuple[str, ...], target: str, concat: bool, **options: Any)
 @click.option("--source", "flagged", multiple=True, hidden=True)  # as the keyword is named
 @click.option("--concat", is_flag=True, hidden=True, expose_value=False)  # as `convert` was called
 @_memory_budget
+@_scheduler
+@_storage_options
 @_progress
 def verify(store: str, sources: tuple[str, ...], flagged: tuple[str, ...], **options: Any) -> None:
     """Test every file and checksum of STORE, and compare it with SOURCE if that is given."""
@@ -138,6 +164,7 @@ def verify(store: str, sources: tuple[str, ...], flagged: tuple[str, ...], **opt
 @click.argument("target")
 @click.option("--overwrite", is_flag=True, help="Replace an HDF5 file at TARGET.")
 @_memory_budget
+@_storage_options
 @_progress
 def export(store: str, target: str, **options: Any) -> None:
     """Write STORE back to the HDF5 file TARGET."""
@@ -147,11 +174,12 @@ def export(store: str, target: str, **options: Any) -> None:
 @main.command(cls=_Command)
 @click.argument("source")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with attributes too.")
-def info(source: str, as_json: bool) -> None:
+@_storage_options
+def info(source: str, as_json: bool, storage_options: dict[str, Any] | None) -> None:
     """Show the groups and arrays of SOURCE, with their layout and sizes."""
     from chunkflow.cli.info import describe, render
 
-    facts = describe(source)
+    facts = describe(source, storage_options)
     click.echo(
         json.dumps(facts, indent=2, allow_nan=False) if as_json else printable(render(facts))
     )

@@ -86,6 +86,11 @@ class ArrayPlan:
             runs.append((runs.pop()[0] if runs and runs[-1][1] == number else number, number + 1))
         return runs
 
+    @property
+    def grid(self) -> Shape:
+        """The chunks of a shard, along each axis."""
+        return grid_shape(self.layout.shards, self.layout.chunks)
+
     def shard_key(self, index: Index) -> str:
         return shard_key(self.key, self.separator, self.array, index)
 

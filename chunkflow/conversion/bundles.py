@@ -14,6 +14,7 @@ from chunkflow.plans.regions import (
     Index,
     Region,
     cell_count,
+    clip,
 )
 from chunkflow.storage.fields import first_field
 from chunkflow.workers import core_count
@@ -50,6 +51,17 @@ class Bundle:
     def task_nbytes(self) -> int:
         first, *others = self.arrays
         return first.task_nbytes + sum(each.copy.task_nbytes for each in others)
+
+    @property
+    def download_nbytes(self) -> int:
+        """What a remote source's answers take beside that: a band, and the gaps in it."""
+        return sum(2 * each.copy.task_nbytes for each in self.arrays if each.array.is_remote)
+
+    @property
+    def upload_nbytes(self) -> int:
+        """A shard of each array, and the client's copy of one."""
+        sizes = [e.array.box_nbytes(clip(e.layout.shards, e.array.shape)) for e in self.arrays]
+        return sum(sizes) + max(sizes)
 
 
 def bundles_of(family: list[ArrayPlan], room: int) -> Iterator[Bundle]:

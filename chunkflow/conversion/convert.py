@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 
 from chunkflow.arguments import whole_number
+from chunkflow.cluster.connection import ClientChoice, Connection, connection_of
 from chunkflow.conversion.compression import check_compression
 from chunkflow.conversion.copy import Copier
 from chunkflow.conversion.options import ExtentChoice, wishes
@@ -23,13 +24,16 @@ from chunkflow.errors import SourceError, UsageError
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.memory.ledger import Ledger
 from chunkflow.progress import progress_bar
-from chunkflow.storage.files import local_path
-from chunkflow.storage.sources import Location, Locations, open_source
+from chunkflow.storage.locations import Access, Location, StorageOptions
+from chunkflow.storage.remote.paths import AnyPath, RemotePath
+from chunkflow.storage.sources import Locations, open_source
 from chunkflow.storage.tree import Source
 from chunkflow.storage.zarr.documents import documents
 from chunkflow.storage.zarr.format import require_sound_metadata
+from chunkflow.storage.zarr.local_target import LocalTarget
+from chunkflow.storage.zarr.remote_target import RemoteTarget
 from chunkflow.storage.zarr.target import Target
-from chunkflow.workers import Workers
+from chunkflow.workers import Executor, Workers
 
 
 def convert(
@@ -49,6 +53,8 @@ def convert(
     shuffle_columns: Patterns = None,
     dry_run: bool = False,
     progress: bool | None = None,
+    client: ClientChoice = None,
+    storage_options: StorageOptions = None,
 ) -> ConversionReport:
     """Copy an HDF5, `.npy` or `.npz` file, or a Zarr store, into a sharded Zarr v3 store.
 
@@ -78,16 +84,21 @@ def convert(
         Return the plan, and write nothing.
     progress
         Show a progress bar; by default, only on a terminal.
+    client
+        A Dask client, or a scheduler's address, whose workers write the shards.
+    storage_options
+        For a source or target that is a URL, as fsspec takes it.
     """
     started = time.perf_counter()
     ledger, compression = ledger_of(memory_budget), check_compression(compression)
+    connection, access = connection_of(client), Access.of(storage_options)
     shuffle, seed = shuffle or shuffle_columns is not None, whole_number("seed", seed, 0)
     if seed and not shuffle:
         raise UsageError("seed has no effect on rows in order. Add shuffle=True or --shuffle.")
-    with closing(open_source(source)) as opened:
+    with closing(open_source(source, access)) as opened:
         require_sound_metadata(opened.files)
         chosen = choose(opened, include, exclude)
-        store = Target(local_path(target).resolve(), chosen.files, overwrite=overwrite)
+        store = _target(access.locate(target), chosen, overwrite)
         if (unreadable := find_unreadable(chosen)) and not skip_unreadable:
             raise refusal(chosen, unreadable)
         readable = without(chosen, unreadable)
@@ -95,11 +106,24 @@ def convert(
         shard_wishes = wishes(shards, readable.arrays, "shards")
         if shuffle:
             readable = shuffled(readable, seed, shuffle_columns)
-        plan = plan_conversion(readable, chunk_wishes, shard_wishes, compression, ledger)
+        plan = plan_conversion(
+            readable,
+            chunk_wishes,
+            shard_wishes,
+            compression,
+            ledger,
+            uploads=isinstance(store, RemoteTarget),
+        )
         if dry_run:
             return ConversionReport.of_plan(plan, readable, chosen, store.path)
-        report = _carry_out(plan, chosen, store, ledger, skip_unreadable, progress)
+        report = _carry_out(plan, chosen, store, ledger, skip_unreadable, progress, connection)
     return replace(report, seconds=time.perf_counter() - started)
+
+
+def _target(path: AnyPath, source: Source, overwrite: bool) -> Target:
+    if isinstance(path, RemotePath):
+        return RemoteTarget(path, source.files, overwrite=overwrite)
+    return LocalTarget(path.resolve(), source.files, overwrite=overwrite)
 
 
 def _carry_out(
@@ -109,6 +133,7 @@ def _carry_out(
     ledger: Ledger,
     skip_unreadable: bool,
     progress: bool | None,
+    connection: Connection | None,
 ) -> ConversionReport:
     work, job = sum(each.nbytes * (2 if each.tile else 1) for each in plan.arrays), plan.job()
     with ledger.reserve(lambda _: plan), store.building(job):
@@ -116,7 +141,11 @@ def _carry_out(
             progress_bar("Converting", work, progress) as advance,
             Workers(plan.threads, patient=True) as workers,
         ):
-            copier = Copier(store, workers, advance)
+            executor: Executor = workers
+            if connection:
+                paths = [*chosen.files, store.probe()]
+                executor = connection.executor(paths, ledger.limit, plan.task_nbytes)
+            copier = Copier(store, workers, executor, advance)
             copier.copy(plan)
         if plan.job() != job:
             raise SourceError(f"{chosen.location} changed while it was read. Convert it again.")
@@ -126,7 +155,7 @@ def _carry_out(
     return replace(
         ConversionReport.of_plan(plan, copied, chosen, store.path),
         stored_bytes=stored,
-        reused_shards=len(copier.reused),
+        reused_shards=copier.reused,
         started_over=store.started_over,
     )
 

@@ -1,17 +1,16 @@
 """The `export` function."""
 
 import math
-import shutil
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import h5py
 import numpy as np
 
+from chunkflow.conversion.export_target import check_target, scratch_of, whole_file
 from chunkflow.conversion.omissions import omissions
 from chunkflow.conversion.shuffling import unshuffled
 from chunkflow.errors import SourceError, TargetError, counted, listing
@@ -23,17 +22,16 @@ from chunkflow.progress import Advance, progress_bar
 from chunkflow.sizes import format_size
 from chunkflow.storage.arrays import Array, same_values, view
 from chunkflow.storage.blocks import BLOCK_COPIES
-from chunkflow.storage.durability import explaining_errors, flush, locked
-from chunkflow.storage.files import local_path
 from chunkflow.storage.forms import Values
 from chunkflow.storage.hdf5.library import CHUNKS_PER_CALL, H5PY_ERRORS
 from chunkflow.storage.hdf5.outlines import Outline, objects_of, outline_of
 from chunkflow.storage.hdf5.writing import Hdf5Writer, create_file, user_block
+from chunkflow.storage.locations import Access, Location, StorageOptions
+from chunkflow.storage.remote.paths import AnyPath
 from chunkflow.storage.reordered import readable, spill_nbytes
-from chunkflow.storage.sources import Location, open_source
+from chunkflow.storage.sources import is_folder, open_source
 from chunkflow.storage.tree import Leaf, Link, Source
 from chunkflow.storage.zarr.format import require_sound_metadata
-from chunkflow.storage.zarr.guards import is_in_a_store
 from chunkflow.text import printable
 from chunkflow.workers import Workers
 
@@ -44,7 +42,7 @@ _SPARSE_CALL_ITEMS = 4096
 class ExportReport:
     """Prints as a line of summary, and a line for each thing that the file lacks."""
 
-    target: Path
+    target: AnyPath
     datasets: int
     stored_bytes: int
     omissions: list[str]
@@ -64,6 +62,7 @@ def export(
     overwrite: bool = False,
     memory_budget: int | str | MemoryBudget = DEFAULT_BUDGET,
     progress: bool | None = None,
+    storage_options: StorageOptions = None,
 ) -> ExportReport:
     """Write a Zarr store to an HDF5 file, which for a converted file is that file again.
 
@@ -77,16 +76,19 @@ def export(
         The most memory to hold.
     progress
         Show a progress bar; by default, only on a terminal.
+    storage_options
+        For a store or target that is a URL, as fsspec takes it.
     """
     started, ledger = time.perf_counter(), ledger_of(memory_budget)
-    folder, path = local_path(store), local_path(target).resolve()
-    if folder.is_file():
+    access = Access.of(storage_options)
+    folder, path = access.locate(store), access.locate(target).resolve()
+    if not is_folder(folder) and folder.is_file():
         raise SourceError(
             f"{folder} is a file. Name the Zarr store first, and the new file second."
         )
     source = open_source(folder)
     require_sound_metadata(source.files)
-    _check_target(path, overwrite)
+    check_target(path, overwrite)
     source = unshuffled(source, ledger.limit)
     reading = ReadCosts(
         sum(array.index_nbytes for array in source.arrays.values()),
@@ -99,8 +101,9 @@ def export(
     spilling = spill_nbytes(source.arrays.values())
     costs = reading._replace(thread=max(spilling, reading.thread + BLOCK_COPIES * largest))
     ledger.require(costs.total(1), f"exporting {source.location}")
-    with ledger.reserve(partial(fit_reads, costs, cores=1)), _whole_file(path) as partial_path:
+    with ledger.reserve(partial(fit_reads, costs, cores=1)), whole_file(path) as partial_path:
         lost = _write(partial_path, source, outlines, progress)
+        nbytes = partial_path.stat().st_size
     notes = [
         f"{label} has lost its references to what the store lacks, such as {what}."
         for label, what in lost.items()
@@ -111,45 +114,7 @@ def export(
             "has the order of its source."
         )
     seconds = time.perf_counter() - started
-    return ExportReport(
-        path, len(outlines), path.stat().st_size, [*omissions(source), *notes], seconds
-    )
-
-
-def _check_target(path: Path, overwrite: bool) -> None:
-    with explaining_errors(path):
-        if is_in_a_store(path):
-            raise TargetError(f"{path} lies inside a Zarr store. Choose a target outside it.")
-        if path.exists() and not (
-            path.is_file() and (h5py.is_hdf5(path) or not path.stat().st_size)
-        ):
-            raise TargetError(
-                f"{path} exists, and only an HDF5 file is ever replaced. Choose another target."
-            )
-    if path.exists() and path.stat().st_size and not overwrite:
-        raise TargetError(f"{path} already exists. Replace it with overwrite=True or --overwrite.")
-
-
-@contextmanager
-def _whole_file(path: Path) -> Iterator[Path]:
-    partial_path = path.with_name(f".{path.name[-200:]}.chunkflow-new")
-    with explaining_errors(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial_path.touch()
-        with locked(partial_path, path):
-            try:
-                shutil.rmtree(_scratch_of(partial_path), ignore_errors=True)  # left by a kill
-                yield partial_path
-                flush(partial_path)
-                partial_path.replace(path)
-            finally:
-                partial_path.unlink(missing_ok=True)
-                shutil.rmtree(_scratch_of(partial_path), ignore_errors=True)
-        flush(path.parent)
-
-
-def _scratch_of(partial_path: Path) -> Path:
-    return partial_path.with_suffix(".chunkflow-scratch")
+    return ExportReport(path, len(outlines), nbytes, [*omissions(source), *notes], seconds)
 
 
 def _write(
@@ -170,7 +135,7 @@ def _write(
                     writer.write_attributes(name)
                 if regions.get(name):
                     arrays = outlines[name].arrays.values()
-                    with Workers(1) as worker, readable(arrays, worker, _scratch_of(path)):
+                    with Workers(1) as worker, readable(arrays, worker, scratch_of(path)):
                         _copy(writer, name, outlines[name], regions[name], advance)
         file.close()
     except H5PY_ERRORS as error:

@@ -10,6 +10,7 @@ from chunkflow.conversion.compression import choose_codec
 from chunkflow.memory.ledger import Ledger
 from chunkflow.plans.coverage import is_scattered
 from chunkflow.plans.layout import Footprint, Wish, choose_layouts
+from chunkflow.plans.working_set import most_threads
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.fields import families, sharing
 from chunkflow.storage.files import fingerprint
@@ -29,6 +30,7 @@ class ConversionPlan:
     threads: int
     nbytes: int
     """The most memory that the conversion holds."""
+    task_nbytes: int
 
     @cached_property
     def arrays(self) -> list[ArrayPlan]:
@@ -54,6 +56,8 @@ def plan_conversion(
     shards: Mapping[str, Wish],
     compression: str,
     ledger: Ledger,
+    *,
+    uploads: bool,
 ) -> ConversionPlan:
     arrays, keys = source.arrays, store_keys(source)
     layouts = choose_layouts({path: _for_layout(a) for path, a in arrays.items()}, chunks, shards)
@@ -68,12 +72,20 @@ def plan_conversion(
     bundles = [
         bundle for paths in families(arrays) for bundle in bundles_of(list(plan(paths)), room)
     ]
-    largest = max(bundles, key=lambda bundle: bundle.task_nbytes, default=None)
-    task_nbytes = largest.task_nbytes if largest else 0
+
+    def nbytes_of(bundle: Bundle) -> int:
+        return bundle.task_nbytes + bundle.download_nbytes + uploads * bundle.upload_nbytes
+
+    largest = max(bundles, key=nbytes_of, default=None)
+    task_nbytes = nbytes_of(largest) if largest else 0
     if largest:
-        ledger.require(indexes + task_nbytes, f"converting {largest.arrays[0].path!r}")
-    threads = min(core_count(), room // max(1, task_nbytes))
-    return ConversionPlan(source, keys, bundles, threads, indexes + threads * task_nbytes)
+        remedy = " Or choose smaller shards, as each is uploaded whole." * uploads
+        ledger.require(indexes + task_nbytes, f"converting {largest.arrays[0].path!r}", remedy)
+    is_remote = uploads or any(array.is_remote for array in arrays.values())
+    threads = min(most_threads(core_count(), is_remote), room // max(1, task_nbytes))
+    return ConversionPlan(
+        source, keys, bundles, threads, indexes + threads * task_nbytes, task_nbytes
+    )
 
 
 def _as_stored(array: Array) -> Array:

@@ -1,13 +1,13 @@
 """What a conversion did, or would do."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from chunkflow.conversion.omissions import losses
 from chunkflow.conversion.plan import ConversionPlan
 from chunkflow.errors import counted, listing
 from chunkflow.plans.regions import Shape
 from chunkflow.sizes import format_size
+from chunkflow.storage.remote.paths import AnyPath
 from chunkflow.storage.reordered import ReorderedArray
 from chunkflow.storage.tree import Source
 from chunkflow.text import aligned, format_shape, printable
@@ -27,7 +27,7 @@ class ArrayReport:
 class ConversionReport:
     """Prints as a line of summary, or after a dry run as the plan."""
 
-    target: Path
+    target: AnyPath
     arrays: dict[str, ArrayReport]
     files: int
     threads: int
@@ -53,7 +53,7 @@ class ConversionReport:
 
     @classmethod
     def of_plan(
-        cls, plan: ConversionPlan, copied: Source, chosen: Source, target: Path
+        cls, plan: ConversionPlan, copied: Source, chosen: Source, target: AnyPath
     ) -> "ConversionReport":
         plans = [each for each in plan.arrays if each.path in copied.nodes]
         arrays = {

@@ -1,6 +1,7 @@
 """Shuffling the rows of a source as it is converted, and putting those of a store back."""
 
 from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -65,8 +66,8 @@ def shuffled(source: Source, seed: int, columns: Patterns) -> Source:
     return replace(source, nodes=nodes, record=source.record | {"shuffled": seeds})
 
 
-def unshuffled(store: Source, budget: int) -> Source:
-    """Return a store with its rows in the order of its source."""
+def unshuffled(store: Source, budget: int, damaged: Container[str] = ()) -> Source:
+    """Return a store with its rows in the order of its source, but for those of damaged arrays."""
     nodes, indexes = dict(store.nodes), {store.arrays[p].shape: p for p in store.source_rows}
     # The fields of a compound are read side by side.
     record_nbytes: Counter[str] = Counter()
@@ -77,8 +78,11 @@ def unshuffled(store: Source, budget: int) -> Source:
             del nodes[path]
         elif isinstance(leaf, Leaf) and leaf.is_shuffled and leaf.array.shape[:1] in indexes:
             array, places = leaf.array, store.arrays[indexes[leaf.array.shape[:1]]]
-            share = array.nbytes / record_nbytes[dataset_of(store, path)]
-            array = ReorderedArray.of(array, places).planned((1,) * len(array.shape), budget, share)
+            if path not in damaged:  # planning measures strings
+                share = array.nbytes / record_nbytes[dataset_of(store, path)]
+                array = ReorderedArray.of(array, places).planned(
+                    (1,) * len(array.shape), budget, share
+                )
             nodes[path] = replace(leaf, array=array, is_shuffled=False)
     record = {key: value for key, value in store.record.items() if key != "shuffled"}
     return replace(store, nodes=nodes, record=record)

@@ -4,18 +4,20 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from chunkflow.arguments import whole_number
+from chunkflow.cluster.connection import ClientChoice, connection_of
 from chunkflow.errors import UsageError, counted
 from chunkflow.loading import views
+from chunkflow.loading.batching import BatchOptions
 from chunkflow.loading.casts import resolve_casts
 from chunkflow.loading.loader import Loader
+from chunkflow.loading.mapping import map_partitions
 from chunkflow.loading.partitions import Partitions
-from chunkflow.loading.pipeline import BatchOptions
 from chunkflow.loading.ranks import given_rank
 from chunkflow.loading.reader import read_rows
 from chunkflow.loading.row_values import RowValues, labels_of, weights_of
@@ -24,11 +26,12 @@ from chunkflow.loading.stats import Stats
 from chunkflow.loading.table import Batch, Table
 from chunkflow.memory.cache import Worth
 from chunkflow.plans.partitions import PartitionPlan
+from chunkflow.plans.regions import ceil_div, round_up
 from chunkflow.plans.rows import Rows, pick, positions_of
 from chunkflow.plans.sequences import sequence_starts
 from chunkflow.plans.splits import split_by_chunk, split_by_group, split_by_row
 from chunkflow.plans.working_set import default_partition_nbytes
-from chunkflow.sizes import format_size, parse_size
+from chunkflow.sizes import MiB, format_size, parse_size
 from chunkflow.text import aligned, printable
 
 if TYPE_CHECKING:
@@ -37,7 +40,11 @@ if TYPE_CHECKING:
 
     from chunkflow.loading.frameworks.pytorch import TorchRows
 
+R = TypeVar("R")
+
 _COLUMNS_SHOWN = 20
+# Enough to share among many workers, and small enough for any.
+_MAPPED_PARTS, _MAPPED_NBYTES = 32, 32 * MiB
 
 
 class Dataset:
@@ -221,6 +228,38 @@ class Dataset:
             plan = PartitionPlan.of_rows(len(self), length, order)
         return Partitions(table, self._rows, plan, cache=cache)
 
+    def map_partitions(
+        self,
+        function: Callable[[Batch], R],
+        client: ClientChoice = None,
+        *,
+        count: int | None = None,
+        rows: int | None = None,
+        nbytes: int | str | None = None,
+        cache: bool = True,
+        progress: bool | None = None,
+    ) -> Iterator[R]:
+        """Yield a function's result for each partition, in order, working a few ahead.
+
+        Parameters
+        ----------
+        function
+            Gets what a partition's `load` returns.
+        client
+            A Dask client, or a scheduler's address. Without one, threads do the work.
+        count, rows, nbytes, cache
+            As for `partitions`. By default there are enough parts to keep many workers busy.
+        progress
+            Show a progress bar; by default, only on a terminal.
+        """
+        if not callable(function):
+            raise UsageError(f"map_partitions takes a function of a partition, not {function!r}.")
+        if count is None and rows is None and nbytes is None:
+            few = round_up(max(1, ceil_div(len(self), _MAPPED_PARTS)), self._table.chunk_rows)
+            rows = min(few, self._partition_rows(None), self._partition_rows(_MAPPED_NBYTES))
+        parts = self.partitions(count, rows=rows, nbytes=nbytes, cache=cache)
+        return map_partitions(function, parts, connection_of(client), progress)
+
     def _partition_rows(self, nbytes: int | str | None) -> int:
         table = self._table
         if nbytes is None:
@@ -249,6 +288,7 @@ class Dataset:
         world_size: int | None = None,
         weights: RowValues | None = None,
         balance: RowValues | None = None,
+        client: ClientChoice = None,
     ) -> Loader:
         """Return a loader of dicts of NumPy arrays, which are the caller's to keep or change.
 
@@ -278,6 +318,8 @@ class Dataset:
         weights, balance
             Draw an epoch's rows in proportion to these weights, and so that each of these labels
             comes equally often. Each is a column, or an array of a value for each row.
+        client
+            A Dask client, or a scheduler's address, whose workers make the very same batches.
         """
         if transform is not None and not callable(transform):
             raise UsageError(f"transform must be a function of a batch, not {transform!r}.")
@@ -300,6 +342,7 @@ class Dataset:
             shuffle_window=shuffle_window,
             drop_last=bool(drop_last),
             weights=weights_of(self._table, self._rows, weights, balance),
+            connection=connection_of(client),
         )
         order = whole_number("seed", seed, 0) if shuffle else None
         return Loader(schedule, order, given_rank(rank, world_size))

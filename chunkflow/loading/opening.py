@@ -1,6 +1,7 @@
 """Opening a source as a dataset or a tree."""
 
 from collections.abc import Iterable, Mapping
+from os import PathLike
 from typing import TYPE_CHECKING
 
 from chunkflow.errors import SourceError, UsageError, listing
@@ -12,6 +13,7 @@ from chunkflow.patterns import as_patterns, select, unknown_name
 from chunkflow.storage.alignment import by_length, describe_lengths, misaligned
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.attributes import values_of
+from chunkflow.storage.locations import DEFAULT_CACHE_SIZE, Access, StorageOptions
 from chunkflow.storage.sources import Locations, open_source
 from chunkflow.storage.tree import Group, Leaf, Link, Node, Source, Unreadable, child, name_of
 
@@ -26,14 +28,18 @@ def open_dataset(
     group: str | None = None,
     columns: str | Iterable[str] | None = None,
     memory_budget: int | str | MemoryBudget = DEFAULT_BUDGET,
+    *,
+    storage_options: StorageOptions = None,
+    cache_dir: str | PathLike[str] | None = None,
+    cache_size: int | str = DEFAULT_CACHE_SIZE,
 ) -> Dataset:
     """Open arrays that share their first axis, without reading their values.
 
     Parameters
     ----------
     source
-        A Zarr store, an HDF5 file, or a `.npy` or `.npz` file. A list or glob of them is joined
-        along the rows.
+        A Zarr store, an HDF5 file, or a `.npy` or `.npz` file: a path, a URL or a zarr `Store`. A
+        list or glob of them is joined along the rows.
     group
         The group to open. A column's name is its path from there.
     columns
@@ -41,25 +47,35 @@ def open_dataset(
         rows; their lengths must then agree.
     memory_budget
         The most to hold for the cache, shuffle windows and prefetch together.
+    storage_options
+        For a source that is a URL, as fsspec takes it.
+    cache_dir, cache_size
+        A local folder that keeps chunks of remote sources for all runs, and the most to keep there.
     """
     ledger = ledger_of(memory_budget)
-    opened = open_source(source)
+    opened = open_source(source, Access.of(storage_options, cache_dir, cache_size))
     path = _find_group(opened, group)
     leaves = _choose_columns(opened, path, columns)
     arrays = {name: leaf.array for name, leaf in leaves.items()}
     mismatches = {name: Unreadable(reason=why) for name, why in misaligned(arrays).items()}
     _check_readable(opened, mismatches, "Mend that source, or choose other arrays with columns=.")
     _check_lengths(opened, arrays)
-    table = Table.of(opened.location, arrays, ledger)
+    table = Table.of(opened.location, arrays, ledger, files=opened.files)
     column_attrs = {name: variable_attributes(leaf) for name, leaf in leaves.items()}
     attrs = values_of(opened.nodes[path].attributes)
     is_shuffled = any(leaf.is_shuffled for leaf in leaves.values())
     return Dataset(table, range(table.length), attrs, column_attrs, is_shuffled)
 
 
-def open_datatree(source: Locations) -> "xarray.DataTree":
+def open_datatree(
+    source: Locations,
+    *,
+    storage_options: StorageOptions = None,
+    cache_dir: str | PathLike[str] | None = None,
+    cache_size: int | str = DEFAULT_CACHE_SIZE,
+) -> "xarray.DataTree":
     """Open a whole hierarchy as lazy Dask arrays, with their values as they are stored."""
-    opened = open_source(source)
+    opened = open_source(source, Access.of(storage_options, cache_dir, cache_size))
     nodes = {path: node for path, node in opened.nodes.items() if isinstance(node, Unreadable)}
     _check_readable(opened, nodes, "Convert it with skip_unreadable=True to leave them out.")
     return to_datatree(opened)

@@ -5,10 +5,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
+from itertools import groupby
+from operator import itemgetter
 
 import numpy as np
 
-from chunkflow.errors import ChunkflowError, SourceError
+from chunkflow.errors import ChunkflowError, RemoteError, SourceError
 from chunkflow.loading.table import ENTRY_OVERHEAD_NBYTES, Batch, Column, Table, gather_sequences
 from chunkflow.memory.cache import Worth
 from chunkflow.memory.ledger import Entry
@@ -22,6 +24,8 @@ from chunkflow.workers import Workers, core_count, finish
 
 Job = Callable[[], None]
 Counts = Counter[str]
+Block = tuple[int, list[Move]]
+"""Its number, and where its rows go."""
 
 _JOB_NBYTES = 8 * MiB
 _CALL_NBYTES = 32 * KiB  # what a block costs in Python, however small it is
@@ -41,31 +45,44 @@ class Reader:
 
     def jobs(self, pieces: Sequence[Rows], out: Batch) -> Iterator[Job]:
         """Yield the jobs that fill `out` with the pieces, one after another."""
-        plans: dict[int, list[tuple[int, list[Move]]]] = {}
+        plans: dict[int, list[Block]] = {}
         for reader in self._columns:
             column = reader.column
             if column.block_rows not in plans:
                 plans[column.block_rows] = list(moves_by_block(pieces, column.block_rows).items())
-            blocks = plans[column.block_rows]
-            step = max(1, _JOB_NBYTES // (column.block_nbytes + _CALL_NBYTES))
-            for start in range(0, len(blocks), step):
-                yield partial(reader.copy, blocks[start : start + step], out[column.name])
+            for blocks in reader.divide(plans[column.block_rows]):
+                yield partial(reader.copy, blocks, out[column.name])
 
     def start(self, rows: Rows, workers: Workers) -> Callable[[], Batch]:
         """Start reading rows into new arrays, and return the function that waits for them."""
-        if span := self._table.span:
-            rows, firsts = cover(rows, span)
-        out = self._table.empty(len(rows))
-        futures = [workers.submit(job) for job in self.jobs([rows], out)]
+        jobs, arrays = self._prepare(rows)
+        futures = list(map(workers.submit, jobs))
 
         def result() -> Batch:
             with self._table.tally.waiting():
                 finish(futures)
+            return arrays()
+
+        return result
+
+    def read(self, rows: Rows) -> Batch:
+        """Read rows into new arrays, on this thread."""
+        jobs, arrays = self._prepare(rows)
+        for job in jobs:
+            job()
+        return arrays()
+
+    def _prepare(self, rows: Rows) -> tuple[Iterator[Job], Callable[[], Batch]]:
+        if span := self._table.span:
+            rows, firsts = cover(rows, span)
+        out = self._table.empty(len(rows))
+
+        def arrays() -> Batch:
             if span:
                 out.update({name: gather_sequences(out[name], firsts, span) for name in out})
             return self._table.present(out)
 
-        return result
+        return self.jobs([rows], out), arrays
 
 
 class _ColumnReader:
@@ -77,13 +94,25 @@ class _ColumnReader:
         keeps_decoded = (
             is_shared or table.ledger.has_room_for_decoded or array.compression == "none"
         )
-        self._compressed = array if isinstance(array, ChunkedArray) and not keeps_decoded else None
+        self._chunked = array if isinstance(array, ChunkedArray) else None
+        self._keeps_decoded = keeps_decoded or not self._chunked
+        self._is_remote = array.is_remote
         # Python is several times faster in a loop that no decoding drives out of the CPU's cache.
         self._blocks_at_once = max(1, reads.fetch_ahead // max(1, column.block_nbytes))
         # Two windows may need one shared block, and the second should find it cached.
         self._turn = threading.Lock() if is_shared else nullcontext()
 
-    def copy(self, blocks: list[tuple[int, list[Move]]], out: Values) -> None:
+    def divide(self, blocks: list[Block]) -> Iterator[list[Block]]:
+        """Yield the blocks of each job. For remote ones, that is one round of requests."""
+        step, runs = max(1, _JOB_NBYTES // (self.column.block_nbytes + _CALL_NBYTES)), [blocks]
+        if self._is_remote:
+            step, runs = self._blocks_at_once, [ordered := sorted(blocks, key=itemgetter(0))]
+            if not self._chunked:  # it is read a region at a time
+                neighbours = groupby(enumerate(ordered), lambda each: each[1][0] - each[0])
+                runs = [[block for _, block in run] for _, run in neighbours]
+        return (run[start : start + step] for run in runs for start in range(0, len(run), step))
+
+    def copy(self, blocks: list[Block], out: Values) -> None:
         counts = self._tally.mine()
         for start in range(0, len(blocks), self._blocks_at_once):
             group = blocks[start : start + self._blocks_at_once]
@@ -100,13 +129,19 @@ class _ColumnReader:
         counts["misses"] += len(missing)
         if not missing:
             return held
-        if self._compressed:
-            entries = self._fetch(self._compressed, missing, counts)
-        else:
-            entries = [self._read(block, counts) for block in missing if self._is_wanted()]
+        entries: list[Entry] = []
+        if self._chunked and (self._is_remote or not self._keeps_decoded):
+            entries = self._fetch(self._chunked, missing, counts)
+        elif self._is_remote:
+            entries = self._read_together(missing, counts)
+        fresh = {block: stored for block, stored, _ in entries}
+        if self._keeps_decoded and (self._chunked or not self._is_remote):
+            entries = [
+                self._read(n, fresh.pop(n, None), counts) for n in missing if self._is_wanted()
+            ]
         if self._worth is not None:
             self._ledger.put(self.column.cache_owner, entries, self._worth)
-        fresh = {block: values for block, values, _ in entries}
+        fresh |= {block: values for block, values, _ in entries}
         return [fresh.get(block, values) for block, values in zip(blocks, held, strict=True)]
 
     def _is_wanted(self) -> bool:
@@ -119,8 +154,8 @@ class _ColumnReader:
                 [self.column.region(block) for block in blocks]
             )
         except Exception as error:
-            if len(blocks) == 1:
-                raise self._failure(blocks[0], error) from error
+            if len(blocks) == 1 or isinstance(error, RemoteError):
+                raise self._failure(self.column.region(blocks[0])[0], error) from error
             # One at a time, to find the rows at fault.
             return [entry for block in blocks for entry in self._fetch(array, [block], counts)]
         sizes = [stored.nbytes for stored in regions]
@@ -130,8 +165,27 @@ class _ColumnReader:
             for block, stored, nbytes in zip(blocks, regions, sizes, strict=True)
         ]
 
-    def _read(self, block: int, counts: Counts) -> Entry:
-        values = self._decode(block, None, self.column.empty(self.column.rows_in(block)), counts)
+    def _read(self, block: int, stored: object, counts: Counts) -> Entry:
+        values = self._decode(block, stored, self.column.empty(self.column.rows_in(block)), counts)
+        return self._entry(block, values)
+
+    def _read_together(self, blocks: list[int], counts: Counts) -> list[Entry]:
+        """Read neighbours as one region."""
+        column, first = self.column, blocks[0]
+        rows, *across = column.region(first)
+        region = (slice(rows.start, column.region(blocks[-1])[0].stop), *across)
+        values = column.empty(region[0].stop - rows.start)
+        try:
+            counts["bytes_read"] += column.array.read(region, values)
+        except Exception as error:
+            raise self._failure(region[0], error) from error
+        counts["decodes"] += len(blocks)
+        parts = (
+            values[(block - first) * column.block_rows :][: column.block_rows] for block in blocks
+        )
+        return [self._entry(block, part.copy()) for block, part in zip(blocks, parts, strict=True)]
+
+    def _entry(self, block: int, values: Values) -> Entry:
         return block, values, self.column.array.true_nbytes(values) + ENTRY_OVERHEAD_NBYTES
 
     def _copy_block(
@@ -155,23 +209,22 @@ class _ColumnReader:
             else:
                 counts["bytes_read"] += self.column.array.read(self.column.region(block), out)
         except Exception as error:
-            raise self._failure(block, error) from error
+            raise self._failure(self.column.region(block)[0], error) from error
         return out
 
-    def _failure(self, block: int, error: Exception) -> SourceError:
-        rows = self.column.region(block)[0]
+    def _failure(self, rows: slice, error: Exception) -> ChunkflowError:
         cause = error if isinstance(error, ChunkflowError) else repr(error)
-        return SourceError(
+        return (RemoteError if isinstance(error, RemoteError) else SourceError)(
             f"Cannot read rows {rows.start} to {rows.stop - 1} of column "
             f"{self.column.name!r}: {cause}"
         )
 
 
-def read_rows(table: Table, rows: Rows, worth: Worth | None) -> Batch:
+def read_rows(table: Table, rows: Rows, worth: Worth | None, cores: int | None = None) -> Batch:
     """Read rows into new arrays that belong to the caller."""
     table.require(table.costs.total(1), f"reading {table.location}")
     with (
-        table.ledger.reserve(partial(fit_reads, table.costs, cores=core_count())) as reads,
+        table.ledger.reserve(partial(fit_reads, table.costs, cores=cores or core_count())) as reads,
         Workers(reads.threads) as workers,
     ):
         return Reader(table, worth, reads.costs).start(rows, workers)()

@@ -1,17 +1,18 @@
 """What a loader gives, and the memory that takes, from any position and in any layout."""
 
 from collections.abc import Callable, Generator
-from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from chunkflow.cluster.connection import Connection
 from chunkflow.errors import UsageError, counted
+from chunkflow.loading.batching import Batcher, BatchOptions
 from chunkflow.loading.casts import casts_nbytes
 from chunkflow.loading.fingerprint import fingerprint
-from chunkflow.loading.pipeline import BatchOptions, Pipeline
+from chunkflow.loading.pipeline import Pipeline
 from chunkflow.loading.table import Table
 from chunkflow.plans.chunking import Chunking, Chunks
 from chunkflow.plans.epoch import EpochPlan, Position, Stage
@@ -39,7 +40,9 @@ class Schedule:
         shuffle_window: int | None,
         drop_last: bool,
         weights: Weights | None,
+        connection: Connection | None,
     ) -> None:
+        self._connection = connection
         self.table, self.batch_rows, self.options = table, batch_rows, options
         self.shuffles, self._shuffle_window, self.drop_last = shuffles, shuffle_window, drop_last
         span = table.span or 1
@@ -106,22 +109,25 @@ class Schedule:
     def run(
         self, plan: PassPlan, stage: Stage, then: Callable[[Any], Any] | None = None
     ) -> Generator[Any, None, None]:
-        """Yield the batches of a pass. `then` is applied to each, on the reading threads."""
+        """Yield the batches of a pass. `then` is applied to each, though not by the caller."""
         least = self._require(stage, len(plan.lane.chunks))
-        cores, options = max(1, core_count() // stage.workers), replace(self.options, then=then)
+        cores, batcher = max(1, core_count() // stage.workers), Batcher(self.table, self.options)
+        then = then or (lambda batch: batch)
 
         def fit(room: int) -> WorkingSet:
             # What a transform returns has no known size, so as few as possible wait.
-            group = options.transform is None
+            group = self.options.transform is None
             return widen(least, plan.lane.window_count, room, cores, group_batches=group)
 
-        rows = least.window_chunks * self._stored_rows_per_chunk
-        rows = min(rows, plan.lane.chunks.row_count * (self.table.span or 1))
-        with (
-            self.table.ledger.reserve(fit) as memory,
-            closing(Pipeline(self.table, plan, options, memory, rows).batches()) as batches,
-        ):
-            yield from batches
+        with self.table.ledger.reserve(fit) as memory:
+            if self._connection:
+                from chunkflow.loading.cluster_batches import cluster_batches
+
+                yield from cluster_batches(batcher, plan, memory, then, self._connection.cluster())
+            else:
+                rows = least.window_chunks * self._stored_rows_per_chunk
+                rows = min(rows, plan.lane.chunks.row_count * (self.table.span or 1))
+                yield from Pipeline(batcher, plan, memory, then, rows).batches()
 
     def _require(self, stage: Stage, lane_chunks: int) -> WorkingSet:
         window = max(1, min(stage.window_chunks, lane_chunks))

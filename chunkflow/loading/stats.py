@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Stats:
-    """Totals for a dataset and its subsets in this process, at the moment they were asked for."""
+    """Totals for a dataset and its subsets so far, in this process and on Dask workers."""
 
     bytes_read: int
     """Bytes of chunks taken from storage; decoded bytes where h5py or zarr-python reads them."""
@@ -20,7 +20,7 @@ class Stats:
     decodes: int
     """Chunks of single columns that were decoded: every miss, and each hit kept compressed."""
     peak_bytes: int
-    """The most of the budget in use at once, by every dataset that shares it."""
+    """The most of the budget in use at once, by all datasets that share it, plus each worker's."""
     wait_seconds: float
     """Time that the caller spent waiting for data."""
 
@@ -34,10 +34,16 @@ class Tally:
 
     def __init__(self) -> None:
         self._by_thread: dict[int, Counter[str]] = {}
+        self._worker_peaks: dict[str, int] = {}
 
     def mine(self) -> Counter[str]:
         thread = threading.get_ident()
         return self._by_thread.get(thread) or self._by_thread.setdefault(thread, Counter())
+
+    def add_worker(self, worker: str, counts: Counter[str], peak_bytes: int) -> None:
+        """Count what a task on a Dask cluster has done."""
+        self.mine().update(counts)
+        self._worker_peaks[worker] = max(peak_bytes, self._worker_peaks.get(worker, 0))
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
@@ -47,15 +53,16 @@ class Tally:
         finally:
             self.mine()["wait_ns"] += time.perf_counter_ns() - start
 
-    def stats(self, peak_bytes: int) -> Stats:
-        def total(name: str) -> int:
-            return sum(counts[name] for counts in self._by_thread.copy().values())
+    def totals(self) -> Counter[str]:
+        return sum((Counter(dict(counts)) for counts in self._by_thread.copy().values()), Counter())
 
+    def stats(self, peak_bytes: int) -> Stats:
+        totals = self.totals()
         return Stats(
-            bytes_read=total("bytes_read"),
-            hits=total("hits"),
-            misses=total("misses"),
-            decodes=total("decodes"),
-            peak_bytes=peak_bytes,
-            wait_seconds=total("wait_ns") / 1e9,
+            bytes_read=totals["bytes_read"],
+            hits=totals["hits"],
+            misses=totals["misses"],
+            decodes=totals["decodes"],
+            peak_bytes=peak_bytes + sum(self._worker_peaks.copy().values()),
+            wait_seconds=totals["wait_ns"] / 1e9,
         )

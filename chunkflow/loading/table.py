@@ -1,7 +1,7 @@
 """Columns that share their rows, with the budget and counters that their subsets share too."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -20,6 +20,7 @@ from chunkflow.plans.working_set import ReadCosts
 from chunkflow.sizes import MiB
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.forms import Values
+from chunkflow.storage.remote.paths import AnyPath
 
 Batch = dict[str, Values]
 
@@ -68,18 +69,26 @@ class Table:
     tally: Tally
     span: int | None = None
     """If set, a row's number stands for the sequence of this many rows that it begins."""
+    files: Sequence[AnyPath] = ()
+    placed: dict[str, Any] = field(default_factory=dict)
+    """The table on the cluster of each Dask client."""
 
     @classmethod
     def of(
-        cls, location: str, arrays: Mapping[str, Array], ledger: Ledger, span: int | None = None
+        cls,
+        location: str,
+        arrays: Mapping[str, Array],
+        ledger: Ledger,
+        span: int | None = None,
+        files: Sequence[AnyPath] = (),
     ) -> "Table":
         length = next(iter(arrays.values())).shape[0]
         chunk_rows = choose_chunk_rows(length, list(map(_grain, arrays.values())))
         columns = {name: _column(name, array, chunk_rows, ledger) for name, array in arrays.items()}
-        return cls(location, columns, chunk_rows, ledger, Tally(), span)
+        return cls(location, columns, chunk_rows, ledger, Tally(), span, files)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Table.of, (self.location, self.arrays, self.ledger, self.span)
+        return Table.of, (self.location, self.arrays, self.ledger, self.span, self.files)
 
     @property
     def arrays(self) -> dict[str, Array]:
@@ -135,7 +144,8 @@ class Table:
             2 * column.most_block_nbytes + column.array.scratch_nbytes for column in columns
         )
         indexes = sum(column.array.index_nbytes for column in columns)
-        return ReadCosts(indexes + sum(excess for _, excess in self._chunk_bounds), thread)
+        fixed = indexes + sum(excess for _, excess in self._chunk_bounds)
+        return ReadCosts(fixed, thread, is_remote=any(c.array.is_remote for c in columns))
 
     def require(self, nbytes: int, job: str, remedy: str = "") -> None:
         """Refuse a job that cannot fit the budget, pointing at the layout if that is to blame."""

@@ -51,6 +51,11 @@ class Ledger:
     def limit(self) -> int:
         return self._whole // self._workers
 
+    def resize(self, limit: int) -> None:
+        with self._lock:
+            self._whole = limit
+            self._cache.shrink(self._capacity)
+
     def divide_among(self, workers: int) -> None:
         """Make this process one of some workers, which together have the budget."""
         self._workers = workers

@@ -14,6 +14,12 @@ _MOST_BATCHES_PER_TASK = 64
 _FETCH_AHEAD_NBYTES = 4 * MiB
 # A loop over partitions has the last one, the one that it is loading, and the one read ahead.
 _PARTITIONS_ALIVE = 3
+# Threads that read remote storage mostly wait.
+_WAITING_THREADS = 32
+
+
+def most_threads(cores: int, is_remote: bool) -> int:
+    return max(cores, _WAITING_THREADS) if is_remote else cores
 
 
 class ReadCosts(NamedTuple):
@@ -24,6 +30,7 @@ class ReadCosts(NamedTuple):
     thread: int
     fetch_ahead: int = 0
     """How much a thread fetches before it decodes any; it is faster with some than with none."""
+    is_remote: bool = False
 
     def fetching_ahead(self) -> "ReadCosts":
         return self._replace(fetch_ahead=_FETCH_AHEAD_NBYTES)
@@ -32,7 +39,8 @@ class ReadCosts(NamedTuple):
         return self.fixed + threads * (self.thread + self.fetch_ahead)
 
     def threads_within(self, nbytes: int, cores: int) -> int:
-        return max(1, min(cores, (nbytes - self.fixed) // max(1, self.thread)))
+        each = max(1, self.thread + self.fetch_ahead)
+        return max(1, min(most_threads(cores, self.is_remote), (nbytes - self.fixed) // each))
 
 
 @dataclass(frozen=True)
@@ -82,6 +90,10 @@ def widen(
         steps += [{"batches_per_task": 2**power} for power in range(grouped.bit_length())]
     for threads in range(3, cores + 1):
         steps += [{"threads": threads}, {"queued_tasks": threads + 1}]
+    if least.reads.is_remote:
+        # Windows are as large as for local data, so requests take some of the cache's share.
+        room += room // 4
+        steps += [{"threads": threads} for threads in range(cores, most_threads(cores, True) + 1)]
     best = least
     for step in steps:
         wider = replace(best, **step)
@@ -102,8 +114,13 @@ class ReadSet(NamedTuple):
 def fit_reads(reads: ReadCosts, room: int, cores: int, part_nbytes: int = 0) -> ReadSet:
     """Fit threads into `room`, and one partition read ahead if there is space for that."""
     prefetches = part_nbytes > 0 and reads.total(1) + part_nbytes <= room
-    threads = reads.threads_within(room - prefetches * part_nbytes, cores)
-    if reads.fetching_ahead().total(threads) + _PARTITIONS_ALIVE * part_nbytes <= room:
+    spare = room - prefetches * part_nbytes
+    if reads.is_remote and reads.fetching_ahead().total(1) <= spare:
+        reads = reads.fetching_ahead()
+    threads = reads.threads_within(spare, cores)
+    # In a small budget, the cache has a better use for that.
+    is_cheap = threads * _FETCH_AHEAD_NBYTES <= room // 4
+    if is_cheap and reads.fetching_ahead().total(threads) + _PARTITIONS_ALIVE * part_nbytes <= room:
         reads = reads.fetching_ahead()
     nbytes = reads.total(threads)
     if prefetches:

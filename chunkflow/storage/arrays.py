@@ -35,6 +35,7 @@ MEASURED_ITEMS = 2**16
 # Items of unknown size are read only a few at a time.
 _UNMEASURED_ITEMS = 256
 _FETCH_NBYTES = MiB
+REMOTE_FETCH_NBYTES = 16 * MiB
 _MOST_CHUNKS_PER_FETCH = 16
 
 
@@ -84,6 +85,11 @@ class Array(ABC):
         out = np.empty(shape_of(region), self.dtype)
         self.read(region, out)
         return out
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether a read mostly waits, so that many should be under way at once."""
+        return any(piece is not self and piece.is_remote for piece in self.pieces())
 
     def check(self) -> None:
         """Test a checksum that covers the whole array, which reading it in parts cannot."""
@@ -257,7 +263,10 @@ class ChunkedArray(Array):
 
     def read(self, region: Region, out: Values) -> int:
         nbytes, parts = 0, overlaps(region, self.chunks)
-        while group := list(islice(parts, self._chunks_per_fetch)):
+        count = self._chunks_per_fetch
+        if self.is_remote:  # whoever reads has room for a stored copy of as much
+            count = max(count, min(out.nbytes, REMOTE_FETCH_NBYTES) // self._chunk_nbytes)
+        while group := list(islice(parts, count)):
             fetched = self.fetch_chunks([index for index, _, _ in group])
             stored = StoredRegion(self, group, fetched)
             stored.decode(out)
@@ -292,8 +301,11 @@ class ChunkedArray(Array):
     def _chunks_per_fetch(self) -> int:
         if self.dtype.hasobject:
             return 1
-        chunks = _FETCH_NBYTES // (math.prod(self.chunks) * self.item_nbytes)
-        return max(1, min(chunks, _MOST_CHUNKS_PER_FETCH))
+        return max(1, min(_FETCH_NBYTES // self._chunk_nbytes, _MOST_CHUNKS_PER_FETCH))
+
+    @cached_property
+    def _chunk_nbytes(self) -> int:
+        return math.prod(self.chunks) * self.item_nbytes
 
     def _place(self, index: Index, stored: Buffer | None, part: Region, out: Values) -> None:
         if stored is None:

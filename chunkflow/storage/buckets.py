@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numcodecs import VLenBytes
@@ -26,6 +26,10 @@ class Buckets:
     def __init__(self, array: Array, folder: Path) -> None:
         self._dtype, self._axes, self._folder = array.dtype, len(array.shape), folder
         self._lock = threading.Lock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process only reads them."""
+        return {**vars(self), "_lock": None}
 
     def add(self, bucket: Index, piece: Piece) -> None:
         rows, across, values = piece

@@ -69,7 +69,7 @@ def locked(path: Path, target: Path) -> Iterator[None]:
 
 
 @contextmanager
-def explaining_errors(target: Path) -> Iterator[None]:
+def explaining_errors(target: object) -> Iterator[None]:
     try:
         yield
     except OSError as error:

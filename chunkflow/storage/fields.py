@@ -82,6 +82,10 @@ class FieldArray(Array):
     def index_nbytes(self) -> int:
         return self._share_of(self.records.index_nbytes)
 
+    @property
+    def is_remote(self) -> bool:
+        return self.records.is_remote
+
     def measure_stored(self) -> int:
         return self._share_of(self.records.measure_stored())
 

@@ -4,31 +4,24 @@ import os
 import threading
 import weakref
 from collections import deque
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import IO, Any, Protocol
 
 from chunkflow.errors import DamageError, SourceError
+from chunkflow.storage.remote.paths import AnyPath, RemotePath
 
 # A dataset may join more files than a process can have open.
 _MOST_OPEN_FILES = 64
 
 
+Place = tuple[int, int]
+"""The offset and size of a part of a file."""
+
+
 class ByteSource(Protocol):
     def read_into(self, offset: int, buffer: memoryview) -> None:
         """Fill the buffer, or raise."""
-
-
-def local_path(location: object) -> Path:
-    """Return the absolute path that a user means. A symbolic link at its end is left as it is."""
-    if not isinstance(location, str | os.PathLike):
-        raise SourceError(f"Expected the path of a file or store, not a {type(location).__name__}.")
-    if isinstance(location, str) and "://" in location:
-        raise SourceError("chunkflow reads and writes local paths, not URLs. Copy the data here.")
-    if not str(location) or "\0" in str(location):
-        raise SourceError(f"{location!r} is not a path. Name a file or store.")
-    path = Path(location)
-    path = path if os.path.lexists(path) else Path(os.path.expanduser(path))  # noqa: PTH111
-    return path.parent.resolve() / path.name if path.is_symlink() else path.resolve()
 
 
 def folder_nbytes(folder: Path) -> int:
@@ -69,7 +62,8 @@ class SourceFile:
     """A file that must stay as it was when first opened. It is opened again as needed."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path: AnyPath = path
+        self._name = str(path)
         self._descriptor: _Descriptor | None = None
         self._identity = identity(path.stat())
 
@@ -98,9 +92,22 @@ class SourceFile:
         except OSError as error:
             raise SourceError(f"Cannot read {self.path}: {error.strerror}.") from error
         self.check_unchanged()
-        raise DamageError(
-            f"{self.path} is truncated: it ends before byte {offset + len(buffer):,}. "
-            "Copy or download it again."
+        raise self._truncated(offset + len(buffer))
+
+    def read_many(self, places: Sequence[Place]) -> Sequence[bytes | bytearray | memoryview]:
+        return [self.read(*place) for place in places]
+
+    def prefetched(self, places: Iterable[Place]) -> ByteSource:
+        """Return what has these parts ready, for a file that is slow to answer."""
+        return self
+
+    def stream(self) -> IO[bytes]:
+        """Open the file for another library."""
+        return Path(self._name).open("rb")
+
+    def _truncated(self, needed: int) -> DamageError:
+        return DamageError(
+            f"{self.path} is truncated: it ends before byte {needed:,}. Copy or download it again."
         )
 
     def release(self) -> None:
@@ -110,7 +117,7 @@ class SourceFile:
     def _open(self) -> "_Descriptor":
         if (descriptor := self._descriptor) is None:
             try:
-                descriptor = self._descriptor = _Descriptor(open_for_reading(self.path))
+                descriptor = self._descriptor = _Descriptor(open_for_reading(self._name))
             except OSError as error:
                 raise SourceError(f"Cannot open {self.path}: {error.strerror}.") from error
             _open_files.append(weakref.ref(self))
@@ -133,8 +140,10 @@ def identity(status: os.stat_result) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def fingerprint(path: Path) -> list[tuple[int, int, int]]:
+def fingerprint(path: AnyPath) -> object:
     """Return what any write to a file or folder changes, even one that puts its date back."""
+    if isinstance(path, RemotePath):
+        return path.fingerprint()
     files = sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]
     try:
         return [(*identity(status), status.st_ctime_ns) for status in map(Path.stat, files)]

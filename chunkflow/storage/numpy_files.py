@@ -7,7 +7,7 @@ import threading
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tokenize import TokenError
@@ -24,6 +24,7 @@ from chunkflow.storage.fields import field_names, field_type, numpy_nodes
 from chunkflow.storage.files import ByteSource, SourceFile
 from chunkflow.storage.forms import Values, form_of
 from chunkflow.storage.raw import SCRATCH_NBYTES, raw_grain, read_raw
+from chunkflow.storage.remote.paths import AnyPath
 from chunkflow.storage.tree import Group, Node, Source, Unreadable
 
 NPY_COLUMN = "data"
@@ -51,17 +52,16 @@ class NumpyArray(Array):
     def check(self) -> None:
         if self.member is None or self.is_stream:
             return  # zipfile tests the checksum when a stream reaches its end
-        path = self.file.path
-        with (
-            _zip_errors(path),
-            zipfile.ZipFile(path) as archive,
-            archive.open(self.member) as stream,
-        ):
+        with _archive(self.file) as archive, archive.open(self.member) as stream:
             while stream.read(SCRATCH_NBYTES):
                 pass
 
     def through_library(self) -> Array:
-        return self if self.is_stream else self._read_by(_MappedArray)
+        return self if self.is_stream or self.is_remote else self._read_by(_MappedArray)
+
+    @property
+    def is_remote(self) -> bool:
+        return not isinstance(self.file.path, Path)
 
     def measure_stored(self) -> int:
         return self.stored_nbytes
@@ -85,7 +85,7 @@ class _MappedArray(NumpyArray):
         if out.size:
             # A new map for each read, as the pages of one count as memory until it is closed.
             order: Any = "F" if self.fortran_order else "C"
-            path, dtype = self.file.path, self.stored_dtype
+            path, dtype = str(self.file.path), self.stored_dtype
             self.file.check_unchanged()
             out[...] = view(np.memmap(path, dtype, "r", self.offset, self.shape, order), region)
         return out.nbytes
@@ -94,25 +94,27 @@ class _MappedArray(NumpyArray):
 class _CompressedMember:
     """A member of a zip file. Reading forwards is fast; going back starts it again."""
 
-    def __init__(self, path: Path, name: str, size: int) -> None:
-        self._path, self._name, self._size = path, name, size
+    def __init__(self, file: SourceFile, name: str, size: int) -> None:
+        self._file, self._name, self._size = file, name, size
         self._streams: dict[int, IO[bytes]] = {}
+        self._open: dict[int, ExitStack] = {}
         self._locks: dict[int, threading.Lock] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._path, self._name, self._size)
+        return type(self), (self._file, self._name, self._size)
 
     def __del__(self) -> None:
-        for stream in self._streams.values():
-            stream.close()
+        for files in self._open.values():
+            files.close()
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         # A forked child would share the position of its parent's stream.
         process = os.getpid()
-        with self._locks.setdefault(process, threading.Lock()), _zip_errors(self._path):
+        with self._locks.setdefault(process, threading.Lock()), _zip_errors(self._file.path):
             if (stream := self._streams.get(process)) is None:
-                with zipfile.ZipFile(self._path) as archive:
-                    stream = self._streams[process] = archive.open(self._name)
+                files = self._open.setdefault(process, ExitStack())
+                archive = zipfile.ZipFile(files.enter_context(self._file.stream()))
+                stream = self._streams[process] = files.enter_context(archive.open(self._name))
             if stream.tell() > offset:
                 stream.seek(0)
             # `seek` would skip in steps of 16 MiB.
@@ -124,11 +126,18 @@ class _CompressedMember:
                 piece = buffer[start : start + SCRATCH_NBYTES]
                 piece[:] = stream.read(len(piece))
             if stream.tell() == self._size:
-                self._streams.pop(process).close()
+                del self._streams[process]
+                self._open.pop(process).close()
 
 
 @contextmanager
-def _zip_errors(path: Path) -> Iterator[None]:
+def _archive(file: SourceFile) -> Iterator[zipfile.ZipFile]:
+    with _zip_errors(file.path), file.stream() as stream, zipfile.ZipFile(stream) as archive:
+        yield archive
+
+
+@contextmanager
+def _zip_errors(path: AnyPath) -> Iterator[None]:
     try:
         yield
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
@@ -137,19 +146,19 @@ def _zip_errors(path: Path) -> Iterator[None]:
         ) from error
 
 
-def open_npy(path: Path) -> Source:
-    file = SourceFile(path)
-    with path.open("rb") as stream:
+def open_npy(file: SourceFile) -> Source:
+    path = file.path
+    with file.stream() as stream:
         nodes = _describe(NPY_COLUMN, stream, file.size, file=file, content=file)
     return Source(
         location=str(path), kind="NumPy array", nodes={"": Group(), **nodes}, files=[path]
     )
 
 
-def open_npz(path: Path) -> Source:
-    file = SourceFile(path)
+def open_npz(file: SourceFile) -> Source:
+    path = file.path
     nodes: dict[str, Node] = {"": Group()}
-    with _zip_errors(path), zipfile.ZipFile(path) as archive:
+    with _archive(file) as archive:
         members = [member for member in archive.infolist() if not member.is_dir()]
         if members and not any(member.filename.endswith(".npy") for member in members):
             raise SourceError(f"{path} is a zip file with no .npy arrays in it. Unpack it first.")
@@ -176,7 +185,7 @@ def _describe_member(
         header = file.read(member.header_offset, _LOCAL_HEADER.size)
         start = member.header_offset + len(header) + sum(_LOCAL_HEADER.unpack(header))
         return _describe(name, stream, size, start, content=file, **where)
-    content = _CompressedMember(file.path, member.filename, size)
+    content = _CompressedMember(file, member.filename, size)
     packing = {"compression": "zip", "is_stream": True, "stored_nbytes": member.compress_size}
     return _describe(name, stream, size, 0, content=content, **where, **packing)
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from chunkflow.plans.regions import Region, Shape, ceil_div
+from chunkflow.plans.regions import Region, Shape, ceil_div, flat_index
 from chunkflow.sizes import KiB
-from chunkflow.storage.files import ByteSource
+from chunkflow.storage.files import ByteSource, Place
 from chunkflow.storage.forms import Values
 
 SCRATCH_NBYTES = 256 * KiB
@@ -24,6 +24,13 @@ def raw_grain(block: Shape, itemsize: int) -> Shape:
     """Return the part of an uncompressed block that is worth a call: some of its rows."""
     row_nbytes = itemsize * math.prod(block[1:])
     return (min(block[0], ceil_div(_CHEAP_GAP_NBYTES, row_nbytes)), *block[1:])
+
+
+def extent(offset: int, shape: Shape, dtype: np.dtype[Any], region: Region) -> Place:
+    """Return the part of a file in which `read_raw` would read."""
+    first = flat_index(tuple(axis.start for axis in region), shape)
+    last = flat_index(tuple(axis.stop - 1 for axis in region), shape)
+    return offset + first * dtype.itemsize, (last + 1 - first) * dtype.itemsize
 
 
 def read_raw(

@@ -78,6 +78,10 @@ class ReorderedArray(Array):
         copy.row_sizes = self.row_sizes  # they took a pass to find
         return copy
 
+    @property
+    def is_remote(self) -> bool:
+        return self.source.is_remote
+
     def check(self) -> None:
         self.source.check()
 

@@ -4,18 +4,26 @@ import glob
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
+from contextlib import suppress
 from pathlib import Path
+from typing import TypeAlias
 
-from chunkflow.errors import SourceError, UsageError, listing
-from chunkflow.storage.files import local_path
+from chunkflow.errors import DeniedError, SourceError, UsageError, listing
+from chunkflow.storage.files import SourceFile
 from chunkflow.storage.joining import join
+from chunkflow.storage.locations import Access, Location
+from chunkflow.storage.remote.files import open_file
+from chunkflow.storage.remote.loops import run
+from chunkflow.storage.remote.paths import AnyPath, RemotePath
 from chunkflow.storage.tree import Source
+from chunkflow.storage.zarr.format import is_zarr_node
 
-Location = str | os.PathLike[str]
-Locations = Location | Iterable[Location]
+Locations: TypeAlias = "Location | Iterable[Location]"
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+# A server may answer for a folder with an empty marker, or a list of what is in it.
+_FOLDER_PAGE_NBYTES = 2**20
 
 _OTHER_FORMATS = {
     b"version https://git-lfs": "a Git LFS pointer, not the data. Fetch it with `git lfs pull`",
@@ -28,38 +36,46 @@ _OTHER_FORMATS = {
     b"<!doctype html": "a web page, not the data. Download it again",
     b"<html": "a web page, not the data. Download it again",
 }
+_PLAIN_ACCESS = Access()
 
 
-def open_source(location: object) -> Source:
+def open_source(location: object, access: Access = _PLAIN_ACCESS) -> Source:
     """Open an HDF5, `.npy` or `.npz` file or a Zarr store; or join a list or glob of them."""
-    paths = _expand(location)
+    paths = _expand(location, access)
     if len(paths) == 1:
         return _open_one(paths[0])
     return join(map(_open_one, paths))
 
 
-def _expand(location: object) -> list[Path]:
+def _expand(location: object, access: Access) -> list[AnyPath]:
     items = list(location) if isinstance(location, list | tuple | Set | Iterator) else [location]
     if not items:
         raise UsageError("The list of sources is empty. Name at least one file or store.")
-    paths = sorted((path for item in items for path in _matches(item)), key=_natural_order)
+    paths = [path for item in items for path in _matches(item, access)]
+    # The name of a store in memory is its address, which would give no steady order.
+    if not any(isinstance(path, RemotePath) and not path.key for path in paths):
+        paths.sort(key=_natural_order)
     counts = Counter(path.resolve() for path in paths)
     if repeated := [path for path, count in counts.items() if count > 1]:
         raise UsageError(f"{listing(repeated)} would be joined more than once. Name each once.")
     return paths
 
 
-def _matches(item: object) -> list[Path]:
-    path = local_path(item)
-    if os.path.lexists(path) or not any(sign in str(item) for sign in "*?["):
+def _matches(item: object, access: Access) -> Sequence[AnyPath]:
+    path = access.locate(item)
+    name = path.key if isinstance(path, RemotePath) else str(item)
+    if not any(sign in name for sign in "*?[") or exists(path):
         return [path]
-    # Only the parts that name nothing are patterns: a folder may have brackets in its name.
-    folder = next(parent for parent in path.parents if parent.exists())
-    found = glob.glob(str(path.relative_to(folder)), root_dir=folder, recursive=True)  # noqa: PTH207
-    if not found:
+    if isinstance(path, RemotePath):
+        paths: Sequence[AnyPath] = run(path.matches())
+    else:
+        # Only the parts that name nothing are patterns: a folder may have brackets in its name.
+        folder = next(parent for parent in path.parents if parent.exists())
+        found = glob.glob(str(path.relative_to(folder)), root_dir=folder, recursive=True)  # noqa: PTH207
+        paths = [access.locate(folder / name) for name in found]
+    if not paths:
         raise SourceError(f"{path} does not exist, and as a glob it matches nothing. Check it.")
-    paths = [local_path(folder / name) for name in found]
-    if (folders := list(filter(Path.is_dir, paths))) and len(folders) < len(paths):
+    if (folders := [each for each in paths if not each.is_file()]) and len(folders) < len(paths):
         raise UsageError(
             f"{path} matches files, and also {listing(folders)}, which may hold the same rows. "
             "Narrow the glob, or list the sources."
@@ -67,46 +83,64 @@ def _matches(item: object) -> list[Path]:
     return paths
 
 
-def _natural_order(path: Path) -> tuple[list[str | int], str]:
+def _natural_order(path: AnyPath) -> tuple[list[str | int], str]:
     """Put "part2" before "part10"."""
     pieces = re.split(r"([0-9]+)", str(path))
     return [int(piece) if odd % 2 else piece for odd, piece in enumerate(pieces)], str(path)
 
 
-def _open_one(path: Path) -> Source:
+def _open_one(path: AnyPath) -> Source:
     try:
         return _open(path)
     except FileNotFoundError as error:
-        raise SourceError(f"{path} does not exist. Check the path.") from error
+        found = "does not exist" if isinstance(path, Path) else "is neither a file nor a Zarr store"
+        raise SourceError(f"{path} {found}. Check the path.") from error
     except OSError as error:
         raise SourceError(f"Cannot read {path}: {error.strerror or error}.") from error
 
 
-def _open(path: Path) -> Source:
+def _open(path: AnyPath) -> Source:
     # Each library is imported only for a source that needs it.
-    if path.is_dir():
+    if is_folder(path):
         from chunkflow.storage.zarr.source import open_zarr
 
         return open_zarr(path.resolve())
-    if path.exists() and not path.is_file():
+    if isinstance(path, Path) and path.exists() and not path.is_file():
         raise SourceError(f"{path} is a pipe or device. Save the data to a file first.")
-    with path.open("rb") as stream:
+    with (file := open_file(path)).stream() as stream:
         start = stream.read(64)
     if start.startswith((b"\x93NUMPY", b"PK\x03\x04", b"PK\x05\x06")):
         from chunkflow.storage.numpy_files import open_npy, open_npz
 
-        return open_npz(path) if start.startswith(b"PK") else open_npy(path)
-    if _has_hdf5_signature(path):
+        return open_npz(file) if start.startswith(b"PK") else open_npy(file)
+    if has_hdf5_signature(file):
         from chunkflow.storage.hdf5.source import open_hdf5
 
         return open_hdf5(path)
     raise SourceError(f"{path} is {_describe(start)}.")
 
 
-def _has_hdf5_signature(path: Path) -> bool:
+def is_folder(path: AnyPath) -> bool:
+    """Remote storage may have no folders, or no way to list them, so there a store is meant."""
+    if isinstance(path, Path):
+        return path.is_dir()
+    with suppress(DeniedError):  # as a missing file is, to those who may not list
+        status = run(path.find_status())
+        if status and status.size > _FOLDER_PAGE_NBYTES:
+            return False
+    with suppress(DeniedError):
+        return is_zarr_node(path)
+    return False
+
+
+def exists(path: AnyPath) -> bool:
+    return os.path.lexists(path) if isinstance(path, Path) else is_folder(path) or path.is_file()
+
+
+def has_hdf5_signature(file: SourceFile) -> bool:
     """Look at the start, and after a user block of each possible size."""
-    with path.open("rb") as stream:
-        for offset in (0, *(2**power for power in range(9, path.stat().st_size.bit_length()))):
+    with file.stream() as stream:
+        for offset in (0, *(2**power for power in range(9, file.size.bit_length()))):
             stream.seek(offset)
             if stream.read(len(_HDF5_SIGNATURE)) == _HDF5_SIGNATURE:
                 return True

@@ -3,13 +3,13 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Literal
 
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.attributes import Attribute
 from chunkflow.storage.files import SourceFile
 from chunkflow.storage.forms import Json, encode
+from chunkflow.storage.remote.paths import AnyPath
 
 MOST_LINK_HOPS = 16
 """As in HDF5. A longer chain of links counts as a loop."""
@@ -98,7 +98,7 @@ class Source:
     kind: str
     nodes: dict[str, Node]
     """Each group before its members. Paths have no leading slash, and the root's is empty."""
-    files: list[Path]
+    files: list[AnyPath]
     """All that the values come from. A store stands for its files."""
     handles: Sequence[SourceFile] = ()
     unlinked: Collection[object] = ()

@@ -2,17 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import partial
+from contextlib import closing
 
 from chunkflow.errors import SourceError
-from chunkflow.memory.ledger import Ledger
 from chunkflow.plans.regions import Index
-from chunkflow.plans.working_set import ReadCosts, fit_reads
-from chunkflow.progress import progress_bar
+from chunkflow.plans.working_set import ReadCosts
 from chunkflow.storage.tree import Source
 from chunkflow.storage.zarr import format
 from chunkflow.storage.zarr.direct import DirectArray
-from chunkflow.workers import Workers, core_count
+from chunkflow.verification.means import Means
 
 
 def check_metadata(store: Source) -> Iterator[str]:
@@ -37,7 +35,7 @@ def check_metadata(store: Source) -> Iterator[str]:
                 yield f"{file} was damaged or edited after the conversion."
 
 
-def check_files(store: Source, ledger: Ledger, progress: bool | None) -> dict[str, list[str]]:
+def check_files(store: Source, means: Means) -> dict[str, list[str]]:
     """Return what is wrong with the files of each array that has such a fault."""
     arrays = {path: a for path, a in store.arrays.items() if isinstance(a, DirectArray)}
     problems: dict[str, list[tuple[Index, str]]] = defaultdict(list)
@@ -52,22 +50,28 @@ def check_files(store: Source, ledger: Ledger, progress: bool | None) -> dict[st
             problems[path].append(((), stray))
     costs = ReadCosts(
         sum(array.index_nbytes for array in arrays.values()),
-        max((2 * array.box_nbytes(array.chunks) for array in arrays.values()), default=0),
+        max((array.check_nbytes for array in arrays.values()), default=0),
     )
-    ledger.require(costs.total(1), f"verifying {store.location}")
     work = sum(array.file_count * array.box_nbytes(array.shards or ()) for array in arrays.values())
+    files = [(path, file) for path, array in arrays.items() for file in array.files()]
     with (
-        ledger.reserve(partial(fit_reads, costs, cores=core_count())) as reads,
-        progress_bar("Checking", work, progress) as advance,
-        Workers(reads.threads) as workers,
+        means.running(f"verifying {store.location}", costs, store.files, "Checking", work) as (
+            _,
+            executor,
+            advance,
+        ),
+        closing(executor.map(_check_file, arrays, files)) as faults,
     ):
-
-        def check(path: str, file: Index) -> None:
-            try:
-                arrays[path].check_file(file)
-            except SourceError as error:
-                problems[path].append((file, str(error)))
+        for (path, file), fault in zip(files, faults, strict=True):
+            if fault:
+                problems[path].append((file, fault))
             advance(arrays[path].box_nbytes(arrays[path].shards or ()))
-
-        workers.run(partial(check, path, f) for path, a in arrays.items() for f in a.files())
     return {path: [text for _, text in sorted(problems[path])] for path in sorted(problems)}
+
+
+def _check_file(arrays: dict[str, DirectArray], task: tuple[str, Index]) -> str | None:
+    try:
+        arrays[task[0]].check_file(task[1])
+    except SourceError as error:
+        return str(error)
+    return None

@@ -1,19 +1,18 @@
 """Comparing the values of two sources, block by block, each read by its own library."""
 
-import threading
 from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from chunkflow.errors import DamageError, counted, listing
-from chunkflow.memory.ledger import Ledger
 from chunkflow.plans.coverage import blocks
 from chunkflow.plans.regions import Region, Shape, whole
-from chunkflow.plans.working_set import ReadCosts, fit_reads
-from chunkflow.progress import Advance, progress_bar
+from chunkflow.plans.working_set import ReadCosts
+from chunkflow.progress import Advance
 from chunkflow.sizes import MiB
 from chunkflow.storage.arrays import Array, same_values
 from chunkflow.storage.blocks import (
@@ -27,12 +26,19 @@ from chunkflow.storage.fields import families, first_field, sharing
 from chunkflow.storage.reordered import readable, spill_nbytes
 from chunkflow.storage.scratch import stage, temporary_copy, tile_for
 from chunkflow.storage.tree import Source
-from chunkflow.workers import Workers, core_count
+from chunkflow.verification.means import Means
+from chunkflow.workers import Executor, Workers, core_count
 
 # Up to this size, nobody's word is taken for which parts are allocated.
 _READ_WHOLE_NBYTES = 256 * MiB
 _LARGEST_BLOCK_NBYTES = 256 * MiB
 _ROWS_NAMED = 5
+
+
+class _Difference(NamedTuple):
+    values: int = 0
+    first_rows: Sequence[int] = ()
+    failure: str | None = None
 
 
 @dataclass
@@ -45,22 +51,23 @@ class _Pair:
     failure: str | None = None
     is_sparse: bool = False
     """Whether parts that neither side has allocated go unread."""
-    _lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def compare(self, expected: Array, region: Region) -> None:
+    def compare(self, expected: Array, region: Region) -> _Difference:
         region = (*region, *whole(expected.shape[len(region) :]))
         try:
             same = same_values(expected.values(region), self.found.independent.values(region))
         except DamageError as error:
-            self.failure = str(error)
-            return
+            return _Difference(failure=str(error))
         if same.all():
-            return
+            return _Difference()
         rows = np.flatnonzero(~same.reshape(len(same), -1).all(axis=1)) if region else np.empty(0)
-        with self._lock:
-            self.count += same.size - int(np.count_nonzero(same))
-            found = (region[0].start + row for row in rows[:_ROWS_NAMED].tolist())
-            self.first_rows = sorted({*self.first_rows, *found})[:_ROWS_NAMED]
+        first_rows = [region[0].start + row for row in rows[:_ROWS_NAMED].tolist()]
+        return _Difference(same.size - int(np.count_nonzero(same)), first_rows)
+
+    def note(self, difference: _Difference) -> None:
+        self.count += difference.values
+        self.first_rows = sorted({*self.first_rows, *difference.first_rows})[:_ROWS_NAMED]
+        self.failure = self.failure or difference.failure
 
     @property
     def problem(self) -> str | None:
@@ -84,6 +91,7 @@ class _Pass:
     block: Shape
     tile: Shape | None = None
     """Set where the two sides' chunks cross, so that the source goes through a scratch file."""
+    scratch: Array | None = None
 
     @property
     def shape(self) -> Shape:
@@ -118,42 +126,43 @@ class _Pass:
             pair.is_sparse = boxes is not None
         return list(blocks(self.shape, self.block, boxes))
 
-    def compare(self, arrays: Sequence[Array], region: Region, advance: Advance) -> None:
+    def compare(self, region: Region) -> list[_Difference]:
+        arrays = [self.scratch] if self.scratch else [p.expected.independent for p in self.pairs]
         shared = sharing(arrays, self.block) if arrays[1:] else arrays
-        for pair, array in zip(self.pairs, shared, strict=True):
-            pair.compare(array, region)
-        advance(self.block_nbytes)
+        return [pair.compare(array, region) for pair, array in zip(self.pairs, shared, strict=True)]
 
 
-def compare_values(
-    source: Source, store: Source, paths: Sequence[str], ledger: Ledger, progress: bool | None
-) -> list[str]:
+def compare_values(source: Source, store: Source, paths: Sequence[str], means: Means) -> list[str]:
     pairs = {path: _Pair(path, source.arrays[path], store.arrays[path]) for path in paths}
     passes = [
         each
         for family in families({path: pair.expected for path, pair in pairs.items()})
-        for each in _plan([pairs[path] for path in family], ledger.limit)
+        for each in _plan([pairs[path] for path in family], means.ledger.limit)
     ]
     costs = ReadCosts(0, max((each.task_nbytes for each in passes), default=0))
-    ledger.require(costs.total(1), f"comparing {store.location} with its source")
-    regions = [each.regions() for each in passes]
-    work = sum(len(r) * each.block_nbytes for each, r in zip(passes, regions, strict=True))
-    with (
-        ledger.reserve(partial(fit_reads, costs, cores=core_count())) as reads,
-        progress_bar("Comparing", work, progress) as advance,
-        Workers(reads.threads) as workers,
-    ):
-        workers.run(
-            partial(
-                each.compare, [pair.expected.independent for pair in each.pairs], region, advance
-            )
-            for each, own in zip(passes, regions, strict=True)
-            for region in ([] if each.needs_scratch else own)
-        )
-        for each, own in zip(passes, regions, strict=True):
+    work = [(each, each.regions()) for each in passes]
+    nbytes = sum(len(regions) * each.block_nbytes for each, regions in work)
+    job, files = f"comparing {store.location} with its source", [*source.files, *store.files]
+    with means.running(job, costs, files, "Comparing", nbytes) as (workers, executor, advance):
+        _compare([job for job in work if not job[0].needs_scratch], executor, advance)
+        for each, regions in work:
             if each.needs_scratch:
-                _compare_through_scratch(each, own, workers, advance)
+                _compare_through_scratch(each, regions, workers, advance)
     return [pair.problem for pair in pairs.values() if pair.problem]
+
+
+def _compare(work: list[tuple[_Pass, list[Region]]], executor: Executor, advance: Advance) -> None:
+    passes = [each for each, _ in work]
+    tasks = [(number, region) for number, (_, regions) in enumerate(work) for region in regions]
+    with closing(executor.map(_compare_block, passes, tasks)) as results:
+        for (number, _), differences in zip(tasks, results, strict=True):
+            for pair, difference in zip(passes[number].pairs, differences, strict=True):
+                pair.note(difference)
+            advance(passes[number].block_nbytes)
+
+
+def _compare_block(passes: list[_Pass], task: tuple[int, Region]) -> list[_Difference]:
+    return passes[task[0]].compare(task[1])
 
 
 def _plan(pairs: list[_Pair], room: int) -> list[_Pass]:
@@ -178,16 +187,16 @@ def _plan(pairs: list[_Pair], room: int) -> list[_Pass]:
 def _compare_through_scratch(
     each: _Pass, regions: list[Region], workers: Workers, advance: Advance
 ) -> None:
-    arrays = [pair.expected.independent for pair in each.pairs]
     try:
-        with ExitStack() as scratch:
-            scratch.enter_context(readable(each.arrays, workers))
+        with ExitStack() as folders:
+            folders.enter_context(readable(each.arrays, workers))
             if each.tile:
-                write = partial(
-                    stage, arrays[0], each.tile, workers=workers, advance=lambda _: None
+                array, path = each.pairs[0].expected.independent, each.pairs[0].path
+                write = partial(stage, array, each.tile, workers=workers, advance=lambda _: None)
+                each = replace(
+                    each, scratch=folders.enter_context(temporary_copy(path, write, None))
                 )
-                arrays = [scratch.enter_context(temporary_copy(each.pairs[0].path, write, None))]
-            workers.run(partial(each.compare, arrays, region, advance) for region in regions)
+            _compare([(each, regions)], workers, advance)
     except DamageError as error:
         for pair in each.pairs:
             pair.failure = str(error)

@@ -6,20 +6,21 @@ from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 from functools import reduce
 from itertools import chain
-from pathlib import Path
 
+from chunkflow.cluster.connection import ClientChoice, connection_of
 from chunkflow.conversion.omissions import omissions
 from chunkflow.conversion.selection import dataset_of, find_unreadable, selected, without
 from chunkflow.conversion.shuffling import unshuffled
 from chunkflow.errors import SourceError, UsageError, counted
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
-from chunkflow.memory.ledger import Ledger
-from chunkflow.storage.files import local_path
-from chunkflow.storage.sources import Location, Locations, open_source
+from chunkflow.storage.locations import Access, Location, StorageOptions
+from chunkflow.storage.remote.paths import AnyPath
+from chunkflow.storage.sources import Locations, exists, is_folder, open_source
 from chunkflow.storage.tree import Source
 from chunkflow.storage.zarr.source import OUR_KIND
 from chunkflow.text import printable
 from chunkflow.verification.integrity import check_files, check_metadata
+from chunkflow.verification.means import Means
 from chunkflow.verification.metadata import comparable_arrays, compare_metadata
 from chunkflow.verification.values import compare_values
 
@@ -30,7 +31,7 @@ _PROBLEMS_SHOWN = 20
 class VerificationReport:
     """True if nothing is wrong. Prints as a line of summary, or as the problems."""
 
-    store: Path
+    store: AnyPath
     source: str | None
     problems: list[str]
     omissions: list[str] = field(default_factory=list)
@@ -58,10 +59,12 @@ class VerificationReport:
 
 def verify(
     store: Location,
-    source: Locations | None = None,
+    source: "Locations | None" = None,
     *,
     memory_budget: int | str | MemoryBudget = DEFAULT_BUDGET,
     progress: bool | None = None,
+    client: ClientChoice = None,
+    storage_options: StorageOptions = None,
 ) -> VerificationReport:
     """Test that a store has all its files, and that every checksum holds.
 
@@ -74,12 +77,20 @@ def verify(
         The most memory to hold.
     progress
         Show a progress bar; by default, only on a terminal.
+    client
+        A Dask client, or a scheduler's address, whose workers read the values.
+    storage_options
+        For a store or source that is a URL, as fsspec takes it.
     """
-    started, ledger, path = time.perf_counter(), ledger_of(memory_budget), local_path(store)
-    if not path.is_dir():
-        found = "is a file" if path.exists() else "does not exist"
+    started, access = time.perf_counter(), Access.of(storage_options)
+    means, path = (
+        Means(ledger_of(memory_budget), progress, connection_of(client)),
+        access.locate(store),
+    )
+    if not is_folder(path):
+        found = "is a file" if exists(path) else "does not exist"
         raise SourceError(f"{path} {found}. Name the Zarr store first, and its source second.")
-    with nullcontext() if source is None else closing(open_source(source)) as original:
+    with nullcontext() if source is None else closing(open_source(source, access)) as original:
         location = original.location if original else None
         if original and path.resolve() in original.files:
             raise UsageError(f"{path} is given as its own source. Name the original, or none.")
@@ -92,25 +103,25 @@ def verify(
                 f"{path} was not written by chunkflow, so it does not say which files it should "
                 "have. Name its source too, to compare the two."
             )
-        problems = list(_problems(stored, original, ledger, progress))
+        problems = list(_problems(stored, original, means))
     seconds = time.perf_counter() - started
     return VerificationReport(path, location, problems, list(omissions(stored)), seconds)
 
 
-def _problems(
-    stored: Source, original: Source | None, ledger: Ledger, progress: bool | None
-) -> Iterator[str]:
+def _problems(stored: Source, original: Source | None, means: Means) -> Iterator[str]:
     damaged: dict[str, list[str]] = {}
     if stored.kind == OUR_KIND:
         yield from check_metadata(stored)
-        damaged = check_files(stored, ledger, progress)
+        damaged = check_files(stored, means)
         yield from chain.from_iterable(damaged.values())
     if not original:
         return
     expected = _expected(original, stored)
     if damaged.keys() & stored.source_rows:
         return  # no row can be found in the source
-    expected, stored = (unshuffled(each, ledger.limit) for each in (expected, stored))
+    expected, stored = (
+        unshuffled(each, means.ledger.limit, damaged) for each in (expected, stored)
+    )
     unreadable = find_unreadable(expected)
     yield from (f"{label} cannot be read in the source: {why}" for label, why in unreadable.items())
     yield from compare_metadata(expected, stored)
@@ -119,7 +130,7 @@ def _problems(
         for path in comparable_arrays(expected, stored)
         if path not in damaged and f"/{dataset_of(expected, path)}" not in unreadable
     ]
-    yield from compare_values(expected, stored, paths, ledger, progress)
+    yield from compare_values(expected, stored, paths, means)
 
 
 def _expected(original: Source, stored: Source) -> Source:

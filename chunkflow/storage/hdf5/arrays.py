@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import deflate
@@ -28,16 +29,18 @@ from chunkflow.plans.regions import (
     whole,
     within,
 )
-from chunkflow.storage.arrays import Array, Buffer, ChunkedArray, view
+from chunkflow.storage.arrays import REMOTE_FETCH_NBYTES, Array, Buffer, ChunkedArray, view
 from chunkflow.storage.attributes import Names
+from chunkflow.storage.files import ByteSource
 from chunkflow.storage.forms import Values
 from chunkflow.storage.hdf5 import chunks, filters
-from chunkflow.storage.hdf5.file import Hdf5File
+from chunkflow.storage.hdf5.file import Hdf5File, RemoteHdf5File
 from chunkflow.storage.hdf5.library import CHUNKS_PER_CALL, H5PY_ERRORS, transfer
 from chunkflow.storage.hdf5.types import Type, parse
-from chunkflow.storage.raw import SCRATCH_NBYTES, as_bytes, raw_grain, read_raw
+from chunkflow.storage.raw import SCRATCH_NBYTES, as_bytes, extent, raw_grain, read_raw
 
 _INDEX_ENTRY_NBYTES = 24
+_MOST_PARTS_AT_ONCE = 1024
 
 
 @dataclass(eq=False, kw_only=True)
@@ -56,6 +59,10 @@ class Hdf5Array(Array):
     @property
     def type(self) -> Type:
         return parse(self.encoded_type, self.only)
+
+    @property
+    def is_remote(self) -> bool:
+        return isinstance(self.file, RemoteHdf5File)
 
     @cached_property
     def stored_dtype(self) -> np.dtype[Any]:
@@ -192,15 +199,19 @@ class IndexedArray(ShortcutArray):
 @dataclass(eq=False, kw_only=True)
 class UnfilteredArray(IndexedArray):
     def read(self, region: Region, out: Values) -> int:
-        nbytes = 0
-        for index, in_chunk, in_region in overlaps(region, self.chunks):
-            part = out[in_region]
-            if place := self.locate(index):
-                nbytes += read_raw(
-                    self.file, place[0], self.chunks, self.stored_dtype, in_chunk, part
-                )
-            else:
-                self._read_with_library(within(region, in_region), part)
+        nbytes, parts, layout = 0, overlaps(region, self.chunks), (self.chunks, self.stored_dtype)
+        count = min(out.nbytes, REMOTE_FETCH_NBYTES) // self.box_nbytes(self.chunks)
+        while group := list(islice(parts, max(1, min(count, _MOST_PARTS_AT_ONCE)))):
+            stored = []
+            for index, in_chunk, in_region in group:
+                if place := self.locate(index):
+                    stored.append((place[0], in_chunk, out[in_region]))
+                else:
+                    self._read_with_library(within(region, in_region), out[in_region])
+            file: ByteSource = self.file
+            if len(stored) > 1:
+                file = self.file.prefetched(extent(at, *layout, part) for at, part, _ in stored)
+            nbytes += sum(read_raw(file, at, *layout, part, to) for at, part, to in stored)
         self.file.check_unchanged()
         return nbytes
 
@@ -214,10 +225,10 @@ class GzipArray(ChunkedArray, IndexedArray):
     shuffled: bool
 
     def fetch_chunks(self, indices: Sequence[Index]) -> list[Buffer | None]:
-        places = map(self.locate, indices)
-        chunks: list[Buffer | None] = [self.file.read(*place) if place else b"" for place in places]
+        places = list(map(self.locate, indices))
+        chunks = iter(self.file.read_many(list(filter(None, places))))
         self.file.check_unchanged()
-        return chunks
+        return [next(chunks) if place else b"" for place in places]
 
     def decode_chunk(self, index: Index, stored: Buffer, out: Values) -> None:
         try:

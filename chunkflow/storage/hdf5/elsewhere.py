@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Iterator
 from itertools import count, islice, starmap
+from pathlib import Path
 from typing import Any
 
 from h5py import h5d, h5f, h5s, h5t
@@ -20,10 +21,12 @@ def missing_data(place: Place, files: Files, seen: tuple[Place, ...] = ()) -> st
     """Say what a dataset lacks, if anything, and note the files that it draws on."""
     dataset = place.open()
     properties = dataset.get_create_plist()
-    if properties.get_external_count():
-        return _missing_storage(place, dataset, properties, files)
-    if properties.get_layout() != h5d.VIRTUAL:
+    if not properties.get_external_count() and properties.get_layout() != h5d.VIRTUAL:
         return None
+    if not isinstance(path := place.file.path, Path):
+        return "it is virtual or stored externally, which HDF5 reads only from a local disk"
+    if properties.get_external_count():
+        return _missing_storage(path, dataset, properties, files)
     if place in seen:
         return "it is a virtual dataset that draws on itself"
     known = len(files.hdf5)
@@ -38,8 +41,8 @@ def missing_data(place: Place, files: Files, seen: tuple[Place, ...] = ()) -> st
     return None
 
 
-def _missing_storage(place: Place, dataset: Any, properties: Any, files: Files) -> str | None:
-    folder = external_folder(place.file.path, properties)
+def _missing_storage(file: Path, dataset: Any, properties: Any, files: Files) -> str | None:
+    folder = external_folder(file, properties)
     left = dataset.get_space().get_simple_extent_npoints() * dataset.get_type().get_size()
     for number in range(properties.get_external_count()):
         name, offset, size = properties.get_external(number)

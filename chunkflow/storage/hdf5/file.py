@@ -1,10 +1,12 @@
 """An open HDF5 file that survives pickling."""
 
+import atexit
 import math
 import os
 from functools import lru_cache, partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
+from weakref import WeakSet
 
 import h5py
 import hdf5plugin  # noqa: F401  (registers the compression filters)
@@ -15,6 +17,8 @@ from chunkflow.sizes import MiB
 from chunkflow.storage.files import SourceFile
 from chunkflow.storage.forms import encode
 from chunkflow.storage.hdf5.library import H5PY_ERRORS
+from chunkflow.storage.remote.files import RemoteFile
+from chunkflow.storage.remote.paths import AnyPath, RemotePath
 
 _OPEN_DATASETS = 64
 _METADATA_CACHE_NBYTES = MiB // 2
@@ -23,9 +27,7 @@ CACHED_CHUNKS = 4
 
 
 class Hdf5File(SourceFile):
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        self._handle: _Handle | None = None
+    _handle: "_Handle | None" = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_handle": None}
@@ -42,11 +44,11 @@ class Hdf5File(SourceFile):
         """Return a dataset, ready to be read. With an item's size, it keeps a few chunks."""
         return self._opened().dataset(path, cached_item_nbytes)
 
-    def beside(self, name: str) -> Path | None:
+    def beside(self, name: str) -> AnyPath | None:
         """Find a file that this one names. HDF5 would also try the working directory."""
         wanted = Path(name)
         names = (wanted, wanted.name) if wanted.is_absolute() else (wanted,)
-        folders = (self.path.parent, self.path.resolve().parent)
+        folders = (Path(self._name).parent, Path(self._name).resolve().parent)
         return next((f / n for n in names for f in folders if os.path.isfile(f / n)), None)  # noqa: PTH113
 
     def release(self) -> None:
@@ -55,10 +57,43 @@ class Hdf5File(SourceFile):
 
     def _opened(self) -> "_Handle":
         if (handle := self._handle) is None:
-            file = _open(self.path)
+            file = self._open_with_library()
             self.check_unchanged()
-            handle = self._handle = _Handle(file, self.path)
+            _limit_metadata_cache(file)
+            handle = self._handle = _Handle(file, Path(str(self.path)))
         return handle
+
+    def _open_with_library(self) -> h5py.File:
+        return _open(Path(self._name))
+
+
+class RemoteHdf5File(Hdf5File, RemoteFile):
+    def beside(self, name: str) -> AnyPath | None:
+        wanted = PurePosixPath(name)
+        path = self.path.parent / (wanted.name if wanted.is_absolute() else name)
+        return path if path.is_file() else None
+
+    def _open_with_library(self) -> h5py.File:
+        try:
+            file = h5py.File(self.stream(), "r", rdcc_nbytes=0)
+        except H5PY_ERRORS as error:
+            raise _explain(self.path, error) from error
+        _streamed.add(file)
+        return file
+
+
+_streamed: WeakSet[h5py.File] = WeakSet()
+
+
+@atexit.register
+def _close_streamed() -> None:
+    # HDF5 would close them after Python has ended, and crash calling into it.
+    for file in list(_streamed):
+        file.close()
+
+
+def hdf5_file(path: AnyPath) -> Hdf5File:
+    return RemoteHdf5File(path) if isinstance(path, RemotePath) else Hdf5File(path)
 
 
 class _Handle:
@@ -106,15 +141,18 @@ def _open(path: Path) -> h5py.File:
             raise _explain(path, error) from error
     if file.mode != "r":
         raise SourceError(f"{path} is open for writing in this process. Close it first.")
+    return file
+
+
+def _limit_metadata_cache(file: h5py.File) -> None:
     # Left alone, this cache grows to 32 MiB of index nodes, and takes several times that.
     cache = file.id.get_mdc_config()
     cache.set_initial_size = True
     cache.initial_size = cache.min_size = cache.max_size = _METADATA_CACHE_NBYTES
     file.id.set_mdc_config(cache)
-    return file
 
 
-def _explain(path: Path, error: Exception) -> SourceError:
+def _explain(path: AnyPath, error: Exception) -> SourceError:
     if "already open for write" in str(error):
         return SourceError(
             f"{path} is open for writing elsewhere, or its writer crashed. Close it there, or "
@@ -127,5 +165,5 @@ def _explain(path: Path, error: Exception) -> SourceError:
     return damaged_file(path, error)
 
 
-def damaged_file(path: Path, error: Exception) -> SourceError:
+def damaged_file(path: AnyPath, error: Exception) -> SourceError:
     return SourceError(f"{path} is a damaged HDF5 file ({error}). Restore it from a copy.")

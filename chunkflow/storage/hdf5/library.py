@@ -49,7 +49,10 @@ def call(name: str, *arguments: Any, returns: Any = ctypes.c_int) -> int:
     function = getattr(_library, name)
     with phil:
         function.restype = returns
-        result: int = function(*map(_as_argument, arguments))
+        try:
+            result: int = function(*map(_as_argument, arguments))
+        except SystemError as error:  # how ctypes reports what a remote file has raised
+            raise error.__cause__ or error from None
         if result < 0:
             raise OSError(_innermost_error() or f"{name} failed")
     return result

@@ -8,9 +8,10 @@ from h5py import h5, h5g, h5l, h5p
 
 from chunkflow.errors import SourceError
 from chunkflow.storage.forms import decode, encode
-from chunkflow.storage.hdf5.file import Hdf5File
+from chunkflow.storage.hdf5.file import Hdf5File, hdf5_file
 from chunkflow.storage.hdf5.library import H5PY_ERRORS
 from chunkflow.storage.hdf5.references import ReferenceReader, address_of
+from chunkflow.storage.remote.paths import AnyPath
 from chunkflow.storage.tree import (
     MOST_LINK_HOPS,
     Group,
@@ -37,12 +38,12 @@ class Files:
     """The files that one source draws on, each opened once."""
 
     def __init__(self) -> None:
-        self.hdf5: dict[Path, Hdf5File] = {}
+        self.hdf5: dict[AnyPath, Hdf5File] = {}
         self.raw: set[Path] = set()
 
-    def open(self, path: Path) -> Hdf5File:
+    def open(self, path: AnyPath) -> Hdf5File:
         if (real := path.resolve()) not in self.hdf5:
-            self.hdf5[real] = Hdf5File(path)
+            self.hdf5[real] = hdf5_file(path)
         return self.hdf5[real]
 
     def follow(self, start: Place, path: str) -> Place | None:
@@ -84,7 +85,7 @@ def _link(group: Any, name: str, kind: int) -> Link | None:
 class Walk:
     """Finds the groups and links of a file, and the place of every object."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: AnyPath) -> None:
         self.files = Files()
         self.main = self.files.open(path)
         self.nodes: dict[str, Node] = {}

@@ -1,7 +1,6 @@
 """Listing what an HDF5 file holds."""
 
 import base64
-from pathlib import Path
 
 from h5py import h5d, h5t
 
@@ -13,10 +12,11 @@ from chunkflow.storage.hdf5.file import damaged_file
 from chunkflow.storage.hdf5.library import H5PY_ERRORS
 from chunkflow.storage.hdf5.links import Place, Walk
 from chunkflow.storage.netcdf import apply_dimension_scales
+from chunkflow.storage.remote.paths import AnyPath
 from chunkflow.storage.tree import Bare, Node, Source, Unreadable
 
 
-def open_hdf5(path: Path) -> Source:
+def open_hdf5(path: AnyPath) -> Source:
     try:
         walk = Walk(path)
     except H5PY_ERRORS as error:

@@ -1,20 +1,17 @@
 """Any Zarr array, read through zarr-python."""
 
 import math
-import os
 import re
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import zarr
-from zarr.storage import LocalStore
 
-from chunkflow.errors import DamageError, SourceError
+from chunkflow.errors import DamageError, RemoteError
 from chunkflow.plans.coverage import Boxes, boxes_of_cells
 from chunkflow.plans.regions import (
     Index,
@@ -29,9 +26,9 @@ from chunkflow.plans.regions import (
 from chunkflow.plans.row_sizes import RowSizes
 from chunkflow.sizes import MiB
 from chunkflow.storage.arrays import Array, view
-from chunkflow.storage.files import folder_nbytes
 from chunkflow.storage.forms import Values, objects
-from chunkflow.storage.zarr.folder import StoreFolder
+from chunkflow.storage.remote.paths import AnyPath, RemotePath
+from chunkflow.storage.zarr.folder import Folder
 from chunkflow.storage.zarr.format import METADATA_NAMES
 
 # zarr-python decodes all the chunks of a call at once.
@@ -43,7 +40,7 @@ _CHUNK_KEY = re.compile(r"(?:c[./])?([0-9]+(?:[./][0-9]+)*)")
 @dataclass(eq=False, kw_only=True)
 class ZarrArray(Array):
     chunks: Shape
-    folder: StoreFolder
+    folder: Folder
     key: str
     """The array's folder inside the store, ending in a slash unless it is the store's own."""
     opened: "zarr.Array[Any] | None"
@@ -54,11 +51,17 @@ class ZarrArray(Array):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "opened": None}
 
+    @property
+    def is_remote(self) -> bool:
+        return isinstance(self.folder.path, RemotePath)
+
     def read(self, region: Region, out: Values) -> int:
         self.folder.pin()
         for _, _, part in overlaps(region, self._call_shape):
             try:
                 values: Any = self._open()[within(region, part) or ...]
+            except RemoteError:
+                raise
             except Exception as error:  # each codec has errors of its own
                 self.folder.check_still_there()
                 raise self._damaged(self.folder.path / self.key, repr(error)) from error
@@ -77,8 +80,7 @@ class ZarrArray(Array):
     def _open(self) -> "zarr.Array[Any]":
         if self.opened is None:
             with warnings.catch_warnings(action="ignore"):
-                store = LocalStore(self.folder.path, read_only=True)
-                self.opened = zarr.open_array(store, path=self.key, mode="r")
+                self.opened = zarr.open_array(self.folder.for_zarr(), path=self.key, mode="r")
         return self.opened
 
     @cached_property
@@ -95,14 +97,14 @@ class ZarrArray(Array):
         return 4 * self.box_nbytes(self._call_shape)
 
     def measure_stored(self) -> int:
-        return folder_nbytes(self.folder.path / self.key)
+        return self.folder.nbytes_below(self.key) if self.folder.can_list else self.nbytes
 
     def find_row_sizes(self) -> RowSizes:
         return self.recorded_sizes or super().find_row_sizes()
 
     def find_allocated(self) -> Boxes:
         """Another program's store has the chunks that it has files for."""
-        if self.folder.store_id:
+        if self.folder.store_id or not self.folder.can_list:
             return None
         cell, listed = self.shards or self.chunks, list(self.listed_files())
         if None in listed or len(listed) == cell_count(self.shape, cell):
@@ -111,19 +113,16 @@ class ZarrArray(Array):
 
     def listed_files(self, further_axes: int = 0) -> Iterator[Index | None]:
         """Yield the position of each file in the array, or None for a key of another kind."""
-        top, grid = self.folder.path / self.key, grid_shape(self.shape, self.shards or self.chunks)
-        for folder, _, names in os.walk(top, followlinks=True, onerror=_unlisted):
-            for name in set(names) - METADATA_NAMES:
-                match = _CHUNK_KEY.fullmatch((Path(folder) / name).relative_to(top).as_posix())
-                index = tuple(map(int, re.split("[./]", match[1]))) if match else ()
-                if len(index) != len(grid) + further_axes:
-                    yield None
-                elif all(map(int.__lt__, index, grid)):
-                    yield index[: len(grid)]
+        grid = grid_shape(self.shape, self.shards or self.chunks)
+        for key in self.folder.keys_below(self.key):
+            if key.rpartition("/")[2] in METADATA_NAMES:
+                continue
+            match = _CHUNK_KEY.fullmatch(key)
+            index = tuple(map(int, re.split("[./]", match[1]))) if match else ()
+            if len(index) != len(grid) + further_axes:
+                yield None
+            elif all(map(int.__lt__, index, grid)):
+                yield index[: len(grid)]
 
-    def _damaged(self, file: Path, cause: object) -> DamageError:
+    def _damaged(self, file: AnyPath, cause: object) -> DamageError:
         return DamageError(f"{file} is damaged: {cause}. Restore it, or convert the source again.")
-
-
-def _unlisted(error: OSError) -> None:
-    raise SourceError(f"Cannot read {error.filename}: {error.strerror}.") from error

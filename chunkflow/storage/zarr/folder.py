@@ -1,28 +1,75 @@
-"""Reading the files of a store on a local disk."""
+"""Reading the files of a store."""
 
 import os
 import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from zarr.abc.store import Store
+from zarr.storage import LocalStore
+
 from chunkflow.errors import SourceError
-from chunkflow.storage.files import identity, open_for_reading
+from chunkflow.storage.files import folder_nbytes, identity, open_for_reading
+from chunkflow.storage.remote.paths import AnyPath
 from chunkflow.storage.zarr.format import METADATA, read_root_mark
 
 
-class StoreFolder:
-    """A store's folder. Files are opened for each read, so any number of shards will do."""
+class Folder(ABC):
+    can_list = True
 
-    def __init__(self, path: Path, store_id: str | None) -> None:
+    def __init__(self, path: AnyPath, store_id: str | None) -> None:
         self.path = path
         self.store_id = store_id
         """What tells this chunkflow store from a later one at the same path; None for others."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.path, self.store_id)
+
+    @abstractmethod
+    def for_zarr(self) -> Store: ...
+
+    @abstractmethod
+    def keys_below(self, key: str) -> Iterable[str]:
+        """Return the files below a folder of the store, by their paths from that."""
+
+    @abstractmethod
+    def nbytes_below(self, key: str) -> int: ...
+
+    @abstractmethod
+    def check_still_there(self) -> None: ...
+
+    def pin(self) -> None:
+        """Do what can be done so that no read lands in a store that has replaced this one."""
+        return
+
+    def _replaced(self) -> SourceError:
+        return SourceError(
+            f"{self.path} was replaced or removed after it was opened. Open it again."
+        )
+
+
+class LocalFolder(Folder):
+    """Files are opened for each read, so any number of shards will do."""
+
+    path: Path
+
+    def __init__(self, path: Path, store_id: str | None) -> None:
+        super().__init__(path, store_id)
         self._descriptor: int | None = None
         self._is_pinned = False
         self._root_status: object = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.path, self.store_id)
+    def for_zarr(self) -> Store:
+        return LocalStore(self.path, read_only=True)  # a string would be cut at a "#"
+
+    def keys_below(self, key: str) -> Iterator[str]:
+        for folder, _, names in os.walk(top := self.path / key, followlinks=True, onerror=_fail):
+            yield from ((Path(folder) / name).relative_to(top).as_posix() for name in names)
+
+    def nbytes_below(self, key: str) -> int:
+        return folder_nbytes(self.path / key)
 
     def open(self, key: str) -> int | None:
         """Return a descriptor for the caller to close, or None if there is no such file."""
@@ -36,7 +83,6 @@ class StoreFolder:
             return None
 
     def pin(self) -> None:
-        """Hold on to the folder itself, so that no read can land in a store that replaced it."""
         if self._is_pinned:
             return
         if os.open in os.supports_dir_fd and self.path.is_dir():
@@ -52,9 +98,7 @@ class StoreFolder:
         if is_there and self.store_id:
             is_there = self._has_our_mark()
         if not is_there:
-            raise SourceError(
-                f"{self.path} was replaced or removed after it was opened. Open it again."
-            )
+            raise self._replaced()
 
     def _has_our_mark(self) -> bool:
         """The root's document may be megabytes long, so it is read only if it has changed."""
@@ -67,3 +111,7 @@ class StoreFolder:
                 return False
             self._root_status = seen
         return True
+
+
+def _fail(error: OSError) -> None:
+    raise SourceError(f"Cannot read {error.filename}: {error.strerror}.") from error

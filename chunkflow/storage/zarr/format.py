@@ -3,17 +3,18 @@
 import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 
 from chunkflow.errors import SourceError
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.forms import Json
+from chunkflow.storage.remote.paths import AnyPath
 from chunkflow.storage.zarr.attributes import RECORD
 
 FORMAT_VERSION = 1
 METADATA = "zarr.json"
 _MANY_ARRAYS = 256
-METADATA_NAMES = frozenset({METADATA, ".zarray", ".zgroup", ".zattrs", ".zmetadata"})
+NODE_NAMES = frozenset({METADATA, ".zarray", ".zgroup"})
+METADATA_NAMES = NODE_NAMES | {".zattrs", ".zmetadata"}
 
 
 def shard_key(key: str, separator: str, array: Array, index: Sequence[int]) -> str:
@@ -61,9 +62,9 @@ def metadata_checksum(root: Json) -> str:
     return digest({**root, "attributes": {**root["attributes"], RECORD: record}})
 
 
-def require_sound_metadata(sources: Iterable[Path]) -> None:
+def require_sound_metadata(sources: Iterable[AnyPath]) -> None:
     """Refuse to pass on the metadata of a store if it is not what its conversion wrote."""
-    for folder in filter(Path.is_dir, sources):
+    for folder in (source for source in sources if not source.is_file()):
         root = read_document(folder) or {}
         if "checksum" in (mark := root_mark(root) or {}) and mark["checksum"] != metadata_checksum(
             root
@@ -82,12 +83,17 @@ def serialize(document: Json) -> bytes:
     return json.dumps(document, allow_nan=False, ensure_ascii=False).encode()
 
 
-def read_document(folder: Path) -> Json | None:
+def read_document(folder: AnyPath) -> Json | None:
     """Return the Zarr v3 document of a folder, or None if it has none."""
     try:
-        document = json.loads((folder / METADATA).read_bytes())
+        return parse_document((folder / METADATA).read_bytes(), folder)
     except (FileNotFoundError, NotADirectoryError):
         return None
+
+
+def parse_document(content: bytes, folder: AnyPath) -> Json:
+    try:
+        document = json.loads(content)
     except ValueError:
         document = None
     if not isinstance(document, dict) or not isinstance(document.get("attributes", {}), dict):
@@ -103,9 +109,9 @@ def root_mark(document: Json | None) -> Json | None:
     return record if isinstance(record, dict) and "version" in record else None
 
 
-def read_root_mark(folder: Path) -> Json | None:
+def read_root_mark(folder: AnyPath) -> Json | None:
     return root_mark(read_document(folder))
 
 
-def is_zarr_node(folder: Path) -> bool:
+def is_zarr_node(folder: AnyPath) -> bool:
     return any((folder / name).is_file() for name in (METADATA, ".zgroup", ".zarray"))

@@ -6,55 +6,83 @@ from pathlib import Path
 
 from chunkflow.errors import SourceError, TargetError, listing
 from chunkflow.storage.forms import Json
+from chunkflow.storage.remote.paths import AnyPath, RemotePath
 from chunkflow.storage.zarr import format
 from chunkflow.storage.zarr.shards import PARTIAL_SUFFIX
 
 SCRATCH_NAME = "zarr.json.scratch"
 CHUNK_NAME = re.compile(r"(c|\d+)(\.\d+)*")
-_LITTER = (".DS_Store", "Thumbs.db")
+LITTER = (".DS_Store", "Thumbs.db")
 
 
-def check_apart(path: Path, sources: Sequence[Path], leftovers: Sequence[Path]) -> None:
+def check_apart(path: AnyPath, sources: Sequence[AnyPath], leftovers: Sequence[Path]) -> None:
     """Refuse a target whose writing could touch a source."""
     for source in (spelling for each in sources for spelling in (each, each.resolve())):
-        if source.is_relative_to(path) or path.is_relative_to(source):
+        if _lies_in(source, path) or _lies_in(path, source):
             relation = (
-                "is" if path == source else "lies in" if source in path.parents else "contains"
+                "is" if path == source else "lies in" if _lies_in(path, source) else "contains"
             )
             raise TargetError(
                 f"The target {path} {relation} the source {source}. Choose another target."
             )
-        if any(map(source.is_relative_to, leftovers)):
+        if any(_lies_in(source, leftover) for leftover in leftovers):
             raise TargetError(f"{source} is left from replacing {path}. Rename it first.")
+
+
+def _lies_in(path: AnyPath, other: AnyPath) -> bool:
+    if isinstance(path, RemotePath):
+        return path.is_relative_to(other)
+    return isinstance(other, Path) and path.is_relative_to(other)
 
 
 def holds_whole_store(path: Path, *, overwrite: bool) -> bool:
     """Refuse a path that must not be written, and say whether a finished store is there."""
     if is_in_a_store(path):
-        raise TargetError(f"{path} lies inside a Zarr store. Choose a target outside it.")
+        raise inside_a_store(path)
     if not path.exists():
         return False
     if not path.is_dir():
-        raise TargetError(
-            f"{path} is a file, and only a Zarr store is ever replaced. Choose another target."
-        )
-    if all(entry.name in (*_LITTER, format.METADATA + PARTIAL_SUFFIX) for entry in path.iterdir()):
+        raise taken_by_a_file(path)
+    if all(entry.name in (*LITTER, format.METADATA + PARTIAL_SUFFIX) for entry in path.iterdir()):
         return False
     if not format.is_zarr_node(path):
+        raise taken_by_a_folder(path)
+    is_begun = is_unfinished(path, overwrite=overwrite)
+    refuse_strangers(path, [each.relative_to(path) for each in _strangers(path, in_array=is_begun)])
+    return not is_begun
+
+
+def inside_a_store(path: AnyPath) -> TargetError:
+    return TargetError(f"{path} lies inside a Zarr store. Choose a target outside it.")
+
+
+def taken_by_a_file(path: AnyPath) -> TargetError:
+    return TargetError(
+        f"{path} is a file, and only a Zarr store is ever replaced. Choose another target."
+    )
+
+
+def taken_by_a_folder(path: AnyPath) -> TargetError:
+    return TargetError(
+        f"{path} is a folder that holds other things, and only a Zarr store is ever replaced. "
+        f"Choose a new path, such as {path / 'data.zarr'}."
+    )
+
+
+def is_unfinished(store: AnyPath, *, overwrite: bool) -> bool:
+    """Refuse a finished store, unless it may be replaced."""
+    is_begun = (mark_of(store) or {}).get("finished") is False
+    if not is_begun and not overwrite:
+        raise TargetError(f"{store} already exists. Replace it with overwrite=True or --overwrite.")
+    return is_begun
+
+
+def refuse_strangers(store: AnyPath, strangers: Sequence[object]) -> None:
+    if strangers:
         raise TargetError(
-            f"{path} is a folder that holds other things, and only a Zarr store is ever "
-            f"replaced. Choose a new path, such as {path / 'data.zarr'}."
-        )
-    is_unfinished = (mark_of(path) or {}).get("finished") is False
-    if not is_unfinished and not overwrite:
-        raise TargetError(f"{path} already exists. Replace it with overwrite=True or --overwrite.")
-    if strangers := list(_strangers(path, in_array=is_unfinished)):
-        raise TargetError(
-            f"{path} holds files that are no part of the store: "
-            f"{listing(stranger.relative_to(path) for stranger in strangers)}. "
+            f"{store} holds files that are no part of the store: {listing(strangers)}. "
             "Move them out, or choose another target."
         )
-    return not is_unfinished
 
 
 def is_in_a_store(path: Path) -> bool:
@@ -62,7 +90,7 @@ def is_in_a_store(path: Path) -> bool:
     return format.is_zarr_node(next(parent for parent in path.parents if parent.exists()))
 
 
-def mark_of(folder: Path) -> Json | None:
+def mark_of(folder: AnyPath) -> Json | None:
     try:
         return format.read_root_mark(folder)
     except SourceError:  # a damaged store, which only `overwrite` replaces
@@ -71,7 +99,7 @@ def mark_of(folder: Path) -> Json | None:
 
 def _strangers(folder: Path, *, in_array: bool) -> Iterator[Path]:
     """Yield the files that are neither metadata nor chunks of an array."""
-    in_array = in_array or _is_array(folder)
+    in_array = in_array or is_array(folder)
     for entry in folder.iterdir():
         name = entry.name.removesuffix(PARTIAL_SUFFIX)
         if name == SCRATCH_NAME:
@@ -81,7 +109,7 @@ def _strangers(folder: Path, *, in_array: bool) -> Iterator[Path]:
                 yield entry
             else:
                 yield from _strangers(entry, in_array=in_array)
-        elif name not in (*format.METADATA_NAMES, *_LITTER) and not (
+        elif name not in (*format.METADATA_NAMES, *LITTER) and not (
             in_array and CHUNK_NAME.fullmatch(name)
         ):
             yield entry
@@ -94,9 +122,9 @@ def _is_another_store(folder: Path, *, in_array: bool) -> bool:
     return not is_member or mark_of(folder) is not None
 
 
-def _is_array(folder: Path) -> bool:
+def is_array(folder: AnyPath) -> bool:
     try:
         document = format.read_document(folder) or {}
     except SourceError:
         return True
-    return document.get("node_type") == "array" or (folder / ".zarray").exists()
+    return document.get("node_type") == "array" or (folder / ".zarray").is_file()

@@ -10,11 +10,12 @@ from chunkflow.plans.row_sizes import RowSizes
 from chunkflow.storage.forms import Bytes, Form, Json, Text, form_from_json, form_of
 from chunkflow.storage.zarr.arrays import ZarrArray
 from chunkflow.storage.zarr.codecs import Codec
-from chunkflow.storage.zarr.direct import DirectArray
-from chunkflow.storage.zarr.folder import StoreFolder
+from chunkflow.storage.zarr.folder import Folder, LocalFolder
+from chunkflow.storage.zarr.local_array import LocalArray
+from chunkflow.storage.zarr.remote_array import RemoteArray
 
 
-def open_array(folder: StoreFolder, path: str, array: "zarr.Array[Any]", record: Json) -> ZarrArray:
+def open_array(folder: Folder, path: str, array: "zarr.Array[Any]", record: Json) -> ZarrArray:
     document: Json = array.metadata.to_dict()
     # Format 2 has no place for dimension names, so xarray keeps them in an attribute.
     names: Any = document.get("dimension_names") or array.attrs.get("_ARRAY_DIMENSIONS")
@@ -47,7 +48,8 @@ def open_array(folder: StoreFolder, path: str, array: "zarr.Array[Any]", record:
     is_plain = sys.byteorder == "little" and not array.dtype.names
     direct = _direct_v3 if array.metadata.zarr_format == 3 else _direct_v2
     if is_plain and (arguments := direct(document)):
-        return DirectArray(**common, **arguments, key_suffix=("0",) * has_byte_axis)
+        reader = LocalArray if isinstance(folder, LocalFolder) else RemoteArray
+        return reader(**common, **arguments, key_suffix=("0",) * has_byte_axis)
     return ZarrArray(**common)
 
 

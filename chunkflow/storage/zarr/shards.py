@@ -2,17 +2,18 @@
 
 import math
 import os
+import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
+from typing import IO, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from chunkflow.plans.regions import Index, Shape
 from chunkflow.storage.arrays import Buffer
-from chunkflow.storage.files import open_for_reading, read_at, read_bytes
+from chunkflow.storage.files import read_at, read_bytes
 from chunkflow.storage.raw import as_bytes
 from chunkflow.storage.zarr.codecs import (
     CHECKSUM,
@@ -40,20 +41,25 @@ def index_nbytes(grid: Shape) -> int:
 def read_index(descriptor: int, grid: Shape) -> ShardIndex:
     """Return the offset and size of each chunk, along a last axis."""
     size = index_nbytes(grid)
-    stored = read_part(descriptor, os.fstat(descriptor).st_size - size, size)
+    return parse_index(read_part(descriptor, os.fstat(descriptor).st_size - size, size), grid)
+
+
+def parse_index(stored: Buffer, grid: Shape) -> ShardIndex:
+    if len(stored) != index_nbytes(grid):
+        raise DamagedChunkError("it is truncated")
     return np.frombuffer(verified(stored), "<u8").reshape(*grid, 2)
 
 
-def chunks_in(path: Path, grid: Shape) -> Iterator[Buffer]:
+def chunks_in(file: IO[bytes], grid: Shape) -> Iterator[Buffer]:
     """Yield each chunk of one of our files, having tested its checksum. A scalar has no grid."""
-    descriptor = open_for_reading(path)
-    try:
-        places = read_index(descriptor, grid) if grid else np.array([0, path.stat().st_size])
-        for offset, size in places.reshape(-1, 2).tolist():
-            if offset != ABSENT:
-                yield verified(read_part(descriptor, offset, size))
-    finally:
-        os.close(descriptor)
+    places = np.array([0, size := file.seek(0, os.SEEK_END)], np.uint64)
+    if grid:
+        file.seek(max(0, size - index_nbytes(grid)))
+        places = parse_index(file.read(), grid)
+    for offset, size in places.reshape(-1, 2).tolist():
+        if offset != ABSENT:
+            file.seek(offset)
+            yield verified(file.read(size))
 
 
 def read_part(descriptor: int, offset: int, size: int) -> Buffer:
@@ -76,14 +82,26 @@ def read_values(
     return into
 
 
-class WholeFile:
-    """A file that takes its name only when it is complete."""
+class Writable(Protocol):
+    def write(self, data: Buffer, /) -> int: ...
 
-    def __init__(self, path: Path, *, flush: bool = False) -> None:
+
+class WholeFile:
+    """A file that takes its name only when it is complete.
+
+    With `drafts`, it begins there under a name of its own, so that two machines may write it at
+    once and neither can finish once that folder is gone. Only this machine can flush it, and does.
+    """
+
+    def __init__(self, path: Path, *, flush: bool = False, drafts: Path | None = None) -> None:
         self._path = path
-        self._flush = os.fsync if flush else _start_writeback
-        self._partial = path.with_name(path.name + PARTIAL_SUFFIX)
-        path.parent.mkdir(parents=True, exist_ok=True)
+        self._flush = os.fsync if flush or drafts else _start_writeback
+        if drafts:
+            self._partial = drafts / (uuid.uuid4().hex + PARTIAL_SUFFIX)
+        else:
+            self._partial = path.with_name(path.name + PARTIAL_SUFFIX)
+        if not drafts or drafts.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
         self._stream = self._partial.open("wb")
 
     def write(self, data: Buffer) -> int:
@@ -99,13 +117,9 @@ class WholeFile:
             self._partial.unlink(missing_ok=True)
             return
         with self._stream:
-            self._finish()
             self._stream.flush()
             self._flush(self._stream.fileno())
         self._partial.replace(self._path)
-
-    def _finish(self) -> None:
-        """Write whatever ends the file."""
 
 
 def _start_writeback(descriptor: int) -> None:
@@ -114,19 +128,19 @@ def _start_writeback(descriptor: int) -> None:
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-class ShardWriter(WholeFile):
-    """Writes chunks as they come, so a shard is never in memory."""
+class ShardWriter:
+    """Passes chunks on as they come, so a shard for a local disk is never in memory."""
 
-    def __init__(self, path: Path, grid: Shape) -> None:
-        super().__init__(path)
+    def __init__(self, file: Writable, grid: Shape) -> None:
+        self._file = file
         self._index = np.full((*grid, 2), ABSENT, "<u8")
         self.nbytes = 0
 
     def add(self, index: Index, pieces: list[Buffer]) -> None:
-        size = sum(map(self.write, pieces))
+        size = sum(map(self._file.write, pieces))
         self._index[index] = self.nbytes, size
         self.nbytes += size
 
-    def _finish(self) -> None:
+    def finish(self) -> None:
         table = as_bytes(self._index)
-        self.nbytes += self.write(table) + self.write(checksum(table))
+        self.nbytes += self._file.write(table) + self._file.write(checksum(table))

@@ -2,20 +2,21 @@
 
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import zarr
-from zarr.storage import LocalStore
 
-from chunkflow.errors import SourceError
+from chunkflow.errors import ChunkflowError, DeniedError, SourceError
 from chunkflow.storage.attributes import Attribute
 from chunkflow.storage.fields import numpy_nodes
 from chunkflow.storage.forms import Json, form_of
 from chunkflow.storage.numpy_files import NPY_COLUMN
 from chunkflow.storage.pruning import rooted_at
+from chunkflow.storage.remote.paths import AnyPath
 from chunkflow.storage.tree import (
     Bare,
     Compound,
@@ -29,31 +30,33 @@ from chunkflow.storage.tree import (
     parent_of,
 )
 from chunkflow.storage.zarr.attributes import RECORD, decode_attributes
-from chunkflow.storage.zarr.folder import StoreFolder
+from chunkflow.storage.zarr.folder import Folder, LocalFolder
 from chunkflow.storage.zarr.format import FORMAT_VERSION, METADATA, is_zarr_node, read_root_mark
 from chunkflow.storage.zarr.names import unquoted
 from chunkflow.storage.zarr.opening import open_array
+from chunkflow.storage.zarr.remote_folder import RemoteFolder
 
 OUR_KIND = "chunkflow store"
 _SOURCE_RECORD = ("user_block", "sources", "selections", "skipped", "unlinked", "shuffled")
 
 
-def open_zarr(path: Path) -> Source:
+def open_zarr(path: AnyPath) -> Source:
     """Open a store, or a group or array inside one. A lone array is named like a `.npy` file's."""
     root, mark = _find_root(path)
-    if not is_zarr_node(path):
+    if not (mark and root == path) and not is_zarr_node(path):
         raise SourceError(
             f"{path} is a folder, but no Zarr store: it has no {METADATA}, .zgroup or .zarray. "
             "Name a file or store in it."
         )
-    folder = StoreFolder(root, mark.get("id"))
+    store_id = mark.get("id")
+    folder = LocalFolder(root, store_id) if isinstance(root, Path) else RemoteFolder(root, store_id)
     folder.pin()
     try:
         with warnings.catch_warnings():
             # zarr-python warns of types outside its specification and of stray files.
             warnings.simplefilter("ignore")
             return _list(folder, path, mark)
-    except SourceError:
+    except ChunkflowError:
         raise
     except Exception as error:  # zarr-python has no one error for metadata that it cannot read
         raise SourceError(
@@ -62,18 +65,19 @@ def open_zarr(path: Path) -> Source:
         ) from error
 
 
-def _find_root(path: Path) -> tuple[Path, Json]:
+def _find_root(path: AnyPath) -> tuple[AnyPath, Json]:
     """Return the chunkflow store around a path and its mark; for other stores, the path alone."""
-    for folder in (path, *path.parents):
-        if mark := read_root_mark(folder):
-            _check_mark(folder, mark)
-            return folder, mark
-        if folder != path and not is_zarr_node(folder):
-            break
+    with suppress(DeniedError):  # the credentials may be for this prefix alone
+        for folder in (path, *path.parents):
+            if mark := read_root_mark(folder):
+                _check_mark(folder, mark)
+                return folder, mark
+            if folder != path and not is_zarr_node(folder):
+                break
     return path, {}
 
 
-def _check_mark(root: Path, mark: Json) -> None:
+def _check_mark(root: AnyPath, mark: Json) -> None:
     if mark["version"] != FORMAT_VERSION:
         raise SourceError(
             f"{root} has store format {mark['version']}, and this chunkflow reads format "
@@ -86,12 +90,8 @@ def _check_mark(root: Path, mark: Json) -> None:
         )
 
 
-def _list(folder: StoreFolder, path: Path, mark: Json) -> Source:
-    # A string would be read as a URL, and cut at a "#".
-    store = LocalStore(folder.path, read_only=True)
-    top = zarr.open(store, mode="r")
-    if isinstance(top, zarr.Group) and not mark:  # another program's list of members may be stale
-        top = zarr.open_group(store, mode="r", use_consolidated=False)
+def _list(folder: Folder, path: AnyPath, mark: Json) -> Source:
+    top = _open_top(folder)
     nodes: dict[str, Node] = {"": Group()}
     members: dict[str, Any] = {NPY_COLUMN: top}
     if isinstance(top, zarr.Group):
@@ -113,13 +113,34 @@ def _list(folder: StoreFolder, path: Path, mark: Json) -> Source:
     )
     if path == folder.path:
         return source
-    inside = paths[path.relative_to(folder.path).as_posix()]
+    inside = paths[_key_of(path, folder.path)]
     if inside in source.arrays:
         return replace(source, nodes={"": Group(), NPY_COLUMN: nodes[inside]}, record={})
     return replace(source, nodes=rooted_at(source, inside), record={})
 
 
-def _nodes(folder: StoreFolder, path: str, item: Any, shown: Json, record: Json) -> dict[str, Node]:
+def _open_top(folder: Folder) -> "zarr.Group | zarr.Array[Any]":
+    store = folder.for_zarr()
+    if folder.store_id:
+        return zarr.open_group(store, mode="r", zarr_format=3)
+    top = zarr.open(store, mode="r")
+    if not isinstance(top, zarr.Group):
+        return top
+    if folder.can_list:  # another program's list of members may be stale
+        return zarr.open_group(store, mode="r", use_consolidated=False)
+    if top.metadata.consolidated_metadata is None:
+        raise SourceError(
+            f"The members of {folder.path} cannot be listed. Run zarr.consolidate_metadata on the "
+            "store, or name one array in it."
+        )
+    return top
+
+
+def _key_of(path: AnyPath, root: AnyPath) -> str:
+    return "" if path == root else child(_key_of(path.parent, root), path.name)
+
+
+def _nodes(folder: Folder, path: str, item: Any, shown: Json, record: Json) -> dict[str, Node]:
     nodes: dict[str, Node]
     if isinstance(item, zarr.Group):
         nodes = {path: (Compound if record.get("compound") else Group)(order=record.get("order"))}

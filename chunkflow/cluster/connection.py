@@ -1,0 +1,81 @@
+"""What a `client` argument may be."""
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from chunkflow.errors import ClusterError, UsageError
+from chunkflow.storage.remote.paths import AnyPath
+from chunkflow.workers import Executor
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+    from chunkflow.cluster.executor import Cluster
+
+ClientChoice: TypeAlias = "Client | str | None"
+
+# What workers cache lasts as long as its client, so one for an address is kept.
+_clients: dict[tuple[int, str], "Client"] = {}
+
+
+class Connection:
+    """A client, or in another process the address to make one with."""
+
+    def __init__(self, client: "Client | str") -> None:
+        from distributed import Client
+
+        if isinstance(client, str):
+            self._address, self._client = client.strip(), None
+        elif isinstance(client, Client) and not client.asynchronous:
+            _require_open(client)
+            self._address, self._client = str(getattr(client.scheduler, "address", "")), client
+        else:
+            raise UsageError(
+                "client must be a distributed.Client that is not asynchronous, or a scheduler's "
+                f"address, not {client!r:.80}."
+            )
+        self._process = os.getpid()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._address,)
+
+    def cluster(self) -> "Cluster":
+        from chunkflow.cluster.executor import Cluster
+
+        if self._client and self._process == os.getpid():
+            _require_open(self._client)
+            return Cluster(self._client)
+        key = os.getpid(), self._address
+        if key not in _clients or _clients[key].status != "running":
+            _clients[key] = _connect(self._address)
+        return Cluster(_clients[key])
+
+    def executor(self, paths: Sequence[AnyPath], budget: int, task_nbytes: int) -> Executor:
+        """Return the executor of a job that reads and writes these paths."""
+        from chunkflow.cluster.jobs import ClusterExecutor
+
+        (cluster := self.cluster()).require_visible(paths)
+        return ClusterExecutor(cluster, budget, task_nbytes)
+
+
+def connection_of(client: ClientChoice) -> Connection | None:
+    return None if client is None else Connection(client)
+
+
+def _require_open(client: "Client") -> None:
+    if client.status != "running":
+        raise ClusterError(f"The Dask client is {client.status}. Connect a new one.")
+
+
+def _connect(address: str) -> "Client":
+    from distributed import Client
+
+    if not address:  # with no address, Dask would start a cluster of its own
+        raise UsageError("The scheduler's address is empty. Give one like tcp://10.0.0.1:8786.")
+    try:
+        return Client(address, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise ClusterError(
+            f"No Dask scheduler answers at {address} ({error}). Check the address."
+        ) from error

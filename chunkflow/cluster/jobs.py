@@ -1,0 +1,49 @@
+"""A cluster as the executor of a job whose tasks need no cache, such as a conversion."""
+
+from collections.abc import Callable, Generator, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from chunkflow.cluster.executor import Cluster
+from chunkflow.cluster.resident import forget, resident
+
+S = TypeVar("S")
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class ClusterExecutor:
+    cluster: Cluster
+    budget: int
+    task_nbytes: int
+
+    def map(
+        self, function: Callable[[S, T], R], shared: S, items: Iterable[T]
+    ) -> Generator[R, None, None]:
+        job = _Job(partial(function, shared), self.budget, self.task_nbytes)
+        parcel = self.cluster.share(job.settle)
+        try:
+            yield from self.cluster.stream(_Job.run, [parcel], ((item, None) for item in items))
+        finally:
+            with suppress(Exception):  # frees the source for writers now, and not in some seconds
+                self.cluster.client.run(forget, parcel.key, on_error="ignore")
+
+
+@dataclass(frozen=True, eq=False)
+class _Job:
+    function: Callable[[Any], Any]
+    budget: int
+    nbytes: int
+
+    def settle(self) -> "_Job":
+        resident().allow(self, self.budget)
+        return self
+
+    def run(self, item: object) -> Any:
+        ledger = resident().ledger
+        ledger.require(self.nbytes, "a task", " Or lower memory_budget, which makes tasks smaller.")
+        with ledger.reserve(lambda _: self):
+            return self.function(item)

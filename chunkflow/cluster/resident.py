@@ -1,0 +1,132 @@
+"""What a Dask worker keeps between tasks: the objects that they share, and one budget."""
+
+import gc
+import os
+import pickle
+import threading
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import psutil
+from distributed import Worker, get_worker
+from distributed.utils import sync
+from tornado.ioloop import PeriodicCallback
+
+from chunkflow.errors import BudgetError, ChunkflowError, RemoteError, SourceError
+from chunkflow.memory.ledger import D, Ledger
+from chunkflow.sizes import format_size
+from chunkflow.storage.remote.paths import AnyPath
+from chunkflow.storage.sources import exists
+
+# Dask spills and warns about this far below where it pauses a worker.
+_MARGIN = 0.1
+# The rest is for what tasks load and return, which Dask manages.
+_SHARE_OF_ROOM = 2 / 3
+_RETRY_SECONDS, _TIDY_SECONDS = 0.005, 5
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A pickled function that makes an object. Its key is that of the task which gave it."""
+
+    key: str
+    content: bytes = field(repr=False)  # Dask logs what a task fails on, and it holds credentials
+
+    def __call__(self) -> "Parcel":
+        return self
+
+
+class _WorkerLedger(Ledger):
+    def require(self, nbytes: int, job: str, remedy: str = "") -> None:
+        if nbytes > self.limit:
+            raise BudgetError(
+                f"Worker {get_worker().name} has {format_size(self.limit)} for chunkflow, and "
+                f"{job} needs {format_size(nbytes, round_up=True)}. Raise its memory limit.{remedy}"
+            )
+
+    def _try_reserve(self, token: object, fit: Callable[[int], D]) -> D | None:
+        """Wait for room. Unlike a user's iterator, a task always ends and frees its own."""
+        while (demand := super()._try_reserve(token, fit)) is None and fit(0).nbytes <= self.limit:
+            time.sleep(_RETRY_SECONDS)
+        return demand
+
+
+class Resident:
+    def __init__(self, worker: Worker) -> None:
+        self.objects: dict[str, object] = {}
+        self.ledger = _WorkerLedger(0)
+        self._lock = threading.Lock()
+        self._budgets: WeakKeyDictionary[object, int] = WeakKeyDictionary()
+        self._most_nbytes = _room(worker)
+        self._scheduler, self._loop = worker.scheduler, worker.loop
+        tidying = PeriodicCallback(self._drop_released, 1000 * _TIDY_SECONDS)
+        worker.periodic_callbacks["chunkflow"] = tidying  # stopped with the worker
+        worker.loop.add_callback(tidying.start)
+
+    def allow(self, owner: object, nbytes: int) -> None:
+        """Make the budget the largest that any living owner asks for, as far as there is room."""
+        self._budgets[owner] = nbytes
+        self.ledger.resize(min(max(self._budgets.values()), self._most_nbytes))
+
+    def open(self, parcel: Parcel) -> object:
+        with self._lock:
+            if (found := self.objects.get(parcel.key)) is None:
+                sync(self._loop, self._drop_released)
+                found = self.objects[parcel.key] = pickle.loads(parcel.content)()
+            return found
+
+    async def _drop_released(self) -> None:
+        """Dask drops its spare copies of a parcel at any time, so only the scheduler can tell."""
+        if keys := list(self.objects):
+            for key, state in (await self._scheduler.get_task_status(keys=keys)).items():
+                if state is None:
+                    self.objects.pop(key, None)
+
+
+def _room(worker: Worker) -> int:
+    memory = worker.memory_manager
+    limit = memory.memory_limit or psutil.virtual_memory().total
+    free = ((memory.memory_pause_fraction or 0.8) - _MARGIN) * limit
+    free -= psutil.Process().memory_info().rss
+    return int(max(free * _SHARE_OF_ROOM, _MARGIN * limit))
+
+
+_residents: WeakKeyDictionary[Worker, Resident] = WeakKeyDictionary()
+_residents_lock = threading.Lock()
+
+
+def resident() -> Resident:
+    worker = get_worker()
+    with _residents_lock:
+        if worker not in _residents:
+            _residents[worker] = Resident(worker)
+        return _residents[worker]
+
+
+def call(function: Callable[..., Any], item: bytes, *parcels: Parcel) -> Any:
+    """Run a task. `item` is pickled, as Dask would search it for keys and tasks of its own."""
+    try:
+        return function(*map(resident().open, parcels), pickle.loads(item))
+    except (SourceError, RemoteError) as error:
+        raise type(error)(f"On worker {get_worker().name}: {error}") from error.__cause__
+
+
+def forget(key: str, dask_worker: Worker) -> None:
+    if dask_worker in _residents and _residents[dask_worker].objects.pop(key, None) is not None:
+        gc.collect()  # arrays refer to themselves, and hold their files open
+
+
+def unseen(paths: Iterable[AnyPath]) -> list[str]:
+    return [fault for path in paths if (fault := _fault_of(path))]
+
+
+def _fault_of(path: AnyPath) -> str | None:
+    try:
+        is_seen = os.access(path, os.R_OK) if isinstance(path, Path) else exists(path)
+    except ChunkflowError as error:
+        return f"{path} ({error})"
+    return None if is_seen else str(path)

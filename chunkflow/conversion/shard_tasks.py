@@ -1,0 +1,138 @@
+"""The task of a conversion: writing a run of whole shards. It is safe to run twice."""
+
+import heapq
+from collections import deque
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from itertools import groupby
+from operator import floordiv, mod
+from typing import NamedTuple
+
+import numpy as np
+
+from chunkflow.conversion.array_plan import ArrayPlan, Shards
+from chunkflow.conversion.bundles import Bundle
+from chunkflow.errors import DamageError
+from chunkflow.plans.coverage import join_rows
+from chunkflow.plans.regions import Index, Region, Shape, cells, shape_of
+from chunkflow.progress import Advance
+from chunkflow.storage.arrays import Array
+from chunkflow.storage.fields import sharing
+from chunkflow.storage.forms import Values
+from chunkflow.storage.zarr.destinations import Destination
+from chunkflow.storage.zarr.shards import ShardWriter
+
+
+class Step(NamedTuple):
+    bundle: int
+    shards: list[Shards] | None
+    """Those of each of the bundle's arrays. None tests a checksum over the whole source array."""
+
+
+@dataclass
+class Outcome:
+    reused: int = 0
+    unreported_nbytes: int = 0
+    damaged: dict[str, str] = field(default_factory=dict)
+
+    def advance(self, nbytes: int) -> None:
+        self.unreported_nbytes += nbytes
+
+
+@dataclass(frozen=True)
+class ShardJob:
+    """All that the tasks share."""
+
+    bundles: list[Bundle]
+    destination: Destination
+    scratch: Array | None
+    """What to read in place of the one array of the one bundle."""
+    advance: Advance | None
+    """None on a cluster, where progress comes with the outcome."""
+
+    def run(self, steps: list[Step]) -> Outcome:
+        outcome = Outcome()
+        for number, shards in steps:
+            bundle = self.bundles[number]
+            try:
+                if shards is None:
+                    bundle.arrays[0].array.check()
+                else:
+                    self._write(bundle, shards, outcome)
+            except DamageError as error:
+                for each in bundle.arrays:
+                    outcome.damaged.setdefault(each.path, str(error))
+        return outcome
+
+    def _write(self, bundle: Bundle, shards: list[Shards], outcome: Outcome) -> None:
+        arrays = [self.scratch] if self.scratch else [each.array for each in bundle.arrays]
+        jobs = zip(bundle.arrays, sharing(arrays) if arrays[1:] else arrays, shards, strict=True)
+        with ExitStack() as stack:
+            writers = [stack.enter_context(closing(self._writer(*job, outcome))) for job in jobs]
+            deque(heapq.merge(*writers), maxlen=0)  # always the one that is furthest behind
+
+    def _writer(
+        self, plan: ArrayPlan, array: Array, shards: Shards, outcome: Outcome
+    ) -> Generator[int, None, None]:
+        advance, missing = self.advance or outcome.advance, []
+        for index, regions in shards.items():
+            if self.destination.has(plan.shard_key(index), plan.grid):
+                outcome.reused += 1
+                advance(plan.nbytes_of(regions))
+            else:
+                missing += regions
+        return _write_shards(plan, array, missing, self.destination, advance)
+
+
+def _write_shards(
+    plan: ArrayPlan, array: Array, regions: list[Region], destination: Destination, advance: Advance
+) -> Generator[int, None, None]:
+    """Write the shards of some regions, pausing at each row reached."""
+    if regions == [()]:
+        with destination.create(plan.shard_key(())) as file:
+            for piece in plan.codec.encode(array.values(())):
+                file.write(piece)
+        advance(array.nbytes)
+        return
+    (chunks, shards), grid = plan.layout, plan.grid
+    slabs = (slab for region in join_rows(regions) for slab in _slabs(plan, array, region))
+    for shard, slabs_of_shard in groupby(slabs, lambda slab: tuple(map(floordiv, slab[0], shards))):
+        with destination.create(plan.shard_key(shard)) as file:
+            writer = ShardWriter(file, grid)
+            for corner, values in slabs_of_shard:
+                for part in cells(values.shape, chunks):
+                    starts = (start + axis.start for start, axis in zip(corner, part, strict=True))
+                    index = tuple(map(mod, map(floordiv, starts, chunks), grid))
+                    writer.add(index, plan.codec.encode(_padded(values[part], chunks, array)))
+                advance(values.size * array.item_nbytes)
+                yield corner[0] + len(values)
+            writer.finish()
+
+
+def _slabs(plan: ArrayPlan, array: Array, region: Region) -> Iterator[tuple[Index, Values]]:
+    """Yield each chunk's worth of rows with its corner, reading in the source's own bands."""
+    rows, others = region[0], region[1:]
+    across = [axis.start for axis in others]
+    chunk_rows, band_rows = plan.layout.chunks[0], plan.copy.band_rows
+    buffer = np.empty((plan.copy.buffer_rows, *shape_of(others)), array.dtype)
+    first = read = rows.start  # the buffer holds the rows from `first` up to `read`
+    while read < rows.stop:
+        stop = min(rows.stop, read - read % band_rows + band_rows)
+        array.read((slice(read, stop), *others), buffer[read - first : stop - first])
+        held = stop - first
+        full = held if stop == rows.stop else held - held % chunk_rows
+        for offset in range(0, full, chunk_rows):
+            yield (first + offset, *across), buffer[offset : min(offset + chunk_rows, full)]
+        if full:
+            buffer[: held - full] = buffer[full:held]
+        first, read = first + full, stop
+
+
+def _padded(values: Values, shape: Shape, array: Array) -> Values:
+    """Zarr stores a chunk at the array's edge at its full size."""
+    if values.shape == shape:
+        return values
+    chunk = array.form.blank(shape)
+    chunk[tuple(map(slice, values.shape))] = values
+    return chunk

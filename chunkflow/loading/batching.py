@@ -1,0 +1,90 @@
+"""From a window of rows to the batches that the caller gets, on whichever thread or machine."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from chunkflow.errors import ChunkflowError, listing
+from chunkflow.loading.casts import Casts, apply_casts
+from chunkflow.loading.reader import Job, Reader
+from chunkflow.loading.table import Batch, Table, gather_sequences
+from chunkflow.memory.cache import Worth
+from chunkflow.plans.permutation import Integers
+from chunkflow.plans.rows import describe_rows
+from chunkflow.plans.windows import Cut, Window
+
+
+@dataclass(frozen=True)
+class BatchOptions:
+    casts: Casts
+    transform: Callable[[Batch], Any] | None
+    row_index: str | None
+    cache: bool
+
+    @property
+    def worth(self) -> Worth | None:
+        return Worth.EACH_PASS if self.cache else None
+
+
+@dataclass
+class Draft:
+    """A batch being filled, and where its rows come from."""
+
+    arrays: Batch
+    origins: list[tuple[Window, Cut]] = field(default_factory=list)
+
+    def describe_rows(self) -> str:
+        return describe_rows(np.concatenate([window.rows_of(cut) for window, cut in self.origins]))
+
+
+@dataclass(frozen=True)
+class Batcher:
+    table: Table
+    options: BatchOptions
+
+    def empty_window(self, rows: int) -> Batch:
+        return self._with_row_index(self.table.empty(rows), rows)
+
+    def empty_batch(self, rows: int) -> Batch:
+        shape, arrays = self.table.shown_shape, self.table.arrays
+        return self._with_row_index(
+            {n: np.empty(shape(n, rows), arrays[n].dtype) for n in arrays}, rows
+        )
+
+    def _with_row_index(self, arrays: Batch, rows: int) -> Batch:
+        if self.options.row_index:
+            arrays[self.options.row_index] = np.empty(rows, np.int64)
+        return arrays
+
+    def as_read(self, window: Window) -> Window:
+        return window.of_sequences(self.table.span) if self.table.span else window
+
+    def jobs(self, reader: Reader, window: Window, buffer: Batch) -> Iterator[Job]:
+        """Yield the jobs that fill a buffer with a window `as_read`."""
+        yield from reader.jobs(window.pieces, buffer)
+        if self.options.row_index:
+            yield partial(window.row_numbers, buffer[self.options.row_index])
+
+    def gather(self, buffer: Batch, order: Integers | None, cut: Cut, batch: Batch) -> None:
+        span, places = self.table.span, slice(cut.offset, cut.offset + cut.stop - cut.start)
+        for name, values in buffer.items():
+            if order is None:
+                batch[name][places] = values[cut.start : cut.stop]
+            elif span and name in self.table.columns:
+                batch[name][places] = gather_sequences(values, order[cut.start : cut.stop], span)
+            else:  # the default mode would gather into a temporary array first
+                values.take(order[cut.start : cut.stop], 0, batch[name][places], "clip")
+
+    def complete(self, draft: Draft) -> Any:
+        batch, transform = self.table.present(draft.arrays), self.options.transform
+        batch = apply_casts(batch, self.options.casts, draft.describe_rows)
+        try:
+            return transform(batch) if transform else batch
+        except Exception as error:
+            raise ChunkflowError(
+                f"The transform raised {error!r} on {draft.describe_rows()} of columns "
+                f"{listing(map(repr, self.table.columns))}."
+            ) from error

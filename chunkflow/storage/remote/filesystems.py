@@ -1,0 +1,113 @@
+"""Any file system of fsspec as a service."""
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import fsspec
+from fsspec.utils import tokenize
+
+from chunkflow.storage.remote.loops import Loop
+from chunkflow.storage.remote.service import Answer, Service, Status
+
+# By the names that the file systems give them, the surest first.
+_VERSIONS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "created")
+
+# Clients last as long as their process, so that jobs share connections. A forked child keeps its
+# parent's, as closing them would unhook the sockets that the two share.
+_clients: dict[tuple[Loop, str], asyncio.Future[Any]] = {}
+
+
+class FileSystem(Service):
+    """A key is a path as the file system spells it."""
+
+    def __init__(self, url: str, kind: Any, options: Mapping[str, Any]) -> None:
+        in_url = kind._get_kwargs_from_urls(url.split("::")[0])
+        super().__init__([options, in_url])
+        self._url, self._options = url, dict(options)
+        is_chained = "::" in url
+        self._is_async = self.can_copy = kind.async_impl and not is_chained
+        # The client of a chained URL, such as that of a zip file, keeps what it has read.
+        self._token = self.nonce if is_chained else tokenize(kind, in_url, options)
+
+    async def _client(self) -> Any:
+        key = (loop := asyncio.get_running_loop()), self._token
+        if key not in _clients or (_clients[key].done() and _clients[key].exception()):
+            _clients[key] = loop.run_in_executor(None, self._connect, loop)
+        return await asyncio.shield(_clients[key])
+
+    def _connect(self, loop: Loop) -> Any:
+        own = {"loop": loop, "use_listings_cache": False} if self._is_async else {}
+        return fsspec.url_to_fs(self._url, **self._options | own, skip_instance_cache=True)[0]
+
+    async def _call(self, method: str, *arguments: object, **options: object) -> Any:
+        client = await self._client()
+        if self._is_async:
+            return await getattr(client, f"_{method}")(*arguments, **options)
+        client.invalidate_cache()
+        return await asyncio.to_thread(getattr(client, method), *arguments, **options)
+
+    async def get(self, key: str, start: int, stop: int | None) -> Answer:
+        version = None
+        if start < 0:  # not every file system counts from the end
+            stop, version = await self.status(key)
+            start = max(0, stop + start)
+        bounds = {} if stop is None else {"start": start, "end": stop}
+        return Answer(
+            b"" if start == stop else await self._call("cat_file", key, **bounds), version
+        )
+
+    async def status(self, key: str) -> Status:
+        if (facts := await self._call("info", key))["type"] == "directory":
+            raise FileNotFoundError(key)
+        return _status(facts)
+
+    async def files(self, key: str) -> dict[str, Status]:
+        found = await self._call("find", key, detail=True)
+        return {
+            name: _status(facts)
+            for name, facts in found.items()
+            if name.startswith(f"{key}/" if key else "") and not name.endswith("/")
+        }
+
+    async def names(self, key: str) -> list[str]:
+        found = (name.rstrip("/") for name in await self._call("ls", key, detail=False))
+        return [name.rpartition("/")[2] for name in found if name != key]
+
+    async def glob(self, pattern: str) -> list[str]:
+        return [name.rstrip("/") for name in await self._call("glob", pattern)]
+
+    async def put(self, key: str, content: bytes) -> None:
+        await self._make_folder_for(key)
+        await self._call("pipe_file", key, content)
+
+    async def delete(self, key: str) -> None:
+        await self._call("rm_file", key)
+
+    async def drop_if_empty(self, key: str) -> None:
+        if not self._is_async:
+            with suppress(OSError):
+                await self._call("rmdir", key)
+
+    async def copy(self, key: str, to: str) -> None:
+        await self._make_folder_for(to)
+        try:
+            await self._call("cp_file", key, to)
+        except NotImplementedError:
+            await super().copy(key, to)
+
+    async def upload(self, file: Path, key: str) -> None:
+        await self._make_folder_for(key)
+        await self._call("put_file", str(file), key)
+
+    async def _make_folder_for(self, key: str) -> None:
+        """Object stores have no folders, and would make a bucket of a misspelled name."""
+        if not self._is_async:
+            await self._call("makedirs", key.rpartition("/")[0], exist_ok=True)
+
+
+def _status(facts: Mapping[str, Any]) -> Status:
+    version = next((str(facts[name]).strip('"') for name in _VERSIONS if facts.get(name)), None)
+    return Status(facts["size"], version)

@@ -1,0 +1,84 @@
+"""Files on a web server.
+
+fsspec makes the session and the requests are made here, as its own take a failing server for a
+missing file, and do not notice one that ignores ranges.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote, unquote, urlsplit
+
+import aiohttp
+from fsspec.implementations.http import HTTPFileSystem
+from yarl import URL
+
+from chunkflow.storage.remote.filesystems import FileSystem
+from chunkflow.storage.remote.loops import Loop
+from chunkflow.storage.remote.service import Answer, ShortReadError, Status
+
+_CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+)")
+_URL_SIGNS = "%/:@!$&'()*+,;=?[]"
+_TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=30)
+
+
+class WebServer(FileSystem):
+    """A key is the host and path of a URL. Each request repeats the query and password."""
+
+    can_list = can_write = False
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        super().__init__("http://", HTTPFileSystem, options)
+        self._parts = urlsplit(url)
+        self._secrets = [options, self._parts.password, self._parts.query]
+        self.key = self._parts.netloc.rpartition("@")[2] + unquote(self._parts.path).rstrip("/")
+
+    def _connect(self, loop: Loop) -> Any:
+        return HTTPFileSystem(**self._options, loop=loop, skip_instance_cache=True)
+
+    async def get(self, key: str, start: int, stop: int | None) -> Answer:
+        content, status = await self._request(key, start, stop)
+        return Answer(content, status.version)
+
+    async def status(self, key: str) -> Status:
+        # A URL that is signed for GET refuses HEAD.
+        return (await self._request(key, 0, 1))[1]
+
+    async def glob(self, pattern: str) -> list[str]:
+        return []
+
+    async def _request(self, key: str, start: int, stop: int | None) -> tuple[bytes, Status]:
+        # A signature covers the path as it was typed.
+        path = self._parts.path if key == self.key else quote("/" + key.partition("/")[2])
+        url = URL(quote(self._parts._replace(path=path).geturl(), _URL_SIGNS + "#"), encoded=True)
+        client = await self._client()
+        return await request(await client.set_session(), url, start, stop, **client.kwargs)
+
+
+async def request(
+    session: aiohttp.ClientSession, url: URL, start: int, stop: int | None, **options: Any
+) -> tuple[bytes, Status]:
+    headers = {**options.pop("headers", {}), "Accept-Encoding": "identity"}
+    if is_ranged := bool(start or stop):
+        headers["Range"] = f"bytes={start}" if stop is None else f"bytes={start}-{stop - 1}"
+    async with session.get(url, headers=headers, **{"timeout": _TIMEOUT, **options}) as response:
+        if response.status == 404:
+            raise FileNotFoundError
+        said = response.headers
+        version = (said.get("ETag") or said.get("Last-Modified") or "").strip('"') or None
+        part = _CONTENT_RANGE.fullmatch(said.get("Content-Range", ""))
+        if response.status == 416:  # the range lies past the end
+            return b"", Status(int(part[2]) if part else 0, version)
+        response.raise_for_status()
+        if part and response.status == 206:
+            if int(part[1] or 0) != (start if start >= 0 else max(0, int(part[2]) + start)):
+                raise ShortReadError("the server sent another range")
+            return await response.read(), Status(int(part[2]), version)
+        size = response.content_length
+        is_all_wanted = size is not None and start <= 0 and size <= (stop or -start)
+        if is_ranged and not is_all_wanted:
+            if response.content_type == "text/html":  # the page of a folder, or of an error
+                raise FileNotFoundError
+            raise NotImplementedError("the server does not send ranges of bytes")
+        content = await response.read()
+        return content, Status(len(content), version)

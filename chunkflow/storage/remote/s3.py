@@ -1,0 +1,108 @@
+"""S3 and the services that speak its protocol.
+
+botocore takes several times as long to build a request as aiohttp takes to make it. So it signs a
+URL for each file, and ranges are read from that. s3fs does all else, and all that fails this way.
+"""
+
+import asyncio
+import atexit
+import math
+import os
+import time
+from collections.abc import Mapping
+from concurrent.futures import wait
+from typing import Any
+from urllib.request import getproxies
+
+import aiohttp
+from yarl import URL
+
+from chunkflow.storage.remote.filesystems import FileSystem
+from chunkflow.storage.remote.http import request
+from chunkflow.storage.remote.loops import MOST_REQUESTS, Loop, PerLoop
+from chunkflow.storage.remote.service import Answer, Status
+
+_SIGNED_SECONDS, _REUSED_SECONDS, _REST_SECONDS = 900, 300, 60
+_MOST_URLS = 1024
+_PASSING_STATUSES = (429, 500, 502, 503, 504)
+# Others may change how a request is to be made.
+_PLAIN_OPTIONS = {"key", "secret", "token", "profile", "anon", "endpoint_url", "region_name"}
+
+_sessions = PerLoop[aiohttp.ClientSession | None]()
+
+
+class S3(FileSystem):
+    def __init__(self, url: str, kind: Any, options: Mapping[str, Any]) -> None:
+        # `persist` does the retrying.
+        config = {"max_pool_connections": MOST_REQUESTS, "retries": {"total_max_attempts": 1}}
+        config |= {"signature_version": "s3v4"} | dict(options.get("config_kwargs") or {})
+        super().__init__(url, kind, {"max_concurrency": 1, **options, "config_kwargs": config})
+        self._secrets = options
+        given = {*options, *(options.get("client_kwargs") or ())} - {"client_kwargs"}
+        self._signs_after = 0.0 if given <= _PLAIN_OPTIONS else math.inf
+        self._urls: dict[str, tuple[float, URL]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_urls": {}}
+
+    def _connect(self, loop: Loop) -> Any:
+        client = super()._connect(loop)
+        client.retries = 1
+        return client
+
+    async def get(self, key: str, start: int, stop: int | None) -> Answer:
+        if time.time() < self._signs_after or (session := _sessions.here(_new_session)) is None:
+            return await super().get(key, start, stop)
+        try:
+            content, status = await request(session, await self._signed(key), start, stop)
+        except FileNotFoundError:
+            raise
+        except Exception as error:
+            if _is_passing(error):
+                raise
+            answer = await super().get(key, start, stop)
+            # The credentials have been renewed, or this bucket needs what only s3fs knows.
+            self._urls.clear()
+            self._signs_after = time.time() + _REST_SECONDS
+            return answer
+        return Answer(content, status.version)
+
+    async def status(self, key: str) -> Status:
+        """`info` would go on to look for a folder."""
+        bucket, name, version = (await self._client()).split_path(key)
+        if not name or version:
+            return await super().status(key)
+        facts = await self._call("call_s3", "head_object", Bucket=bucket, Key=name)
+        return Status(facts["ContentLength"], facts.get("ETag", "").strip('"') or None)
+
+    async def _signed(self, key: str) -> URL:
+        if (found := self._urls.get(key)) is None or time.time() > found[0]:
+            if len(self._urls) >= _MOST_URLS:
+                self._urls.clear()
+            url = URL(await self._call("url", key, expires=_SIGNED_SECONDS), encoded=True)
+            found = self._urls[key] = time.time() + _REUSED_SECONDS, url
+        return found[1]
+
+
+def _new_session() -> aiohttp.ClientSession | None:
+    """Return None where requests go through a proxy, which is left to s3fs."""
+    if getproxies().keys() & {"http", "https", "all"}:
+        return None
+    # An object that was stored with a Content-Encoding is still wanted as it is stored.
+    connector = aiohttp.TCPConnector(limit=MOST_REQUESTS)
+    session = aiohttp.ClientSession(connector=connector, auto_decompress=False)
+    atexit.register(_close, session, asyncio.get_running_loop(), os.getpid())
+    return session
+
+
+def _close(session: aiohttp.ClientSession, loop: Loop, process: int) -> None:
+    if process == os.getpid():
+        wait([asyncio.run_coroutine_threadsafe(session.close(), loop)], timeout=1)
+
+
+def _is_passing(error: Exception) -> bool:
+    """Whether the server was reached, and failed as it may for any client."""
+    if isinstance(error, aiohttp.ClientResponseError):
+        return error.status in _PASSING_STATUSES
+    is_cut = isinstance(error, aiohttp.ClientPayloadError | aiohttp.ClientConnectionError)
+    return is_cut and not isinstance(error, aiohttp.ClientConnectorError | TimeoutError)

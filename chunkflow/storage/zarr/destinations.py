@@ -1,0 +1,79 @@
+"""Where the tasks of a conversion put their shards. Each pickles, for the workers of a cluster."""
+
+import io
+from collections import deque
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from chunkflow.errors import TargetError
+from chunkflow.plans.regions import Shape
+from chunkflow.storage.arrays import Buffer
+from chunkflow.storage.remote.loops import run
+from chunkflow.storage.remote.paths import RemotePath
+from chunkflow.storage.zarr.codecs import DamagedChunkError
+from chunkflow.storage.zarr.format import read_root_mark
+from chunkflow.storage.zarr.shards import WholeFile, Writable, chunks_in
+
+
+class Destination(Protocol):
+    def create(self, key: str) -> AbstractContextManager[Writable]:
+        """Begin a file, which takes its name only when it is whole."""
+
+    def has(self, key: str, grid: Shape) -> bool:
+        """Whether an earlier run has written this shard."""
+
+    def chunks(self, key: str, grid: Shape) -> Iterator[Buffer]: ...
+
+
+class LocalDestination(NamedTuple):
+    folder: Path
+    is_resumed: bool
+    drafts: Path | None
+    """Where the workers of a cluster write a file before it takes its name."""
+
+    def create(self, key: str) -> WholeFile:
+        return WholeFile(self.folder / key, drafts=self.drafts)
+
+    def has(self, key: str, grid: Shape) -> bool:
+        """A power cut may have kept a whole shard off the disk."""
+        if not self.is_resumed:
+            return False
+        try:
+            deque(self.chunks(key, grid), maxlen=0)
+        except (FileNotFoundError, DamagedChunkError):
+            return False
+        return True
+
+    def chunks(self, key: str, grid: Shape) -> Iterator[Buffer]:
+        with (self.folder / key).open("rb") as stream:
+            yield from chunks_in(stream, grid)
+
+
+class RemoteDestination(NamedTuple):
+    folder: RemotePath
+    is_resumed: bool
+    store_id: str
+
+    @contextmanager
+    def create(self, key: str) -> Iterator[Writable]:
+        with io.BytesIO() as content:
+            yield content
+            self.require_ownership()
+            run((self.folder / key).put(content.getvalue()))
+
+    def has(self, key: str, grid: Shape) -> bool:
+        return self.is_resumed and (self.folder / key).is_file()
+
+    def chunks(self, key: str, grid: Shape) -> Iterator[Buffer]:
+        return chunks_in(io.BytesIO((self.folder / key).read_bytes()), grid)
+
+    def require_ownership(self) -> None:
+        """Object stores have no locks, so a later run takes over, and this one stops."""
+        mark = read_root_mark(self.folder) or {}
+        if mark.get("id") != self.store_id or mark.get("finished"):
+            raise TargetError(
+                f"Another conversion has taken over {self.folder}, or it was removed. Run one "
+                "conversion at a time."
+            )

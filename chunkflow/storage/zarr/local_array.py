@@ -1,0 +1,110 @@
+"""Zarr arrays with common codecs on a local disk."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from chunkflow.errors import SourceError
+from chunkflow.plans.regions import (
+    Index,
+    Region,
+)
+from chunkflow.storage.arrays import Buffer
+from chunkflow.storage.files import identity
+from chunkflow.storage.forms import Values
+from chunkflow.storage.raw import as_bytes
+from chunkflow.storage.zarr import shards
+from chunkflow.storage.zarr.codecs import DamagedChunkError, verified
+from chunkflow.storage.zarr.direct import DirectArray
+from chunkflow.storage.zarr.folder import LocalFolder
+
+
+@dataclass(eq=False, kw_only=True)
+class LocalArray(DirectArray):
+    folder: LocalFolder
+    _indexes: dict[Index, shards.ShardIndex] = field(default_factory=dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_indexes": {}}
+
+    def read(self, region: Region, out: Values) -> int:
+        is_plain = not self.codec.compressor and not self.dtype.hasobject and out.flags.c_contiguous
+        if not is_plain or not (index := self.exact_chunk(region)):
+            return super().read(region, out)
+        (stored,) = self.fetch_chunks([index], into=as_bytes(out))
+        if stored is None:
+            out[...] = self.fill
+        return len(stored or b"")
+
+    def fetch_chunks(
+        self, indices: Sequence[Index], into: memoryview | None = None
+    ) -> list[Buffer | None]:
+        """Fetch chunks; or one that is not compressed, `into` the memory of its values."""
+        chunks: list[Buffer | None] = []
+        for file, places in groupby(map(self._locate, indices), key=itemgetter(0)):
+            key = self._file_key(file)
+            try:
+                chunks += self._fetch_from(file, key, [inner for _, inner in places], into)
+            except (DamagedChunkError, OSError) as error:
+                raise self._explain(key, error) from error
+        return chunks
+
+    def _held(self, file: Index) -> Values:
+        key = self._file_key(file)
+        try:
+            if (descriptor := self.folder.open(key)) is None:
+                raise self._missing(key)
+            try:
+                return np.asarray(self._index_of(file, descriptor)[..., 0] != shards.ABSENT)
+            finally:
+                os.close(descriptor)
+        except (DamagedChunkError, OSError) as error:
+            raise self._explain(key, error) from error
+
+    def _explain(self, key: str, error: DamagedChunkError | OSError) -> SourceError:
+        if isinstance(error, OSError):
+            return SourceError(f"Cannot read {self.folder.path / key}: {error.strerror}.")
+        return self._damaged(self.folder.path / key, error)
+
+    def _fetch_from(
+        self, file: Index, key: str, inners: list[Index], into: memoryview | None
+    ) -> list[Buffer | None]:
+        if (descriptor := self.folder.open(key)) is None:
+            self._check_presence(file, is_there=False)
+            return [None] * len(inners)
+        try:
+            self._check_presence(file, is_there=True)
+            table = self._index_of(file, descriptor)
+            return [self._fetch(file, descriptor, into, *table[inner].tolist()) for inner in inners]
+        finally:
+            os.close(descriptor)
+
+    def _fetch(
+        self, file: Index, descriptor: int, into: memoryview | None, offset: int, size: int
+    ) -> Buffer | None:
+        if offset == shards.ABSENT:
+            self._require_sparse(file)
+            return None
+        if into is not None:
+            return shards.read_values(
+                descriptor, offset, size, into, checksummed=self.codec.checksummed
+            )
+        stored = shards.read_part(descriptor, offset, size)
+        return verified(stored) if self.codec.checksummed else stored
+
+    def _index_of(self, file: Index, descriptor: int) -> shards.ShardIndex:
+        """Return a shard's index. A file that is one chunk is a shard with only that in it."""
+        if not self.shards:
+            return np.array([0, os.fstat(descriptor).st_size], np.uint64)
+        # Another program may write to its own store at any time; ours are only ever replaced.
+        key = file if self.folder.store_id else (*file, *identity(os.fstat(descriptor)))
+        if (table := self._indexes.get(key)) is None:
+            if len(self._indexes) >= self._most_indexes:
+                self._indexes.clear()
+            table = self._indexes[key] = shards.read_index(descriptor, self._shard_grid)
+        return table

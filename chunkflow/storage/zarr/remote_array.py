@@ -1,0 +1,130 @@
+"""Remote Zarr arrays with common codecs. All the chunks of a call are asked for at once."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from chunkflow.plans.regions import Index
+from chunkflow.storage.arrays import Buffer
+from chunkflow.storage.forms import Values
+from chunkflow.storage.remote.loops import run, together
+from chunkflow.storage.remote.paths import RemotePath
+from chunkflow.storage.remote.spans import Snapshot, Span, read_spans
+from chunkflow.storage.zarr import shards
+from chunkflow.storage.zarr.codecs import DamagedChunkError, verified
+from chunkflow.storage.zarr.direct import DirectArray
+from chunkflow.storage.zarr.remote_folder import RemoteFolder
+
+
+class _Shard(NamedTuple):
+    file: Snapshot
+    places: shards.ShardIndex
+
+
+@dataclass(eq=False, kw_only=True)
+class RemoteArray(DirectArray):
+    folder: RemoteFolder
+    _shards: dict[Index, asyncio.Future[_Shard | None]] = field(default_factory=dict, repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_shards": {}}
+
+    def fetch_chunks(self, indices: Sequence[Index]) -> list[Buffer | None]:
+        places = list(map(self._locate, indices))
+        # A file that is one chunk takes one request, unless the disk cache has to know its version.
+        if self.shards or self.folder.path.cache:
+            parts = self._from_shards(places)
+        else:
+            parts = run(self._whole_files([file for file, _ in places]))
+        return [self._checked(file, part) for (file, _), part in zip(places, parts, strict=True)]
+
+    def measure_stored(self) -> int:
+        if self.folder.can_list:
+            return super().measure_stored()
+        found = run(together(self._path(file).find_status() for file in self.files()))
+        return sum(status.size for status in found if status)
+
+    def _held(self, file: Index) -> Values:
+        if (shard := run(self._shard(file))) is None:
+            raise self._missing(self._file_key(file))
+        return np.asarray(shard.places[..., 0] != shards.ABSENT)
+
+    def _from_shards(self, places: list[tuple[Index, Index]]) -> list[bytes | None]:
+        files = list({file for file, _ in places})
+        found = dict(zip(files, run(together(map(self._shard, files))), strict=True))
+        spans = [self._span(file, found[file], inner) for file, inner in places]
+        wanted, folder = list(filter(None, spans)), self.folder
+        has_versions = all(span.file.version for span in wanted)
+        source = folder.store_id or (str(folder.path) if has_versions else None)
+        parts = iter(read_spans(wanted, source, folder.confirm, self._is_sound))
+        return [span and next(parts) for span in spans]
+
+    def _span(self, file: Index, shard: _Shard | None, inner: Index) -> Span | None:
+        offset, size = shard.places[inner].tolist() if shard else (shards.ABSENT, 0)
+        if shard and offset != shards.ABSENT:
+            return Span(shard.file, offset, size)
+        if shard:
+            self._require_sparse(file)
+        return None
+
+    async def _shard(self, file: Index) -> _Shard | None:
+        """Return a shard's index, which all who want it at the same time fetch together."""
+        task = self._shards.get(file)
+        if task and task.done() and not task.cancelled() and not task.exception():
+            return task.result()
+        if task is None or task.done() or task.get_loop() is not asyncio.get_running_loop():
+            if len(self._shards) >= self._most_indexes:
+                self._shards.clear()
+            task = self._shards[file] = asyncio.ensure_future(self._open_shard(file))
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return await asyncio.shield(task)
+
+    async def _open_shard(self, file: Index) -> _Shard | None:
+        path, shard = self._path(file), None
+        try:
+            if self.shards:
+                content, version = await path.get(-shards.index_nbytes(self._shard_grid))
+                index = shards.parse_index(content, self._shard_grid)
+            else:
+                size, version = await path.status()
+                index = np.array([0, size], np.uint64)
+            shard = _Shard(Snapshot(path, version), index)
+        except FileNotFoundError:
+            pass
+        except DamagedChunkError as error:
+            await self.folder.confirm(())
+            raise self._damaged(path, error) from None
+        await self.folder.confirm(())
+        self._check_presence(file, is_there=shard is not None)
+        return shard
+
+    async def _whole_files(self, files: list[Index]) -> list[bytes | None]:
+        async def content_of(file: Index) -> bytes | None:
+            with suppress(FileNotFoundError):
+                return (await self._path(file).get()).content
+            return None
+
+        parts = await together(map(content_of, files))
+        await self.folder.confirm(())
+        for file, part in zip(files, parts, strict=True):
+            self._check_presence(file, is_there=part is not None)
+        return parts
+
+    def _checked(self, file: Index, part: bytes | None) -> Buffer | None:
+        try:
+            return verified(part) if part is not None and self.codec.checksummed else part
+        except DamagedChunkError as error:
+            self.folder.check_still_there()
+            raise self._damaged(self._path(file), error) from None
+
+    def _is_sound(self, part: bytes) -> bool:
+        with suppress(DamagedChunkError):
+            return bool(verified(part) if self.codec.checksummed else part)
+        return False
+
+    def _path(self, file: Index) -> RemotePath:
+        return self.folder.path / self._file_key(file)

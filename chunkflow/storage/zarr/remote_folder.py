@@ -1,0 +1,68 @@
+"""Reading the files of a remote store, and making sure that they are all of one store."""
+
+import asyncio
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+
+from zarr.abc.store import Store
+
+from chunkflow.errors import SourceError
+from chunkflow.storage.remote.loops import PerLoop, run
+from chunkflow.storage.remote.paths import RemotePath
+from chunkflow.storage.remote.spans import Snapshot, confirm_each
+from chunkflow.storage.remote.stores import PathStore
+from chunkflow.storage.zarr.folder import Folder
+from chunkflow.storage.zarr.format import METADATA, parse_document, root_mark
+
+
+class RemoteFolder(Folder):
+    path: RemotePath
+
+    def __init__(self, path: RemotePath, store_id: str | None) -> None:
+        super().__init__(path, store_id)
+        self.can_list = path.service.can_list
+        self._turns = PerLoop[asyncio.Lock]()
+        self._confirmed_at = 0
+        self._root_version: str | None = None
+
+    def for_zarr(self) -> Store:
+        return PathStore(self.path)
+
+    def keys_below(self, key: str) -> Iterable[str]:
+        return run((self.path / key).files()) if self.can_list else ()
+
+    def nbytes_below(self, key: str) -> int:
+        return sum(status.size for status in run((self.path / key).files()).values())
+
+    def check_still_there(self) -> None:
+        run(self.confirm(()))
+
+    async def confirm(self, files: Sequence[Snapshot]) -> None:
+        """Make sure that what has been read until now was of the store that was opened.
+
+        A conversion changes the root before any shard, so one look at that serves all who wait.
+        """
+        if not self.store_id:
+            await confirm_each(files)
+            return
+        asked_at = time.perf_counter_ns()
+        async with self._turns.here(asyncio.Lock):
+            if self._confirmed_at <= asked_at:
+                began_at = time.perf_counter_ns()
+                if not await self._has_our_mark():
+                    raise self._replaced()
+                self._confirmed_at = began_at
+
+    async def _has_our_mark(self) -> bool:
+        """The root's document may be megabytes long, so it is read only if it has changed."""
+        root = self.path / METADATA
+        with suppress(FileNotFoundError, SourceError):
+            version = (await root.status()).version if self._root_version != "" else None
+            if version and version == self._root_version:
+                return True
+            mark = root_mark(parse_document((await root.get()).content, self.path)) or {}
+            if mark.get("id") == self.store_id:
+                self._root_version = version or ""
+                return True
+        return False

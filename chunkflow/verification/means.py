@@ -1,0 +1,36 @@
+"""What each stage of a verification runs on."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from chunkflow.cluster.connection import Connection
+from chunkflow.memory.ledger import Ledger
+from chunkflow.plans.working_set import ReadCosts, fit_reads
+from chunkflow.progress import Advance, progress_bar
+from chunkflow.storage.remote.paths import AnyPath, RemotePath
+from chunkflow.workers import Executor, Workers, core_count
+
+
+@dataclass(frozen=True)
+class Means:
+    ledger: Ledger
+    progress: bool | None
+    connection: Connection | None
+
+    @contextmanager
+    def running(
+        self, job: str, costs: ReadCosts, files: Sequence[AnyPath], title: str, nbytes: int
+    ) -> Iterator[tuple[Workers, Executor, Advance]]:
+        """Yield this machine's threads, the cluster or else those threads, and a progress bar."""
+        ledger, cluster = self.ledger, self.connection
+        costs = costs._replace(is_remote=any(isinstance(file, RemotePath) for file in files))
+        ledger.require(costs.total(1), job)
+        with (
+            ledger.reserve(partial(fit_reads, costs, cores=core_count())) as reads,
+            progress_bar(title, nbytes, self.progress) as advance,
+            Workers(reads.threads) as workers,
+        ):
+            executor = cluster.executor(files, ledger.limit, costs.total(1)) if cluster else workers
+            yield workers, executor, advance

@@ -1,0 +1,141 @@
+"""An S3 server on loopback, behind a proxy that notes each request and can spoil it."""
+
+import http.client
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
+from urllib.parse import quote
+from xml.etree import ElementTree
+
+KEY, SECRET = "dummy-key-7391", "dummy-secret-5280"
+
+
+class Request(NamedTuple):
+    method: str
+    path: str
+    range: str | None
+    query: str
+
+
+@contextmanager
+def s3_server():
+    """Yield the port of moto's server."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            while not _answers(port):
+                assert server.poll() is None
+                time.sleep(0.05)
+            yield port
+        finally:
+            server.kill()
+
+
+def _answers(port):
+    with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+        return True
+    return False
+
+
+class Proxy(ThreadingHTTPServer):
+    """`fault` gets each request, and returns None, a status, or the name of a way to spoil it."""
+
+    request_queue_size = 256
+
+    def __init__(self, port):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.upstream, self.url = port, f"http://127.0.0.1:{self.server_port}"
+        self.requests, self.fault = [], lambda _: None
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def handle_error(self, *_):
+        """Clients hang up on requests that they no longer need."""
+
+    def forward(self, method, path, body=None, headers=None):
+        connection = http.client.HTTPConnection("127.0.0.1", self.upstream)
+        # moto turns away requests that have no signature at all, as a web server would not.
+        signed = {"Authorization": f"AWS4-HMAC-SHA256 Credential={KEY}/0/us-east-1/s3/aws4_request"}
+        try:
+            connection.request(method, path, body, dict(headers or {}) | signed)
+            response = connection.getresponse()
+            return response.status, dict(response.getheaders()), response.read()
+        finally:
+            connection.close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def relay(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        path, _, query = self.path.partition("?")
+        self.server.requests.append(Request(self.command, path, self.headers["Range"], query))
+        fault = self.server.fault(Request(self.command, path, self.headers["Range"], query))
+        del self.headers["Expect"]
+        if fault == "no ranges":
+            del self.headers["Range"]
+        if isinstance(fault, int):
+            status, headers, content = fault, {}, b""
+        else:
+            status, headers, content = self.server.forward(
+                self.command, self.path, body, self.headers
+            )
+        if fault == "short" and status == 206:
+            content = content[:-1]
+        if fault == "flipped" and status == 206:
+            content = bytes([content[0] ^ 1]) + content[1:]
+        if self.command != "HEAD" or isinstance(fault, int):
+            headers["Content-Length"] = len(content)
+        self.send_response_only(status)
+        for name in headers.keys() - {"Connection", "Transfer-Encoding"}:
+            self.send_header(name, headers[name])
+        self.end_headers()
+        self.wfile.write(content[: len(content) // 2] if fault == "cut" else content)
+        self.close_connection = fault == "cut"
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay  # noqa: N815
+
+
+class Bucket:
+    """A test's own bucket, and what it takes to reach it."""
+
+    def __init__(self, proxy, name):
+        self.proxy, self.name = proxy, name
+        self.url, self.http = f"s3://{name}", f"{proxy.url}/{name}"
+        options = {"endpoint_url": proxy.url, "key": KEY, "secret": SECRET}
+        self.access = {"storage_options": options}
+        assert proxy.forward("PUT", f"/{name}")[0] == 200
+
+    def put(self, key, content):
+        assert self.proxy.forward("PUT", f"/{self.name}/{key}", content)[0] == 200
+
+    def delete(self, key):
+        assert self.proxy.forward("DELETE", f"/{self.name}/{key}")[0] == 204
+
+    def upload(self, path):
+        """Copy a file or folder here under its own name, and return its URL."""
+        for file in filter(lambda each: each.is_file(), [path, *path.rglob("*")]):
+            self.put(file.relative_to(path.parent).as_posix(), file.read_bytes())
+        return f"{self.url}/{path.name}"
+
+    def contents(self, prefix=""):
+        listing = self.proxy.forward("GET", f"/{self.name}?prefix={prefix}")[2]
+        keys = [key.text for key in ElementTree.fromstring(listing).iterfind(".//{*}Key")]
+        return {
+            key.removeprefix(prefix): self.proxy.forward("GET", f"/{self.name}/{quote(key)}")[2]
+            for key in keys
+        }
+
+    def requests(self):
+        """Return those made since the last call."""
+        found, self.proxy.requests = self.proxy.requests, []
+        return found
