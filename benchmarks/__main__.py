@@ -14,7 +14,7 @@ import click
 
 import chunkflow
 from benchmarks import mixing as sorted_data
-from benchmarks import on_cluster, trial
+from benchmarks import on_cluster, slow_server, trial
 from benchmarks.contenders import BUDGET, LOADERS
 from benchmarks.trial import Trial, in_new_process
 from benchmarks.workloads import WORKLOADS, write_small_datasets
@@ -241,8 +241,8 @@ def cluster(cases: list[Case]) -> None:
 def remote(cases: list[Case]) -> None:
     from benchmarks import distant
 
-    heading(f"A shuffled epoch from S3, {1000 * distant.DELAY_SECONDS:.0f} ms away", *RACE)
-    with distant.server(cases[0].folder) as endpoint:
+    heading(f"A shuffled epoch from S3, {1000 * slow_server.DELAY_SECONDS:.0f} ms away", *RACE)
+    with slow_server.serving(cases[0].folder) as endpoint:
         for case in cases:
             inputs = endpoint, case.store, case.source, case.batch_size
             for name in distant.LOADERS:

@@ -1,64 +1,21 @@
-"""A shuffled epoch from an S3 server that waits before each answer.
+"""A shuffled epoch from a slow S3 server. Every contender signs its requests, with dummy keys."""
 
-The server only reads, and sends files straight from the page cache, so that it leaves the cores to
-the contenders. All of them sign their requests, with dummy keys.
-"""
-
-import asyncio
-import multiprocessing
-import os
-import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import s3fs  # noqa: F401  (imported here, so that no contender is timed importing)
 import tensorstore
 import zarr
-from aiohttp import web
 
 import chunkflow
 from benchmarks import trial
 from benchmarks.contenders import BUDGET, tensorstore_windows
 from benchmarks.workloads import Columns, column_names
 
-DELAY_SECONDS = 0.03
 SLICING = "zarr-python"
 _REQUESTS = 128  # as chunkflow makes; tensorstore's own 32 is slower
 _SLICED_CHUNKS = 20
-_ENVIRONMENT = {
-    "AWS_ACCESS_KEY_ID": "dummy",
-    "AWS_SECRET_ACCESS_KEY": "dummy",
-    "AWS_EC2_METADATA_DISABLED": "true",
-}
-
-
-def _serve(folder: Path, listener: socket.socket) -> None:
-    async def answer(request: web.Request) -> web.StreamResponse:
-        await asyncio.sleep(DELAY_SECONDS)
-        file = folder / request.match_info["key"]
-        is_served = file.is_file() and file.resolve().is_relative_to(folder)
-        return web.FileResponse(file) if is_served else web.Response(status=404)
-
-    application = web.Application()
-    application.router.add_get("/bucket/{key:.*}", answer)
-    web.run_app(application, sock=listener, print=None, access_log=None, backlog=1024)
-
-
-@contextmanager
-def server(folder: Path) -> Iterator[str]:
-    """Yield the endpoint at which a folder is the bucket named "bucket"."""
-    os.environ.update(_ENVIRONMENT)
-    with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
-        process = multiprocessing.get_context("spawn").Process(
-            target=_serve, args=(folder, listener)
-        )
-        process.start()
-        try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        finally:
-            process.kill()
 
 
 def _chunkflow(endpoint: str, store: str, names: list[str], size: int) -> Iterator[Columns]:

@@ -143,7 +143,7 @@ def test_globs_parts_of_stores_links_and_info_work_on_urls(bucket, url, tmp_path
 
 def test_a_store_opens_in_few_requests_and_neighbours_and_indexes_come_once(bucket, url):
     ds = chunkflow.open_dataset(url, columns="x", **bucket.access)
-    assert len(bucket.requests()) <= 4
+    assert len(bucket.requests()) == 2
     for _ in range(2):
         list(ds.batches(100, cache=False))
     shards = [request for request in bucket.requests() if "/c/" in request.path]

@@ -54,7 +54,7 @@ def _on_threads(
     def fit(room: int) -> ReadSet:
         # Each thread holds a partition too. A single one is the caller's, as in a loop.
         costs = fit_reads(table.costs, room, 1).costs if table.costs.is_remote else table.costs
-        each = costs._replace(thread=costs.thread + partitions._most_nbytes)
+        each = costs._replace(thread=costs.thread + partitions._most_nbytes, decoders=None)
         threads = each.threads_within(room, core_count())
         return ReadSet(costs, threads, False, (each if threads > 1 else costs).total(threads))
 

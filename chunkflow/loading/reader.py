@@ -3,7 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import groupby
 from operator import itemgetter
@@ -27,6 +27,7 @@ Counts = Counter[str]
 Block = tuple[int, list[Move]]
 """Its number, and where its rows go."""
 
+_COPIES_OF_A_REGION = 3  # as it arrives, as values, and cut into blocks
 _JOB_NBYTES = 8 * MiB
 _CALL_NBYTES = 32 * KiB  # what a block costs in Python, however small it is
 
@@ -39,8 +40,10 @@ class Reader:
 
     def __init__(self, table: Table, worth: Worth | None, reads: ReadCosts) -> None:
         self._table = table
+        decoding = threading.Semaphore(reads.decoders) if reads.decoders else nullcontext()
         self._columns = [
-            _ColumnReader(table, column, worth, reads) for column in table.columns.values()
+            _ColumnReader(table, column, worth, reads, decoding)
+            for column in table.columns.values()
         ]
 
     def jobs(self, pieces: Sequence[Rows], out: Batch) -> Iterator[Job]:
@@ -86,7 +89,15 @@ class Reader:
 
 
 class _ColumnReader:
-    def __init__(self, table: Table, column: Column, worth: Worth | None, reads: ReadCosts) -> None:
+    def __init__(
+        self,
+        table: Table,
+        column: Column,
+        worth: Worth | None,
+        reads: ReadCosts,
+        decoding: AbstractContextManager[object],
+    ) -> None:
+        self._decoding = decoding
         self.column, self._ledger, self._tally = column, table.ledger, table.tally
         is_shared = worth is Worth.EACH_PASS and column.block_rows >= 2 * table.chunk_rows
         self._worth = Worth.MANY_TIMES_A_PASS if is_shared else worth
@@ -98,7 +109,8 @@ class _ColumnReader:
         self._keeps_decoded = keeps_decoded or not self._chunked
         self._is_remote = array.is_remote
         # Python is several times faster in a loop that no decoding drives out of the CPU's cache.
-        self._blocks_at_once = max(1, reads.fetch_ahead // max(1, column.block_nbytes))
+        copies = _COPIES_OF_A_REGION if self._is_remote and not self._chunked else 1
+        self._blocks_at_once = max(1, reads.fetch_ahead // max(1, copies * column.block_nbytes))
         # Two windows may need one shared block, and the second should find it cached.
         self._turn = threading.Lock() if is_shared else nullcontext()
 
@@ -118,8 +130,9 @@ class _ColumnReader:
             group = blocks[start : start + self._blocks_at_once]
             with self._turn:
                 found = self._find([block for block, _ in group], counts)
-            for (block, moves), held in zip(group, found, strict=True):
-                self._copy_block(block, held, moves, out, counts)
+            with self._decoding:
+                for (block, moves), held in zip(group, found, strict=True):
+                    self._copy_block(block, held, moves, out, counts)
 
     def _find(self, blocks: list[int], counts: Counts) -> list[object]:
         """Return blocks in the form that the cache keeps, or None for those still to be read."""
@@ -136,9 +149,9 @@ class _ColumnReader:
             entries = self._read_together(missing, counts)
         fresh = {block: stored for block, stored, _ in entries}
         if self._keeps_decoded and (self._chunked or not self._is_remote):
-            entries = [
-                self._read(n, fresh.pop(n, None), counts) for n in missing if self._is_wanted()
-            ]
+            with self._decoding:
+                wanted = (block for block in missing if self._is_wanted())
+                entries = [self._read(block, fresh.pop(block, None), counts) for block in wanted]
         if self._worth is not None:
             self._ledger.put(self.column.cache_owner, entries, self._worth)
         fresh |= {block: values for block, values, _ in entries}

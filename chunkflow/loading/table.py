@@ -18,9 +18,10 @@ from chunkflow.plans.regions import Region, Shape, ceil_div, whole
 from chunkflow.plans.rows import Rows, is_run
 from chunkflow.plans.working_set import ReadCosts
 from chunkflow.sizes import MiB
-from chunkflow.storage.arrays import Array
+from chunkflow.storage.arrays import Array, ChunkedArray
 from chunkflow.storage.forms import Values
 from chunkflow.storage.remote.paths import AnyPath
+from chunkflow.workers import core_count
 
 Batch = dict[str, Values]
 
@@ -145,7 +146,11 @@ class Table:
         )
         indexes = sum(column.array.index_nbytes for column in columns)
         fixed = indexes + sum(excess for _, excess in self._chunk_bounds)
-        return ReadCosts(fixed, thread, is_remote=any(c.array.is_remote for c in columns))
+        costs = ReadCosts(fixed, thread, is_remote=any(c.array.is_remote for c in columns))
+        if costs.is_remote and all(isinstance(column.array, ChunkedArray) for column in columns):
+            block = max(column.most_block_nbytes for column in columns)
+            return costs._replace(decoders=core_count(), block=block)
+        return costs
 
     def require(self, nbytes: int, job: str, remedy: str = "") -> None:
         """Refuse a job that cannot fit the budget, pointing at the layout if that is to blame."""

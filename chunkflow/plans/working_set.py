@@ -31,16 +31,22 @@ class ReadCosts(NamedTuple):
     fetch_ahead: int = 0
     """How much a thread fetches before it decodes any; it is faster with some than with none."""
     is_remote: bool = False
+    decoders: int | None = None
+    """If set, the threads take turns at decoding. One that waits holds only what it fetches."""
+    block: int = 0
+    """The least that a thread fetches."""
 
     def fetching_ahead(self) -> "ReadCosts":
         return self._replace(fetch_ahead=_FETCH_AHEAD_NBYTES)
 
     def total(self, threads: int) -> int:
-        return self.fixed + threads * (self.thread + self.fetch_ahead)
+        decoding = min(threads, self.decoders or threads)
+        waiting = (threads - decoding) * max(self.fetch_ahead, self.block)
+        return self.fixed + decoding * (self.thread + self.fetch_ahead) + waiting
 
     def threads_within(self, nbytes: int, cores: int) -> int:
-        each = max(1, self.thread + self.fetch_ahead)
-        return max(1, min(most_threads(cores, self.is_remote), (nbytes - self.fixed) // each))
+        counts = range(most_threads(cores, self.is_remote), 1, -1)
+        return next((threads for threads in counts if self.total(threads) <= nbytes), 1)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Recognising a source by its content, whatever its name."""
 
+import asyncio
 import glob
 import os
 import re
@@ -16,13 +17,13 @@ from chunkflow.storage.locations import Access, Location
 from chunkflow.storage.remote.files import open_file
 from chunkflow.storage.remote.loops import run
 from chunkflow.storage.remote.paths import AnyPath, RemotePath
+from chunkflow.storage.remote.service import Answer, Status
 from chunkflow.storage.tree import Source
-from chunkflow.storage.zarr.format import is_zarr_node
+from chunkflow.storage.zarr.format import METADATA, is_zarr_node
 
 Locations: TypeAlias = "Location | Iterable[Location]"
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
-# A server may answer for a folder with an empty marker, or a list of what is in it.
 _FOLDER_PAGE_NBYTES = 2**20
 
 _OTHER_FORMATS = {
@@ -101,10 +102,11 @@ def _open_one(path: AnyPath) -> Source:
 
 def _open(path: AnyPath) -> Source:
     # Each library is imported only for a source that needs it.
-    if is_folder(path):
+    document = run(_document_below(path)) if isinstance(path, RemotePath) else None
+    if document or is_folder(path):
         from chunkflow.storage.zarr.source import open_zarr
 
-        return open_zarr(path.resolve())
+        return open_zarr(path.resolve(), document)
     if isinstance(path, Path) and path.exists() and not path.is_file():
         raise SourceError(f"{path} is a pipe or device. Save the data to a file first.")
     with (file := open_file(path)).stream() as stream:
@@ -120,13 +122,32 @@ def _open(path: AnyPath) -> Source:
     raise SourceError(f"{path} is {_describe(start)}.")
 
 
+async def _document_below(path: RemotePath) -> Answer | None:
+    """Ask for all that it takes to open a chunkflow store, while finding out if this is a file."""
+    reading = asyncio.ensure_future((path / METADATA).get())
+    try:
+        with suppress(DeniedError):
+            if _is_surely_a_file(await path.find_status()):
+                return None  # some servers would send it for any path below it
+        with suppress(DeniedError, FileNotFoundError):
+            return answer if (answer := await reading).content.startswith(b"{") else None
+        return None
+    finally:
+        reading.cancel()
+        await asyncio.gather(reading, return_exceptions=True)
+
+
+def _is_surely_a_file(status: Status | None) -> bool:
+    """A server may answer for a folder with an empty marker, or with a list of what is in it."""
+    return status is not None and status.size > _FOLDER_PAGE_NBYTES
+
+
 def is_folder(path: AnyPath) -> bool:
     """Remote storage may have no folders, or no way to list them, so there a store is meant."""
     if isinstance(path, Path):
         return path.is_dir()
     with suppress(DeniedError):  # as a missing file is, to those who may not list
-        status = run(path.find_status())
-        if status and status.size > _FOLDER_PAGE_NBYTES:
+        if _is_surely_a_file(run(path.find_status())):
             return False
     with suppress(DeniedError):
         return is_zarr_node(path)

@@ -19,7 +19,10 @@ from chunkflow.storage.remote.service import Answer, ShortReadError, Status
 
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+)")
 _URL_SIGNS = "%/:@!$&'()*+,;=?[]"
-_TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=30)
+_DEFAULTS = {
+    "timeout": aiohttp.ClientTimeout(sock_connect=10, sock_read=30),
+    "read_bufsize": 2**24,  # an answer is read whole, so there is no use in pausing it
+}
 
 
 class WebServer(FileSystem):
@@ -61,7 +64,7 @@ async def request(
     headers = {**options.pop("headers", {}), "Accept-Encoding": "identity"}
     if is_ranged := bool(start or stop):
         headers["Range"] = f"bytes={start}" if stop is None else f"bytes={start}-{stop - 1}"
-    async with session.get(url, headers=headers, **{"timeout": _TIMEOUT, **options}) as response:
+    async with session.get(url, headers=headers, **_DEFAULTS | options) as response:
         if response.status == 404:
             raise FileNotFoundError
         said = response.headers

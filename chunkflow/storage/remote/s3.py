@@ -90,7 +90,9 @@ def _new_session() -> aiohttp.ClientSession | None:
         return None
     # An object that was stored with a Content-Encoding is still wanted as it is stored.
     connector = aiohttp.TCPConnector(limit=MOST_REQUESTS)
-    session = aiohttp.ClientSession(connector=connector, auto_decompress=False)
+    session = aiohttp.ClientSession(
+        connector=connector, auto_decompress=False, cookie_jar=aiohttp.DummyCookieJar()
+    )
     atexit.register(_close, session, asyncio.get_running_loop(), os.getpid())
     return session
 

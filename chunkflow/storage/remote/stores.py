@@ -111,9 +111,10 @@ class PathStore(Store):
     supports_writes = supports_deletes = False
     supports_listing = True
 
-    def __init__(self, path: "RemotePath") -> None:
+    def __init__(self, path: "RemotePath", known: dict[str, bytes]) -> None:
+        """`known` has files that need not be fetched, the first time that they are asked for."""
         super().__init__(read_only=True)
-        self._path = path
+        self._path, self._known = path, known
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, PathStore) and other._path == self._path
@@ -124,6 +125,8 @@ class PathStore(Store):
     async def get(
         self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
     ) -> Buffer | None:
+        if byte_range is None and (content := self._known.pop(key, None)):
+            return prototype.buffer.from_bytes(content)
         path = self._path / key
         try:
             match byte_range:

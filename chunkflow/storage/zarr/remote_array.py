@@ -1,6 +1,7 @@
 """Remote Zarr arrays with common codecs. All the chunks of a call are asked for at once."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -23,6 +24,8 @@ from chunkflow.storage.zarr.remote_folder import RemoteFolder
 class _Shard(NamedTuple):
     file: Snapshot
     places: shards.ShardIndex
+    read_at: int
+    """Whether it belongs to the store that was opened shows only after this moment."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -54,14 +57,23 @@ class RemoteArray(DirectArray):
         return np.asarray(shard.places[..., 0] != shards.ABSENT)
 
     def _from_shards(self, places: list[tuple[Index, Index]]) -> list[bytes | None]:
-        files = list({file for file, _ in places})
-        found = dict(zip(files, run(together(map(self._shard, files))), strict=True))
-        spans = [self._span(file, found[file], inner) for file, inner in places]
-        wanted, folder = list(filter(None, spans)), self.folder
-        has_versions = all(span.file.version for span in wanted)
-        source = folder.store_id or (str(folder.path) if has_versions else None)
-        parts = iter(read_spans(wanted, source, folder.confirm, self._is_sound))
+        found, folder = self._shards_of({file for file, _ in places}), self.folder
+        with folder.confirming(max((s.read_at for s in found.values() if s), default=-1)):
+            spans = [self._span(file, found[file], inner) for file, inner in places]
+            wanted = list(filter(None, spans))
+            has_versions = all(span.file.version for span in wanted)
+            source = folder.store_id or (str(folder.path) if has_versions else None)
+            parts = iter(read_spans(wanted, source, folder.confirm, self._is_sound))
         return [span and next(parts) for span in spans]
+
+    def _shards_of(self, files: set[Index]) -> dict[Index, _Shard | None]:
+        tasks = {file: self._shards.get(file) for file in files}
+        found = {
+            file: task.result() for file, task in tasks.items() if task and _has_succeeded(task)
+        }
+        if missing := list(files - found.keys()):
+            found.update(zip(missing, run(together(map(self._shard, missing))), strict=True))
+        return found
 
     def _span(self, file: Index, shard: _Shard | None, inner: Index) -> Span | None:
         offset, size = shard.places[inner].tolist() if shard else (shards.ABSENT, 0)
@@ -74,7 +86,7 @@ class RemoteArray(DirectArray):
     async def _shard(self, file: Index) -> _Shard | None:
         """Return a shard's index, which all who want it at the same time fetch together."""
         task = self._shards.get(file)
-        if task and task.done() and not task.cancelled() and not task.exception():
+        if task and _has_succeeded(task):
             return task.result()
         if task is None or task.done() or task.get_loop() is not asyncio.get_running_loop():
             if len(self._shards) >= self._most_indexes:
@@ -92,13 +104,14 @@ class RemoteArray(DirectArray):
             else:
                 size, version = await path.status()
                 index = np.array([0, size], np.uint64)
-            shard = _Shard(Snapshot(path, version), index)
+            shard = _Shard(Snapshot(path, version), index, time.perf_counter_ns())
         except FileNotFoundError:
             pass
         except DamagedChunkError as error:
             await self.folder.confirm(())
             raise self._damaged(path, error) from None
-        await self.folder.confirm(())
+        if shard is None or self.written is not None:
+            await self.folder.confirm(())
         self._check_presence(file, is_there=shard is not None)
         return shard
 
@@ -128,3 +141,7 @@ class RemoteArray(DirectArray):
 
     def _path(self, file: Index) -> RemotePath:
         return self.folder.path / self._file_key(file)
+
+
+def _has_succeeded(task: asyncio.Future[Any]) -> bool:
+    return task.done() and not task.cancelled() and not task.exception()

@@ -2,14 +2,15 @@
 
 import asyncio
 import time
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from zarr.abc.store import Store
 
 from chunkflow.errors import SourceError
-from chunkflow.storage.remote.loops import PerLoop, run
+from chunkflow.storage.remote.loops import PerLoop, run, start
 from chunkflow.storage.remote.paths import RemotePath
+from chunkflow.storage.remote.service import Answer
 from chunkflow.storage.remote.spans import Snapshot, confirm_each
 from chunkflow.storage.remote.stores import PathStore
 from chunkflow.storage.zarr.folder import Folder
@@ -19,15 +20,17 @@ from chunkflow.storage.zarr.format import METADATA, parse_document, root_mark
 class RemoteFolder(Folder):
     path: RemotePath
 
-    def __init__(self, path: RemotePath, store_id: str | None) -> None:
+    def __init__(self, path: RemotePath, store_id: str | None, root: Answer | None = None) -> None:
+        """`root` is the store's document, if that has just been read."""
         super().__init__(path, store_id)
         self.can_list = path.service.can_list
         self._turns = PerLoop[asyncio.Lock]()
         self._confirmed_at = 0
-        self._root_version: str | None = None
+        self._root_version = root.version if root else None
+        self._known = {METADATA: root.content} if root else {}
 
     def for_zarr(self) -> Store:
-        return PathStore(self.path)
+        return PathStore(self.path, self._known)
 
     def keys_below(self, key: str) -> Iterable[str]:
         return run((self.path / key).files()) if self.can_list else ()
@@ -39,16 +42,24 @@ class RemoteFolder(Folder):
         run(self.confirm(()))
 
     async def confirm(self, files: Sequence[Snapshot]) -> None:
-        """Make sure that what has been read until now was of the store that was opened.
+        """Make sure that what has been read until now was of the store that was opened."""
+        await (self._confirm(time.perf_counter_ns()) if self.store_id else confirm_each(files))
 
-        A conversion changes the root before any shard, so one look at that serves all who wait.
-        """
-        if not self.store_id:
-            await confirm_each(files)
-            return
-        asked_at = time.perf_counter_ns()
+    @contextmanager
+    def confirming(self, moment: int) -> Iterator[None]:
+        """Do that for what was read until a moment of `perf_counter_ns`, beside the block."""
+        is_needed = self.store_id and self._confirmed_at <= moment
+        answer = start(self._confirm(moment)) if is_needed else None
+        try:
+            yield
+        finally:
+            if answer:
+                answer.result()
+
+    async def _confirm(self, moment: int) -> None:
+        """A conversion changes the root before any shard, so one look serves all who wait."""
         async with self._turns.here(asyncio.Lock):
-            if self._confirmed_at <= asked_at:
+            if self._confirmed_at <= moment:
                 began_at = time.perf_counter_ns()
                 if not await self._has_our_mark():
                     raise self._replaced()

@@ -17,6 +17,7 @@ from chunkflow.storage.forms import Json, form_of
 from chunkflow.storage.numpy_files import NPY_COLUMN
 from chunkflow.storage.pruning import rooted_at
 from chunkflow.storage.remote.paths import AnyPath
+from chunkflow.storage.remote.service import Answer
 from chunkflow.storage.tree import (
     Bare,
     Compound,
@@ -31,7 +32,14 @@ from chunkflow.storage.tree import (
 )
 from chunkflow.storage.zarr.attributes import RECORD, decode_attributes
 from chunkflow.storage.zarr.folder import Folder, LocalFolder
-from chunkflow.storage.zarr.format import FORMAT_VERSION, METADATA, is_zarr_node, read_root_mark
+from chunkflow.storage.zarr.format import (
+    FORMAT_VERSION,
+    METADATA,
+    is_zarr_node,
+    parse_document,
+    read_root_mark,
+    root_mark,
+)
 from chunkflow.storage.zarr.names import unquoted
 from chunkflow.storage.zarr.opening import open_array
 from chunkflow.storage.zarr.remote_folder import RemoteFolder
@@ -40,16 +48,25 @@ OUR_KIND = "chunkflow store"
 _SOURCE_RECORD = ("user_block", "sources", "selections", "skipped", "unlinked", "shuffled")
 
 
-def open_zarr(path: AnyPath) -> Source:
-    """Open a store, or a group or array inside one. A lone array is named like a `.npy` file's."""
-    root, mark = _find_root(path)
+def open_zarr(path: AnyPath, document: Answer | None = None) -> Source:
+    """Open a store, or a group or array inside one. A lone array is named like a `.npy` file's.
+
+    `document` is that of a remote path, if it has just been read.
+    """
+    own_mark = document and root_mark(parse_document(document.content, path))
+    root, mark = (path, own_mark) if own_mark else _find_root(path)
+    if mark:
+        _check_mark(root, mark)
     if not (mark and root == path) and not is_zarr_node(path):
         raise SourceError(
             f"{path} is a folder, but no Zarr store: it has no {METADATA}, .zgroup or .zarray. "
             "Name a file or store in it."
         )
     store_id = mark.get("id")
-    folder = LocalFolder(root, store_id) if isinstance(root, Path) else RemoteFolder(root, store_id)
+    if isinstance(root, Path):
+        folder: Folder = LocalFolder(root, store_id)
+    else:
+        folder = RemoteFolder(root, store_id, document if own_mark else None)
     folder.pin()
     try:
         with warnings.catch_warnings():
@@ -70,7 +87,6 @@ def _find_root(path: AnyPath) -> tuple[AnyPath, Json]:
     with suppress(DeniedError):  # the credentials may be for this prefix alone
         for folder in (path, *path.parents):
             if mark := read_root_mark(folder):
-                _check_mark(folder, mark)
                 return folder, mark
             if folder != path and not is_zarr_node(folder):
                 break
