@@ -22,7 +22,7 @@ WIDE = "box_feature/data"
 
 @contextmanager
 def cluster(workers: int) -> Iterator[Client]:
-    options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
     with LocalCluster(n_workers=workers, **options) as local, Client(local) as client:
         yield client
 

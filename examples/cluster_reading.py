@@ -37,7 +37,9 @@ def read(client, folder):
 
 if __name__ == "__main__":
     address, shared = [*sys.argv[1:], None, None][:2]
-    cluster = address or LocalCluster(n_workers=2, host="127.0.0.1", dashboard_address=None)
+    cluster = address or LocalCluster(
+        n_workers=2, host="127.0.0.1", dashboard_address="127.0.0.1:0"
+    )
     with Client(cluster) as client, tempfile.TemporaryDirectory(dir=shared) as folder:
         read(client, Path(folder))
     if not address:

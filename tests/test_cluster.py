@@ -42,7 +42,7 @@ LAYOUT = {"chunks": 10, "shards": 50}
 
 @pytest.fixture(scope="module")
 def cluster():
-    options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50}
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
     with LocalCluster(n_workers=2, threads_per_worker=1, memory_limit="2GiB", **options) as cluster:
         yield cluster
 

@@ -153,6 +153,16 @@ def test_a_store_opens_in_few_requests_and_neighbours_and_indexes_come_once(buck
     }
 
 
+def test_small_chunks_come_early_with_their_neighbours_if_they_will_be_needed(bucket, url, store):
+    def epoch(source, **options):
+        ds = chunkflow.open_dataset(source, columns="x", memory_budget="64MiB", **bucket.access)
+        list(ds.batches(64, **SHUFFLED, **options))
+        return ds.stats.bytes_read, len(chunk_requests(bucket))
+
+    assert epoch(url)[1] < 60 < epoch(url, cache=False)[1]
+    assert epoch(url, rank=0, world_size=2)[0] == epoch(store, rank=0, world_size=2)[0]
+
+
 def test_requests_are_under_way_together(bucket, url):
     ds = chunkflow.open_dataset(url, columns="x", **bucket.access)
     meeting = threading.Barrier(11, timeout=60)
@@ -168,9 +178,7 @@ def test_only_the_needed_part_of_an_hdf5_file_is_fetched(bucket, tmp_path, chunk
     assert_same(
         chunkflow.open_dataset(source, **bucket.access).take(range(500, 520))["x"], values[500:520]
     )
-    ranges = [
-        request.range[6:].split("-") for request in bucket.requests() if request.method == "GET"
-    ]
+    ranges = [request.range[6:].split("-") for request in bucket.requests() if request.range]
     assert sum(int(last) - int(first) for first, last in ranges) < values.nbytes / 4
     assert any(int(last) - int(first) > values[:19].nbytes for first, last in ranges)
 

@@ -46,10 +46,13 @@ class Pipeline:
         memory: WorkingSet,
         then: Callable[[Any], Any],
         window_rows: int,
+        reads_all: bool,
     ) -> None:
         self._batcher, self._plan, self._memory = batcher, plan, memory
         self._then, self._window_rows = then, window_rows
-        self._reader = Reader(batcher.table, batcher.options.worth, memory.reads)
+        self._reader = Reader(
+            batcher.table, batcher.options.worth, memory.reads, reads_all=reads_all
+        )
         self._workers = Workers(memory.threads)
         self._unfinished: Draft | None = None
         self._recyclers = {

@@ -1,48 +1,35 @@
 """Bringing rows of a table into buffers, through the cache. Every read goes this way."""
 
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
-from itertools import groupby
-from operator import itemgetter
 
-import numpy as np
-
-from chunkflow.errors import ChunkflowError, RemoteError, SourceError
-from chunkflow.loading.table import ENTRY_OVERHEAD_NBYTES, Batch, Column, Table, gather_sequences
+from chunkflow.loading.column_reader import Block, ColumnReader
+from chunkflow.loading.table import Batch, Table, gather_sequences
 from chunkflow.memory.cache import Worth
-from chunkflow.memory.ledger import Entry
-from chunkflow.plans.rows import Move, Rows, moves_by_block
+from chunkflow.plans.rows import Rows, moves_by_block
 from chunkflow.plans.sequences import cover
 from chunkflow.plans.working_set import ReadCosts, fit_reads
-from chunkflow.sizes import KiB, MiB
-from chunkflow.storage.arrays import ChunkedArray, StoredChunk, StoredRegion
-from chunkflow.storage.forms import Values
 from chunkflow.workers import Workers, core_count, finish
 
 Job = Callable[[], None]
-Counts = Counter[str]
-Block = tuple[int, list[Move]]
-"""Its number, and where its rows go."""
-
-_COPIES_OF_A_REGION = 3  # as it arrives, as values, and cut into blocks
-_JOB_NBYTES = 8 * MiB
-_CALL_NBYTES = 32 * KiB  # what a block costs in Python, however small it is
 
 
 class Reader:
     """One pass over a table. Make it once its memory is reserved.
 
     `worth` is what the blocks it reads are worth to the cache; None adds nothing to the cache.
+    `reads_all` says that it will get to every row, so that any block is worth having early.
     """
 
-    def __init__(self, table: Table, worth: Worth | None, reads: ReadCosts) -> None:
+    def __init__(
+        self, table: Table, worth: Worth | None, reads: ReadCosts, *, reads_all: bool = False
+    ) -> None:
         self._table = table
         decoding = threading.Semaphore(reads.decoders) if reads.decoders else nullcontext()
         self._columns = [
-            _ColumnReader(table, column, worth, reads, decoding)
+            ColumnReader(table, column, worth, reads, decoding, reads_all)
             for column in table.columns.values()
         ]
 
@@ -86,151 +73,6 @@ class Reader:
             return self._table.present(out)
 
         return self.jobs([rows], out), arrays
-
-
-class _ColumnReader:
-    def __init__(
-        self,
-        table: Table,
-        column: Column,
-        worth: Worth | None,
-        reads: ReadCosts,
-        decoding: AbstractContextManager[object],
-    ) -> None:
-        self._decoding = decoding
-        self.column, self._ledger, self._tally = column, table.ledger, table.tally
-        is_shared = worth is Worth.EACH_PASS and column.block_rows >= 2 * table.chunk_rows
-        self._worth = Worth.MANY_TIMES_A_PASS if is_shared else worth
-        array = column.array
-        keeps_decoded = (
-            is_shared or table.ledger.has_room_for_decoded or array.compression == "none"
-        )
-        self._chunked = array if isinstance(array, ChunkedArray) else None
-        self._keeps_decoded = keeps_decoded or not self._chunked
-        self._is_remote = array.is_remote
-        # Python is several times faster in a loop that no decoding drives out of the CPU's cache.
-        copies = _COPIES_OF_A_REGION if self._is_remote and not self._chunked else 1
-        self._blocks_at_once = max(1, reads.fetch_ahead // max(1, copies * column.block_nbytes))
-        # Two windows may need one shared block, and the second should find it cached.
-        self._turn = threading.Lock() if is_shared else nullcontext()
-
-    def divide(self, blocks: list[Block]) -> Iterator[list[Block]]:
-        """Yield the blocks of each job. For remote ones, that is one round of requests."""
-        step, runs = max(1, _JOB_NBYTES // (self.column.block_nbytes + _CALL_NBYTES)), [blocks]
-        if self._is_remote:
-            step, runs = self._blocks_at_once, [ordered := sorted(blocks, key=itemgetter(0))]
-            if not self._chunked:  # it is read a region at a time
-                neighbours = groupby(enumerate(ordered), lambda each: each[1][0] - each[0])
-                runs = [[block for _, block in run] for _, run in neighbours]
-        return (run[start : start + step] for run in runs for start in range(0, len(run), step))
-
-    def copy(self, blocks: list[Block], out: Values) -> None:
-        counts = self._tally.mine()
-        for start in range(0, len(blocks), self._blocks_at_once):
-            group = blocks[start : start + self._blocks_at_once]
-            with self._turn:
-                found = self._find([block for block, _ in group], counts)
-            with self._decoding:
-                for (block, moves), held in zip(group, found, strict=True):
-                    self._copy_block(block, held, moves, out, counts)
-
-    def _find(self, blocks: list[int], counts: Counts) -> list[object]:
-        """Return blocks in the form that the cache keeps, or None for those still to be read."""
-        held = self._ledger.get(self.column.cache_owner, blocks, self._worth or Worth.RECENT)
-        missing = [block for block, values in zip(blocks, held, strict=True) if values is None]
-        counts["hits"] += len(blocks) - len(missing)
-        counts["misses"] += len(missing)
-        if not missing:
-            return held
-        entries: list[Entry] = []
-        if self._chunked and (self._is_remote or not self._keeps_decoded):
-            entries = self._fetch(self._chunked, missing, counts)
-        elif self._is_remote:
-            entries = self._read_together(missing, counts)
-        fresh = {block: stored for block, stored, _ in entries}
-        if self._keeps_decoded and (self._chunked or not self._is_remote):
-            with self._decoding:
-                wanted = (block for block in missing if self._is_wanted())
-                entries = [self._read(block, fresh.pop(block, None), counts) for block in wanted]
-        if self._worth is not None:
-            self._ledger.put(self.column.cache_owner, entries, self._worth)
-        fresh |= {block: values for block, values, _ in entries}
-        return [fresh.get(block, values) for block, values in zip(blocks, held, strict=True)]
-
-    def _is_wanted(self) -> bool:
-        worth = self._worth
-        return worth is not None and self._ledger.would_admit(self.column.block_nbytes, worth)
-
-    def _fetch(self, array: ChunkedArray, blocks: list[int], counts: Counts) -> list[Entry]:
-        try:
-            regions: Sequence[StoredChunk | StoredRegion] = array.fetch(
-                [self.column.region(block) for block in blocks]
-            )
-        except Exception as error:
-            if len(blocks) == 1 or isinstance(error, RemoteError):
-                raise self._failure(self.column.region(blocks[0])[0], error) from error
-            # One at a time, to find the rows at fault.
-            return [entry for block in blocks for entry in self._fetch(array, [block], counts)]
-        sizes = [stored.nbytes for stored in regions]
-        counts["bytes_read"] += sum(sizes)
-        return [
-            (block, stored, nbytes + ENTRY_OVERHEAD_NBYTES * stored.count)
-            for block, stored, nbytes in zip(blocks, regions, sizes, strict=True)
-        ]
-
-    def _read(self, block: int, stored: object, counts: Counts) -> Entry:
-        values = self._decode(block, stored, self.column.empty(self.column.rows_in(block)), counts)
-        return self._entry(block, values)
-
-    def _read_together(self, blocks: list[int], counts: Counts) -> list[Entry]:
-        """Read neighbours as one region."""
-        column, first = self.column, blocks[0]
-        rows, *across = column.region(first)
-        region = (slice(rows.start, column.region(blocks[-1])[0].stop), *across)
-        values = column.empty(region[0].stop - rows.start)
-        try:
-            counts["bytes_read"] += column.array.read(region, values)
-        except Exception as error:
-            raise self._failure(region[0], error) from error
-        counts["decodes"] += len(blocks)
-        parts = (
-            values[(block - first) * column.block_rows :][: column.block_rows] for block in blocks
-        )
-        return [self._entry(block, part.copy()) for block, part in zip(blocks, parts, strict=True)]
-
-    def _entry(self, block: int, values: Values) -> Entry:
-        return block, values, self.column.array.true_nbytes(values) + ENTRY_OVERHEAD_NBYTES
-
-    def _copy_block(
-        self, block: int, held: object, moves: list[Move], out: Values, counts: Counts
-    ) -> None:
-        if not isinstance(held, np.ndarray):
-            rows = self.column.rows_in(block)
-            source, target = moves[0]
-            if len(moves) == 1 and isinstance(source, slice) and source == slice(0, rows):
-                self._decode(block, held, out[target], counts)
-                return
-            held = self._decode(block, held, self.column.empty(rows), counts)
-        for source, target in moves:
-            out[target] = held[source]
-
-    def _decode(self, block: int, stored: object, out: Values, counts: Counts) -> Values:
-        counts["decodes"] += 1
-        try:
-            if isinstance(stored, (StoredChunk, StoredRegion)):
-                stored.decode(out)
-            else:
-                counts["bytes_read"] += self.column.array.read(self.column.region(block), out)
-        except Exception as error:
-            raise self._failure(self.column.region(block)[0], error) from error
-        return out
-
-    def _failure(self, rows: slice, error: Exception) -> ChunkflowError:
-        cause = error if isinstance(error, ChunkflowError) else repr(error)
-        return (RemoteError if isinstance(error, RemoteError) else SourceError)(
-            f"Cannot read rows {rows.start} to {rows.stop - 1} of column "
-            f"{self.column.name!r}: {cause}"
-        )
 
 
 def read_rows(table: Table, rows: Rows, worth: Worth | None, cores: int | None = None) -> Batch:

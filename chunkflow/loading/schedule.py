@@ -127,7 +127,8 @@ class Schedule:
             else:
                 rows = least.window_chunks * self._stored_rows_per_chunk
                 rows = min(rows, plan.lane.chunks.row_count * (self.table.span or 1))
-                yield from Pipeline(batcher, plan, memory, then, rows).batches()
+                reads_all = self.shuffles and plan.lane.chunks.row_count >= self.table.length
+                yield from Pipeline(batcher, plan, memory, then, rows, reads_all).batches()
 
     def _require(self, stage: Stage, lane_chunks: int) -> WorkingSet:
         window = max(1, min(stage.window_chunks, lane_chunks))

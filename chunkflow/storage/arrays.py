@@ -281,6 +281,10 @@ class ChunkedArray(Array):
         fetched = iter(self.fetch_chunks([index for part in parts for index, _, _ in part]))
         return [StoredRegion(self, part, list(islice(fetched, len(part)))) for part in parts]
 
+    def stored_sizes(self, indices: Sequence[Index]) -> list[int] | None:
+        """Return the bytes that fetching each chunk would take, if that is cheap to tell."""
+        return None
+
     def exact_chunk(self, region: Region) -> Index | None:
         """Return the index of the chunk that is just this region, in the layout for training."""
         if not region or region[1:] != self._whole_chunk[1:]:

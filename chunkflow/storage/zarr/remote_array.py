@@ -45,6 +45,14 @@ class RemoteArray(DirectArray):
             parts = run(self._whole_files([file for file, _ in places]))
         return [self._checked(file, part) for (file, _), part in zip(places, parts, strict=True)]
 
+    def stored_sizes(self, indices: Sequence[Index]) -> list[int] | None:
+        if not self.shards:
+            return None
+        places = list(map(self._locate, indices))
+        found = self._shards_of({file for file, _ in places})
+        spans = (self._span(file, found[file], inner) for file, inner in places)
+        return [span.size if span else 0 for span in spans]
+
     def measure_stored(self) -> int:
         if self.folder.can_list:
             return super().measure_stored()
