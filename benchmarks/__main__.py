@@ -224,6 +224,7 @@ def cluster(cases: list[Case]) -> None:
                 for _ in range(1 + case.runs)  # the first has the workers import
             ]
             reread = on_cluster.second_pass(case.store, folder_nbytes(case.store), two)
+            rate = on_cluster.tasks_a_second(case.store, two)
         for (workers, _, name, _), trials in zip(
             contenders, zip(*rounds[1:], strict=True), strict=True
         ):
@@ -232,6 +233,7 @@ def cluster(cases: list[Case]) -> None:
                 raise click.ClickException(f"The count of {name} differs from {case.source}.")
             row(workers, name, with_range(seconds, ".2f"))
         click.echo(f"\nA second pass read {reread:.1%} of the store again.")
+        click.echo(f"Tasks that do next to nothing ran at {rate:.0f} a second.")
     heading("Planning an epoch over 100 TB", "Start", "Seconds", "Memory, MiB")
     for start, resumed in (("Fresh", False), ("Resumed under another world size", True)):
         planning = in_new_process(on_cluster.plan_100_terabytes, resumed)

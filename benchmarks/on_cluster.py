@@ -77,6 +77,13 @@ def second_pass(store: Path, stored_nbytes: int, client: Client) -> float:
     return totals[1] / totals[0] - 1
 
 
+def tasks_a_second(store: Path, client: Client) -> float:
+    """Map over partitions so small that the time is all Dask's and ours."""
+    ds = chunkflow.open_dataset(store, columns=WIDE).subset(slice(2000))
+    started = time.perf_counter()
+    return sum(1 for _ in ds.map_partitions(len, client, rows=1)) / (time.perf_counter() - started)
+
+
 def plan_100_terabytes(resumed: bool) -> Trial:
     """10^8 chunks and 1,024 ranks of 4 workers; `resumed`, half done by 1,000 ranks before."""
     stages = (Stage(1000, 4, 256, 256, False, steps=200_000),) * resumed

@@ -383,3 +383,36 @@ def test_a_target_in_this_process_s_memory_is_refused(client, hdf5):
     for target in (zarr.storage.MemoryStore(), "memory://out.zarr"):
         with pytest.raises(ChunkflowError, match="cannot see"):
             chunkflow.convert(hdf5, target, client=client)
+
+
+def test_a_worker_with_another_release_is_named_and_gets_no_task(client, ds):
+    def pretend(release):
+        sys.modules["chunkflow"].__version__ = release
+
+    list(chunkflow.open_dataset(ds._table.files[0]).map_partitions(len, client))
+    client.run(pretend, "0.0", workers=list(client.nthreads())[:1])
+    try:
+        with pytest.raises(ChunkflowError, match=r"1 worker .* has chunkflow 0\.0"):
+            list(ds.map_partitions(len, client))
+    finally:
+        client.run(pretend, chunkflow.__version__)
+
+
+def test_the_tasks_of_a_paused_worker_go_to_another(client, ds):
+    def pause_at(fraction, dask_worker):
+        dask_worker.memory_manager.memory_pause_fraction = fraction
+
+    results = ds.map_partitions(lambda part: part["id"].tolist(), client)
+    begun, paused = next(results), list(client.nthreads())[:1]
+    client.run(pause_at, 1e-6, workers=paused)
+    try:
+        until(lambda: len(client.sync(client.scheduler.ncores_running)) == 1)
+        assert flat([begun, *results]) == EVERY_ROW
+    finally:
+        client.run(pause_at, 0.8)
+        until(lambda: len(client.sync(client.scheduler.ncores_running)) == 2)
+
+
+def test_batches_that_span_windows_are_transformed_on_all_workers(client, ds):
+    options = {"shuffle_window": 2, "transform": lambda _: get_worker().name, "client": client}
+    assert len(set(ds.batches(100, True, **options))) == 2

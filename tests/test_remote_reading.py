@@ -18,7 +18,7 @@ import zarr
 from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
-from zarr.storage import FsspecStore, LocalStore, MemoryStore, ZipStore
+from zarr.storage import FsspecStore, LocalStore, MemoryStore, WrapperStore, ZipStore
 
 import chunkflow
 from chunkflow import ChunkflowError
@@ -110,6 +110,7 @@ def test_a_store_gives_the_same_batches_and_states_wherever_it_lies(bucket, url,
             (LocalStore(store), None),
             (MemoryStore(contents), None),
             (FsspecStore.from_url(url, options), None),
+            (WrapperStore(FsspecStore.from_url(url, options)), None),
             (zipped, None),
         ):
             loader = chunkflow.open_dataset(source, storage_options=own).batches(64, shuffle=True)
@@ -265,6 +266,27 @@ def test_a_source_that_is_replaced_gives_an_error_and_never_a_mixture(bucket, tm
             ds.take([row])
 
 
+@pytest.mark.parametrize("name", ["v2.zarr", "sharded.zarr", "gzip.zarr"])
+def test_another_program_s_store_that_is_deleted_gives_no_fill_values(bucket, tmp_path, data, name):
+    WRITERS[name](tmp_path / name, data)
+    ds = chunkflow.open_dataset(bucket.upload(tmp_path / name), **bucket.access)
+    for key in bucket.contents():
+        bucket.delete(key)
+    with pytest.raises(ChunkflowError, match="replaced or removed"):
+        ds.take([7])
+
+
+def test_urls_that_differ_in_their_query_are_different_files(bucket, hdf5, tmp_path):
+    bucket.upload(hdf5)
+    urls = [f"{bucket.http}/data.h5?id={number}&X-Amz-Signature=" for number in (1, 2)]
+    assert len(chunkflow.open_dataset(urls)) == 2006
+    counts = []
+    for url in (urls[0] + "a", urls[0] + "b", urls[1] + "a"):
+        chunkflow.open_dataset(url, cache_dir=tmp_path).take([0])
+        counts.append(len(cached_files(tmp_path)))
+    assert counts == [counts[0], counts[0], 2 * counts[0]]
+
+
 def test_wrong_urls_and_options_are_explained(bucket, url, hdf5, monkeypatch):
     bucket.upload(hdf5)
     for source, options, message in (
@@ -273,6 +295,7 @@ def test_wrong_urls_and_options_are_explained(bucket, url, hdf5, monkeypatch):
         (f"{bucket.url}/*.npy", bucket.access, "matches nothing"),
         (f"{bucket.http}/data.h5", bucket.access, "Check the URL and storage_options"),
         ("s4://a/b", {}, "no protocol s4"),
+        (f"{bucket.url}//data.zarr", bucket.access, "has '//'"),
         ("s3://", bucket.access, "names nothing"),
         (" s3://a/b", {}, "is no URL"),
         (url, {"storage_options": "anon"}, "must be a dict"),
@@ -399,7 +422,7 @@ def test_runs_share_a_disk_cache_within_its_size(bucket, url, data, tmp_path):
 
 def test_a_forked_child_reads_while_its_parent_does(bucket, url, hdf5):
     script = f"""if True:
-        import multiprocessing, chunkflow, zarr
+        import multiprocessing, os, sys, chunkflow, zarr
         access = {bucket.access}
         store = zarr.storage.FsspecStore.from_url({url!r}, **access)
         sources = [{url!r}, {bucket.upload(hdf5)!r}, store]
@@ -411,6 +434,9 @@ def test_a_forked_child_reads_while_its_parent_does(bucket, url, hdf5):
         begun = list(map(next, passes))
         child = multiprocessing.get_context("fork").Process(target=check)
         child.start(), check(), child.join(), check()
+        if not (plain := os.fork()):
+            sys.exit()
+        os.waitpid(plain, 0), check()
         print(child.exitcode)
     """
     result = run_python("-c", script)

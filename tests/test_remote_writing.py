@@ -9,7 +9,7 @@ import pytest
 import tensorstore
 import zarr
 from click.testing import CliRunner
-from zarr.storage import FsspecStore, MemoryStore, ZipStore
+from zarr.storage import FsspecStore, MemoryStore, WrapperStore, ZipStore
 
 import chunkflow
 from chunkflow import ChunkflowError
@@ -58,6 +58,41 @@ def test_other_file_systems_and_store_objects_are_targets(bucket, url, hdf5, dat
         group = zarr.open_group(target, mode="r", use_consolidated=False)
         assert sorted(group) == ["id", "nested", "x"]
         assert_same(group["x"][:], data["x"])
+
+
+class ShortReads(WrapperStore):
+    """Cuts the first answer to each question short."""
+
+    def __init__(self, store):
+        super().__init__(store)
+        self.asked = set()
+
+    async def get(self, key, prototype, byte_range=None):
+        found = await super().get(key, prototype, byte_range)
+        if found is None or (question := (key, repr(byte_range))) in self.asked:
+            return found
+        self.asked.add(question)
+        return found[: len(found) // 2]
+
+
+def test_short_reads_of_a_store_object_are_retried(bucket, hdf5):
+    store = ShortReads(MemoryStore())
+    for _ in range(2):
+        chunkflow.convert(hdf5, store, overwrite=True)
+    assert chunkflow.verify(store, hdf5).problems == []
+
+
+def test_names_that_look_like_globs_delete_nothing_else(bucket, hdf5, tmp_path):
+    def store(name):
+        return FsspecStore.from_url(f"{bucket.url}/{name}", **bucket.access)
+
+    chunkflow.convert(hdf5, store("run1"))
+    before = bucket.contents("run1/")
+    for _ in range(2):
+        chunkflow.convert(hdf5, store("run[1]"), overwrite=True)
+    with pytest.raises(ChunkflowError, match="can only be read"):
+        chunkflow.convert(hdf5, WrapperStore(store("run*")))
+    assert bucket.contents("run1/") == before
 
 
 def test_the_commands_take_storage_options(bucket, url, hdf5, tmp_path):
@@ -145,7 +180,10 @@ def test_nothing_but_a_store_is_ever_replaced(bucket, url, hdf5, tmp_path):
         for origin, target, message in (
             (hdf5, source, "is a file"),
             (source, bucket.url, "contains the source"),
-            (url, url + "/", "is the source"),
+            (url, url.replace("s3:", "s3a:") + "/", "is the source"),
+            (url, FsspecStore.from_url(url, **bucket.access), "is the source"),
+            (url, url.replace("/out", "//out"), "has '//'"),
+            (hdf5, FsspecStore.from_url(f"{url}/x", **bucket.access), "inside a Zarr store"),
             (hdf5, bucket.url, "holds other things"),
             (hdf5, f"{url}/more/inner", "inside a Zarr store"),
             (hdf5, f"{url}2", "no part of the store: notes.txt"),

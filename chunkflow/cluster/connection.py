@@ -11,7 +11,6 @@ from chunkflow.workers import Executor
 if TYPE_CHECKING:
     from distributed import Client
 
-    from chunkflow.cluster.executor import Cluster
 
 ClientChoice: TypeAlias = "Client | str | None"
 
@@ -40,23 +39,21 @@ class Connection:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._address,)
 
-    def cluster(self) -> "Cluster":
-        from chunkflow.cluster.executor import Cluster
-
+    def client(self) -> "Client":
         if self._client and self._process == os.getpid():
             _require_open(self._client)
-            return Cluster(self._client)
+            return self._client
         key = os.getpid(), self._address
         if key not in _clients or _clients[key].status != "running":
             _clients[key] = _connect(self._address)
-        return Cluster(_clients[key])
+        return _clients[key]
 
     def executor(self, paths: Sequence[AnyPath], budget: int, task_nbytes: int) -> Executor:
         """Return the executor of a job that reads and writes these paths."""
+        from chunkflow.cluster.executor import Cluster
         from chunkflow.cluster.jobs import ClusterExecutor
 
-        (cluster := self.cluster()).require_visible(paths)
-        return ClusterExecutor(cluster, budget, task_nbytes)
+        return ClusterExecutor(Cluster(self.client(), paths), budget, task_nbytes)
 
 
 def connection_of(client: ClientChoice) -> Connection | None:

@@ -1,10 +1,9 @@
 """Tasks on a Dask cluster, with their results in order.
 
 Each task is pinned to a worker, as Dask would move some away from their cache. Dask never moves
-such a task when its worker dies, so that is done here.
+such a task when its worker dies or pauses, so that is done here.
 """
 
-import logging
 import pickle
 import threading
 import uuid
@@ -12,39 +11,51 @@ from collections import deque
 from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
 from distributed import Client, Future, KilledWorker
 
 from chunkflow.cluster.homes import Dealer, Homes
-from chunkflow.cluster.resident import Parcel, call, unseen
-from chunkflow.errors import ClusterError, UsageError, counted, listing
+from chunkflow.cluster.resident import Parcel, call
+from chunkflow.cluster.roster import POLL_SECONDS, Roster
+from chunkflow.errors import ClusterError, UsageError
 from chunkflow.storage.remote.paths import AnyPath
 from chunkflow.workers import end_threads, start_thread
 
 R = TypeVar("R")
 
-_WATCH_SECONDS = 0.5
 _MOST_DEATHS = 5
 # With a task in waiting, a thread need not sit idle while the client hears of the last.
 _TASKS_PER_THREAD = 2
+
+
+class Done(NamedTuple):
+    """An item that needs no task, and only keeps its place among the results."""
+
+    result: Any
+
+
+@dataclass(eq=False)
+class _Attempt:
+    worker: str
+    future: Future[Any]
+    is_orphan: bool = False
 
 
 @dataclass(eq=False)
 class _Task:
     item: bytes
     key: Hashable | None
-    worker: str = ""
-    future: Any = None
-    deaths: int = 0
+    attempt: _Attempt = field(init=False)
 
 
 class Cluster:
-    def __init__(self, client: Client) -> None:
-        self.client = client
+    """A client, for a job that reads and writes some paths."""
+
+    def __init__(self, client: Client, paths: Sequence[AnyPath]) -> None:
+        self.client, self.roster = client, Roster(client, paths)
 
     def share(self, make: Callable[[], object]) -> Future[Any]:
         """Have each worker make an object on first use, and keep it while the future lives."""
@@ -60,24 +71,6 @@ class Cluster:
         future: Future[Any] = self.client.submit(Parcel(key, content), key=key)
         return future
 
-    def require_visible(self, paths: Sequence[AnyPath]) -> None:
-        self.wait_for_workers()
-        found = self.client.run(unseen, paths, on_error="ignore")
-        if blind := {worker: missing for worker, missing in found.items() if missing}:
-            raise ClusterError(
-                f"{counted(len(blind), 'worker')} ({listing(blind, 3)}) cannot see "
-                f"{listing(next(iter(blind.values())), 3)}. Use a URL that all machines "
-                "can read, or a file system that they have at the same path."
-            )
-
-    def wait_for_workers(self) -> dict[str, int]:
-        """Return the threads of each worker, once there is one."""
-        while not (threads := self.client.nthreads()):
-            demand = self.client.submit(int, pure=False)  # so that an adaptive cluster grows
-            logging.getLogger("chunkflow").warning("Waiting for the Dask cluster to have a worker.")
-            demand.result()
-        return dict(threads)
-
     def stream(
         self,
         function: Callable[..., R],
@@ -85,88 +78,118 @@ class Cluster:
         items: Iterable[tuple[object, Hashable | None]],
         homes: Homes | None = None,
         *,
-        urgent: bool = False,
+        task_nbytes: int = 0,
     ) -> Generator[R, None, None]:
-        """Yield `function(*shared objects, item)`. An item with a key goes to that key's home."""
-        submit = partial(self.client.submit, call, function, priority=int(urgent))
-        run = _Run(
-            self,
-            lambda item, **options: submit(item, *parcels, **options),
-            Dealer({} if homes is None else homes),
-        )
+        """Yield `function(*shared objects, item)`. An item with a key goes to that key's home.
+
+        A worker has no more tasks than it has room for, if each takes `task_nbytes`.
+        """
+
+        def submit(item: bytes, worker: str) -> Future[Any]:
+            key = f"chunkflow-{uuid.uuid4().hex}"
+            return self.client.submit(call, function, item, *parcels, workers=[worker], key=key)
+
+        run = _Run(self, submit, Dealer({} if homes is None else homes), task_nbytes)
         with run.watched():
             for item, key in items:
                 while run.is_full:
                     yield run.take()
-                run.add(_Task(pickle.dumps(item), key))
-            while run.tasks:
+                run.add(item if isinstance(item, Done) else _Task(pickle.dumps(item), key))
+            while run.line:
                 yield run.take()
 
 
 class _Run:
     def __init__(
-        self, cluster: Cluster, submit: Callable[..., Future[Any]], dealer: Dealer
+        self,
+        cluster: Cluster,
+        submit: Callable[[bytes, str], Future[Any]],
+        dealer: Dealer,
+        task_nbytes: int,
     ) -> None:
-        self._cluster, self._submit, self._dealer = cluster, submit, dealer
-        self._threads = cluster.wait_for_workers()
-        self.tasks: deque[_Task] = deque()
+        self._client, self._roster = cluster.client, cluster.roster
+        self._submit, self._dealer, self._task_nbytes = submit, dealer, max(1, task_nbytes)
+        self._threads = self._roster.wait()
+        self._losses = 0
+        self.line: deque[_Task | Done] = deque()
+
+    @property
+    def _tasks(self) -> list[_Task]:
+        return [task for task in self.line.copy() if isinstance(task, _Task)]
 
     @property
     def is_full(self) -> bool:
-        return len(self.tasks) >= max(1, _TASKS_PER_THREAD * sum(self._threads.values()))
+        if self.line and isinstance(self.line[0], Done):
+            return True
+        slots = (
+            max(1, min(_TASKS_PER_THREAD * threads, self._roster.rooms[w] // self._task_nbytes))
+            for w, threads in self._threads.items()
+        )
+        return len(self.line) >= max(1, sum(slots))
 
-    def add(self, task: _Task) -> None:
-        self._start(task)
-        self.tasks.append(task)
+    def add(self, task: _Task | Done) -> None:
+        if isinstance(task, _Task):
+            self._start(task)
+        self.line.append(task)
 
     def _start(self, task: _Task) -> None:
-        threads = self._threads = self._threads or self._cluster.wait_for_workers()
-        worker, key = self._dealer.worker_for(task.key, threads), f"chunkflow-{uuid.uuid4().hex}"
-        task.worker, task.future = worker, self._submit(task.item, workers=[worker], key=key)
+        threads = self._threads = self._threads or self._roster.wait()
+        worker = self._dealer.worker_for(task.key, threads)
+        task.attempt = _Attempt(worker, self._submit(task.item, worker))
 
     def take(self) -> Any:
+        if isinstance(first := self.line[0], Done):
+            self.line.popleft()
+            return first.result
         while True:
             try:
-                result = self.tasks[0].future.result()
+                result = first.attempt.future.result()
             except (CancelledError, KilledWorker) as error:
-                self._start_orphans(error)
+                self._start_orphans(first.attempt, error)
             else:
-                self.tasks.popleft().future.release()
+                first.attempt.future.release()
+                self.line.popleft()
+                self._losses = 0
                 return result
 
-    def _start_orphans(self, error: BaseException) -> None:
-        if self._cluster.client.status != "running":
+    def _start_orphans(self, failed: _Attempt, error: BaseException) -> None:
+        if self._client.status != "running":
             raise ClusterError("The Dask client was closed, or has lost its scheduler.") from error
-        self._threads = dict(self._cluster.client.nthreads())
-        if self.tasks[0].worker in self._threads:
-            raise ClusterError(f"Dask gave up a task: {error!r}. Run it again.") from error
-        for task in [task for task in self.tasks if task.worker not in self._threads]:
-            if (deaths := task.deaths + 1) == _MOST_DEATHS:
-                raise ClusterError(
-                    f"{deaths} workers have died with the same task. If they ran out of memory, "
-                    "give them more, or use smaller partitions or a smaller memory_budget."
-                ) from error
-            task.deaths = deaths
-            self._start(task)
+        if not failed.is_orphan and not isinstance(error, KilledWorker):
+            raise ClusterError(
+                "Dask has cancelled the tasks, as it does in a restart. Run it again."
+            ) from error
+        self._losses += failed.worker not in self._client.nthreads()
+        if self._losses == _MOST_DEATHS:
+            raise ClusterError(
+                f"{_MOST_DEATHS} workers in a row have died with the same task. If they ran out of "
+                "memory, give them more, or use smaller partitions or a smaller memory_budget."
+            ) from error
+        self._threads = self._roster.threads()
+        for task in self._tasks:
+            if task.attempt.is_orphan or task.attempt is failed:
+                self._start(task)
 
     @contextmanager
     def watched(self) -> Generator[None, None, None]:
-        """Keep the list of workers fresh, and wake whoever waits for a task of one that is gone."""
-        client, is_over = self._cluster.client, threading.Event()
+        """Keep the list of workers fresh, and cancel the tasks of those that are gone or paused."""
+        is_over = threading.Event()
 
         def watch() -> None:
-            while not is_over.wait(_WATCH_SECONDS):
-                pinned = [(task.future, task.worker) for task in self.tasks.copy()]
+            while not is_over.wait(POLL_SECONDS):
+                attempts = [task.attempt for task in self._tasks]
                 with suppress(Exception):  # if the scheduler is gone, its futures say so
-                    self._threads = dict(client.nthreads())
-                    if orphans := [f for f, worker in pinned if worker not in self._threads]:
-                        client.cancel(orphans)
+                    threads = self._threads = self._roster.threads()
+                    for attempt in attempts:
+                        if attempt.worker not in threads and not attempt.future.done():
+                            attempt.is_orphan = True
+                            attempt.future.cancel()
 
         watcher = start_thread(watch)
         try:
             yield
         finally:
             is_over.set()
-            for task in self.tasks:
-                task.future.release()
+            for task in self._tasks:
+                task.attempt.future.release()
             end_threads([watcher])

@@ -24,7 +24,7 @@ from chunkflow.storage.sources import exists
 
 # Dask spills and warns about this far below where it pauses a worker.
 _MARGIN = 0.1
-# The rest is for what tasks load and return, which Dask manages.
+# The rest is for what tasks load and return, and results that wait.
 _SHARE_OF_ROOM = 2 / 3
 _RETRY_SECONDS, _TIDY_SECONDS = 0.005, 5
 
@@ -61,7 +61,7 @@ class Resident:
         self.ledger = _WorkerLedger(0)
         self._lock = threading.Lock()
         self._budgets: WeakKeyDictionary[object, int] = WeakKeyDictionary()
-        self._most_nbytes = _room(worker)
+        self.most_nbytes = _room(worker)
         self._scheduler, self._loop = worker.scheduler, worker.loop
         tidying = PeriodicCallback(self._drop_released, 1000 * _TIDY_SECONDS)
         worker.periodic_callbacks["chunkflow"] = tidying  # stopped with the worker
@@ -70,7 +70,10 @@ class Resident:
     def allow(self, owner: object, nbytes: int) -> None:
         """Make the budget the largest that any living owner asks for, as far as there is room."""
         self._budgets[owner] = nbytes
-        self.ledger.resize(min(max(self._budgets.values()), self._most_nbytes))
+        self._fit_ledger()
+
+    def _fit_ledger(self) -> None:
+        self.ledger.resize(min(max(self._budgets.values(), default=0), self.most_nbytes))
 
     def open(self, parcel: Parcel) -> object:
         with self._lock:
@@ -85,6 +88,7 @@ class Resident:
             for key, state in (await self._scheduler.get_task_status(keys=keys)).items():
                 if state is None:
                     self.objects.pop(key, None)
+        self._fit_ledger()
 
 
 def _room(worker: Worker) -> int:
@@ -99,8 +103,8 @@ _residents: WeakKeyDictionary[Worker, Resident] = WeakKeyDictionary()
 _residents_lock = threading.Lock()
 
 
-def resident() -> Resident:
-    worker = get_worker()
+def resident(worker: Worker | None = None) -> Resident:
+    worker = worker or get_worker()
     with _residents_lock:
         if worker not in _residents:
             _residents[worker] = Resident(worker)
@@ -120,8 +124,10 @@ def forget(key: str, dask_worker: Worker) -> None:
         gc.collect()  # arrays refer to themselves, and hold their files open
 
 
-def unseen(paths: Iterable[AnyPath]) -> list[str]:
-    return [fault for path in paths if (fault := _fault_of(path))]
+def inspect_worker(paths: Iterable[AnyPath], dask_worker: Worker) -> tuple[int, list[str]]:
+    """Return the most memory that chunkflow may have here, and the paths that cannot be seen."""
+    room = resident(dask_worker).most_nbytes
+    return room, [fault for path in paths if (fault := _fault_of(path))]
 
 
 def _fault_of(path: AnyPath) -> str | None:

@@ -13,7 +13,7 @@ from chunkflow.storage.remote.loops import run
 from chunkflow.storage.remote.paths import AnyPath, RemotePath
 from chunkflow.storage.sources import has_hdf5_signature
 from chunkflow.storage.zarr.guards import inside_a_store, is_in_a_store
-from chunkflow.storage.zarr.remote_guards import require_writable
+from chunkflow.storage.zarr.remote_guards import no_bucket, require_writable
 
 
 def check_target(path: AnyPath, overwrite: bool) -> None:
@@ -44,7 +44,10 @@ def whole_file(path: AnyPath) -> AbstractContextManager[Path]:
 def _uploaded(path: RemotePath) -> Iterator[Path]:
     with explaining_errors(path), TemporaryDirectory(prefix="chunkflow-") as folder:
         yield (draft := Path(folder) / "export.h5")
-        run(path.upload(draft))
+        try:
+            run(path.upload(draft))
+        except FileNotFoundError:
+            raise no_bucket(path) from None
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from chunkflow.plans.working_set import most_threads
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.fields import families, sharing
 from chunkflow.storage.files import fingerprint
+from chunkflow.storage.remote.paths import RemotePath
 from chunkflow.storage.reordered import ReorderedArray
 from chunkflow.storage.tree import Source
 from chunkflow.storage.zarr.format import FORMAT_VERSION, digest, key_separator
@@ -44,7 +45,9 @@ class ConversionPlan:
             for each in self.arrays
         ]
         return Job(
-            sources=digest([str(file.resolve()) for file in files]),
+            sources=digest(
+                [f.identity if isinstance(f, RemotePath) else str(f.resolve()) for f in files]
+            ),
             contents=digest([FORMAT_VERSION, *map(fingerprint, files)]),
             options=digest([self.source.location, list(self.keys.values()), options, order]),
         )

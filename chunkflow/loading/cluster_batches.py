@@ -1,15 +1,16 @@
 """Running one epoch on a Dask cluster: each window is a task, which returns its batches."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from collections.abc import Callable, Generator, Hashable, Iterator
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from distributed import Client
 
-from chunkflow.cluster.executor import Cluster
+from chunkflow.cluster.executor import Done
 from chunkflow.loading.ahead import ahead
 from chunkflow.loading.batching import Batcher, BatchOptions, Draft
 from chunkflow.loading.on_cluster import PlacedTable
@@ -19,6 +20,8 @@ from chunkflow.plans.windows import Cut, PassPlan, Window
 from chunkflow.plans.working_set import WorkingSet, fit_reads
 from chunkflow.workers import Workers
 
+_COPIES = 2  # a window, and the batches that are cut from it
+
 
 class _Unfinished(NamedTuple):
     """Rows as they are stored: a part of a batch, or a batch that needs no transform."""
@@ -27,58 +30,57 @@ class _Unfinished(NamedTuple):
 
 
 def cluster_batches(
-    batcher: Batcher,
-    plan: PassPlan,
-    memory: WorkingSet,
-    then: Callable[[Any], Any],
-    cluster: Cluster,
+    batcher: Batcher, plan: PassPlan, memory: WorkingSet, then: Callable[[Any], Any], client: Client
 ) -> Generator[Any, None, None]:
-    windows = _windows(batcher, plan, memory, cluster)
-    finished = (deque(map(then, batches)) for batches in windows)
-    with closing(windows), closing(ahead(finished, memory.windows)) as ready:
-        while True:
-            with batcher.table.tally.waiting():
-                if (batches := next(ready, None)) is None:
-                    return
-            while batches:
-                yield batches.popleft()
-
-
-def _windows(
-    batcher: Batcher, plan: PassPlan, memory: WorkingSet, cluster: Cluster
-) -> Generator[Iterator[Any], None, None]:
     table, options = batcher.table, batcher.options
-    least = replace(
-        memory, reads=table.costs, windows=1, threads=1, queued_tasks=1, batches_per_task=1
-    )
-    stream = PlacedTable.of(table, cluster).prepare(partial(_work, options, least), table.span)
-    sent: deque[tuple[Window, list[Cut]]] = deque()
-    parts: list[Draft] = []
+    placed = PlacedTable.of(table, client)
+    # With room for a second window, that is fetched while the batches of the first are taken.
+    count = 1 + (memory.windows - 1) * memory.window_nbytes // max(1, memory.batch_nbytes)
+    with ExitStack() as stack:
+        cut = stack.enter_context(closing(_cut(batcher, plan, memory, placed)))
+        if options.transform:  # a batch that spans windows has yet to get it
+            tasks = ((item, None) for item in cut)
+            work = partial(_complete, options)
+            batches = stack.enter_context(closing(placed.stream(work, table.span, tasks, 0)))
+        else:
+            batches = (batcher.complete(item) for item in cut if isinstance(item, Draft))
+        ready = stack.enter_context(closing(ahead(([then(b)] for b in batches), count)))
+        while True:
+            with table.tally.waiting():
+                if (boxed := next(ready, None)) is None:
+                    return
+            yield boxed.pop()
 
-    def tasks() -> Iterator[tuple[object, object]]:
+
+def _cut(
+    batcher: Batcher, plan: PassPlan, memory: WorkingSet, placed: PlacedTable
+) -> Generator[Draft | Done, None, None]:
+    """Yield each batch, either transformed already or with its rows as they are stored."""
+    table, sent = batcher.table, deque[tuple[Window, list[Cut]]]()
+    least = WorkingSet(table.costs, memory.chunk_nbytes, memory.batch_nbytes, memory.window_chunks)
+
+    def tasks() -> Iterator[tuple[tuple[Window, list[Cut]], Hashable]]:
         for window, cuts in plan.windows():
             sent.append((window, list(cuts)))
             # Only rows in order come in the same windows in every epoch.
             first = window.pieces[0]
             yield sent[-1], (first[0], len(first)) if plan.lane.key is None else None
 
-    def batches(window: Window, cuts: list[Cut], results: deque[Any]) -> Iterator[Any]:
-        for cut in cuts:
-            if not isinstance(result := results.popleft(), _Unfinished):
-                yield result
-                continue
-            parts.append(Draft(result.arrays, [(window, cut)]))
-            if cut.ends_batch:
-                draft = _joined(parts)
-                parts.clear()
-                if options.transform:
-                    yield from stream([(draft, None)], urgent=True)
-                else:
-                    yield batcher.complete(draft)
-
-    with closing(stream(tasks())) as results:
-        for result in results:
-            yield batches(*sent.popleft(), result)
+    work, parts = partial(_work, batcher.options, least), []
+    with closing(
+        placed.stream(work, table.span, tasks(), _COPIES * least.window_nbytes)
+    ) as windows:
+        for results in windows:
+            window, cuts = sent.popleft()
+            results.reverse()
+            for cut in cuts:
+                if not isinstance(result := results.pop(), _Unfinished):
+                    yield Done(result)
+                    continue
+                parts.append(Draft(result.arrays, [(window, cut)]))
+                if cut.ends_batch:
+                    yield _joined(parts)
+                    parts = []
 
 
 def _joined(parts: list[Draft]) -> Draft:
@@ -90,18 +92,19 @@ def _joined(parts: list[Draft]) -> Draft:
     return Draft(arrays, [origin for part in parts for origin in part.origins])
 
 
+def _complete(options: BatchOptions, table: Table, draft: Draft) -> Any:
+    return Batcher(table, options).complete(draft)
+
+
 def _work(
-    options: BatchOptions, least: WorkingSet, table: Table, task: tuple[Window, list[Cut]] | Draft
-) -> Any:
-    """On a worker: cut a window into batches, or transform a batch that spans windows."""
-    batcher = Batcher(table, options)
-    if isinstance(task, Draft):
-        return batcher.complete(task)
+    options: BatchOptions, least: WorkingSet, table: Table, task: tuple[Window, list[Cut]]
+) -> list[Any]:
+    """On a worker: cut a window into batches. Dask can tell the size of a list, and spill it."""
+    batcher, results = Batcher(table, options), []
     window, cuts = batcher.as_read(task[0]), task[1]
-    table.require(
-        least.nbytes, "this loader on a Dask worker", " Or give a smaller shuffle_window."
-    )
-    results: deque[Any] = deque()
+    if (needed := replace(least, windows=_COPIES)).nbytes <= table.ledger.limit:
+        least = needed
+    table.require(least.nbytes, "this loader", " Or give a smaller shuffle_window.")
 
     def fit(room: int) -> WorkingSet:
         reads = fit_reads(least.reads, room - least.nbytes, cores=1)

@@ -192,7 +192,7 @@ class ColumnReader:
 
     def _failure(self, rows: slice, error: Exception) -> ChunkflowError:
         cause = error if isinstance(error, ChunkflowError) else repr(error)
-        return (RemoteError if isinstance(error, RemoteError) else SourceError)(
+        return (type(error) if isinstance(error, RemoteError) else SourceError)(
             f"Cannot read rows {rows.start} to {rows.stop - 1} of column "
             f"{self.column.name!r}: {cause}"
         )

@@ -32,9 +32,9 @@ def map_partitions(
     if connection:
         from chunkflow.loading.on_cluster import PlacedTable
 
-        placed = PlacedTable.of(table, connection.cluster())
-        stream = placed.prepare(partial(_on_worker, function, worth), table.span)
-        results = stream((part, (int(part[1][0]), len(part[1]))) for part in parts)
+        tasks = ((part, (int(part[1][0]), len(part[1]))) for part in parts)
+        placed = PlacedTable.of(table, connection.client())
+        results = placed.stream(partial(_on_worker, function, worth), table.span, tasks, 0)
     else:
         results = _on_threads(function, partitions, parts)
     with (

@@ -5,11 +5,11 @@ from collections.abc import Callable, Generator, Hashable, Iterable, Mapping
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from distributed import get_worker
+from distributed import Client, get_worker
 
-from chunkflow.cluster.executor import Cluster
+from chunkflow.cluster.executor import Cluster, Done
 from chunkflow.cluster.homes import Homes
 from chunkflow.cluster.resident import resident
 from chunkflow.loading.stats import Tally
@@ -24,35 +24,33 @@ Work = Callable[[Table, T], R]
 class PlacedTable:
     """The workers forget it some time after this object is gone."""
 
-    def __init__(self, table: Table, cluster: Cluster) -> None:
-        cluster.require_visible(table.files)
-        self._tally, self._cluster, self._homes = table.tally, cluster, Homes()
-        self._parcel = cluster.share(
-            partial(_open, table.location, table.arrays, table.ledger.limit)
-        )
+    def __init__(self, table: Table, client: Client) -> None:
+        self._tally, self._cluster, self._homes = table.tally, Cluster(client, table.files), Homes()
+        opening = partial(_open, table.location, table.arrays, table.ledger.limit)
+        self._parcel = self._cluster.share(opening)
 
     @classmethod
-    def of(cls, table: Table, cluster: Cluster) -> "PlacedTable":
-        placed: PlacedTable | None = table.placed.get(cluster.client.id)
+    def of(cls, table: Table, client: Client) -> "PlacedTable":
+        placed: PlacedTable | None = table.placed.get(client.id)
         if placed is None or placed._parcel.cancelled():  # as after a restart of the cluster
-            placed = table.placed[cluster.client.id] = cls(table, cluster)
+            placed = table.placed[client.id] = cls(table, client)
         return placed
 
-    def prepare(
-        self, work: Work[T, R], span: int | None
-    ) -> Callable[..., Generator[R, None, None]]:
-        """Send a function once, and return what yields its results for items and their keys."""
-        return partial(self._stream, self._cluster.share(lambda: (work, span)))
-
-    def _stream(
-        self, work: Any, items: Iterable[tuple[object, Hashable | None]], *, urgent: bool = False
-    ) -> Generator[Any, None, None]:
-        parcels = [self._parcel, work]
-        with closing(
-            self._cluster.stream(_run, parcels, items, self._homes, urgent=urgent)
-        ) as results:
-            for result, counts, worker, peak in results:
-                self._tally.add_worker(worker, counts, peak)
+    def stream(
+        self,
+        work: Work[T, R],
+        span: int | None,
+        items: Iterable[tuple[T | Done, Hashable | None]],
+        task_nbytes: int,
+    ) -> Generator[R, None, None]:
+        """Yield what a function gives for the table and each item, as `Cluster.stream` does."""
+        parcels = [self._parcel, self._cluster.share(lambda: (work, span))]
+        tasks = ((Done((i.result, None)) if isinstance(i, Done) else i, key) for i, key in items)
+        results = self._cluster.stream(_run, parcels, tasks, self._homes, task_nbytes=task_nbytes)
+        with closing(results):
+            for result, report in results:
+                if report:
+                    self._tally.add_worker(*report)
                 yield result
 
 
@@ -64,7 +62,7 @@ def _open(location: str, arrays: Mapping[str, Array], budget: int) -> Table:
 
 def _run(
     table: Table, work: tuple[Work[T, R], int | None], item: T
-) -> tuple[R, Counter[str], str, int]:
+) -> tuple[R, tuple[str, Counter[str], int] | None]:
     (function, span), tally = work, Tally()
     result = function(replace(table, span=span, tally=tally), item)
-    return result, tally.totals(), get_worker().address, table.ledger.peak
+    return result, (get_worker().address, tally.totals(), table.ledger.peak)

@@ -123,7 +123,7 @@ class Schedule:
             if self._connection:
                 from chunkflow.loading.cluster_batches import cluster_batches
 
-                yield from cluster_batches(batcher, plan, memory, then, self._connection.cluster())
+                yield from cluster_batches(batcher, plan, memory, then, self._connection.client())
             else:
                 rows = least.window_chunks * self._stored_rows_per_chunk
                 rows = min(rows, plan.lane.chunks.row_count * (self.table.span or 1))

@@ -64,8 +64,12 @@ class WorkingSet:
     batches_per_task: int = 1
 
     @property
+    def window_nbytes(self) -> int:
+        return self.window_chunks * self.chunk_nbytes
+
+    @property
     def nbytes(self) -> int:
-        windows = self.windows * self.window_chunks * self.chunk_nbytes
+        windows = self.windows * self.window_nbytes
         queue = self.queued_tasks * self.batches_per_task * self.batch_nbytes
         return self.reads.total(self.threads) + windows + queue
 

@@ -1,6 +1,8 @@
 """From what a user names as a source or target to a path, local or remote."""
 
+import hashlib
 import os
+import posixpath
 import re
 import sys
 from collections.abc import Mapping
@@ -16,12 +18,14 @@ from chunkflow.storage.remote.redaction import without_credentials
 
 if TYPE_CHECKING:
     from zarr.abc.store import Store
+    from zarr.storage import FsspecStore
 
 Location: TypeAlias = "str | os.PathLike[str] | Store | RemotePath"
 StorageOptions = Mapping[str, Any] | None
 
 DEFAULT_CACHE_SIZE = "10GiB"
 _PROTOCOL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)(://|::.*://)")
+_SITE_OPTIONS = ("endpoint_url", "account_name", "connection_string", "host", "port")
 _PACKAGES = {
     **dict.fromkeys(("s3", "s3a"), "s3fs"),
     **dict.fromkeys(("gs", "gcs"), "gcsfs"),
@@ -73,25 +77,30 @@ class Access:
             from chunkflow.storage.remote.http import WebServer
 
             server = WebServer(url, self._options_for(protocol))
-            return RemotePath(server, f"{protocol}://", server.key)
+            return RemotePath(server, f"{protocol}://", server.key, _hashed(server.unsigned_query))
+        if "::" in url and package:
+            raise SourceError(f"fsspec cannot name {without_credentials(url)}, as it has '::'.")
         if "::" in url:
             return _chained(url, FileSystem(url, kind, self.options))
         if protocol in ("file", "local"):
             return _local_path(kind._strip_protocol(url))
-        service = FileSystem
+        service, options = FileSystem, self._options_for(protocol)
         if package == "s3fs":
             from chunkflow.storage.remote.s3 import S3
 
             service = S3
-        key = kind._strip_protocol(url).rstrip("/")
-        if not key:
-            raise SourceError(f"{without_credentials(url)} names nothing. Name a file or store.")
+        key = _checked_key(kind._strip_protocol(url), url)
         # Some file systems have a host before their paths.
         before = without_credentials(url).rstrip("/").removesuffix(key)
-        before = (
-            before if "://" in before and key in url and key not in before else f"{protocol}://"
-        )
-        return RemotePath(service(url, kind, self._options_for(protocol)), before, key)
+        if "://" not in before or key not in url or key in before:
+            before = f"{protocol}://"
+        given = {
+            **kind._get_kwargs_from_urls(url),
+            **options,
+            **(options.get("client_kwargs") or {}),
+        }
+        site = _hashed(package or protocol, *(given.get(name) for name in _SITE_OPTIONS))
+        return RemotePath(service(url, kind, options), before, key, site)
 
     def _options_for(self, protocol: str) -> Mapping[str, Any]:
         """As for fsspec's chained URLs, options may be given for each protocol by its name."""
@@ -103,6 +112,22 @@ class Access:
         family = _PACKAGES.get(protocol, protocol)
         found = (v for n, v in self.options.items() if _PACKAGES.get(n, n) == family)
         return next(found, {})
+
+
+def _checked_key(key: str, url: str) -> str:
+    """Services differ in what they make of "//" and "..", and no guard could rely on either."""
+    if not (key := key.rstrip("/")):
+        raise SourceError(f"{without_credentials(url)} names nothing. Name a file or store.")
+    if posixpath.normpath(key) != key:
+        raise SourceError(
+            f"{without_credentials(url)} has '//', '.' or '..' in its path. Write it as "
+            f"{posixpath.normpath(key)}."
+        )
+    return key
+
+
+def _hashed(*facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode(errors="surrogatepass")).hexdigest()[:16]
 
 
 def _file_system(protocol: str) -> Any:
@@ -131,8 +156,16 @@ def _chained(url: str, service: Any) -> RemotePath:
     key = _file_system(protocol)._strip_protocol(links[number]).rstrip("/")
     if "://" in key:
         raise SourceError(f"{protocol}:// is read as it is. Leave out {links[0]}::.")
-    after = "".join(f"::{without_credentials(link)}" for link in links[number + 1 :])
-    return RemotePath(service, "::".join([*links[:number], f"{protocol}://"]), key, after)
+    after = "".join(
+        f"::{without_credentials(link).partition('?')[0]}" for link in links[number + 1 :]
+    )
+    return RemotePath(
+        service,
+        "::".join([*links[:number], f"{protocol}://"]),
+        key,
+        _hashed(links[number + 1 :]),
+        after,
+    )
 
 
 def _from_store(store: "Store") -> AnyPath:
@@ -142,6 +175,8 @@ def _from_store(store: "Store") -> AnyPath:
 
     if type(store) is LocalStore:
         return _local_path(store.root)
+    if type(store) is FsspecStore and (path := _as_url(store)):
+        return path
     inner = innermost(store)
     if isinstance(inner, ZipStore) and not inner.read_only:
         raise UsageError(
@@ -149,7 +184,29 @@ def _from_store(store: "Store") -> AnyPath:
             "make one, convert into a folder and zip that."
         )
     shown = inner.fs.unstrip_protocol(inner.path) if isinstance(inner, FsspecStore) else str(inner)
-    return RemotePath(StoreService(store), without_credentials(shown).rstrip("/"), "")
+    return RemotePath(
+        StoreService(store), without_credentials(shown).rstrip("/"), "", _hashed(shown)
+    )
+
+
+def _as_url(store: "FsspecStore") -> AnyPath | None:
+    """That of a known service is faster, and the guards can see around it."""
+    url, own = (
+        store.fs.unstrip_protocol(store.path),
+        ("asynchronous", "loop", "skip_instance_cache"),
+    )
+    protocol = url.partition("://")[0]
+    if (
+        protocol not in _PACKAGES
+        or type(store.fs) is not _file_system(protocol)
+        or store.fs.storage_args
+    ):
+        return None
+    options = {name: value for name, value in store.fs.storage_options.items() if name not in own}
+    path = Access({protocol: options})._from_url(url, protocol)
+    assert isinstance(path, RemotePath)
+    path.service.can_write &= not store.read_only
+    return path
 
 
 def _local_path(location: object) -> Path:

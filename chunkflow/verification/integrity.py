@@ -63,6 +63,8 @@ def check_files(store: Source, means: Means) -> dict[str, list[str]]:
         closing(executor.map(_check_file, arrays, files)) as faults,
     ):
         for (path, file), fault in zip(files, faults, strict=True):
+            if fault and means.connection:  # it may be that of a worker, and not of the store
+                fault = _check_file(arrays, (path, file))
             if fault:
                 problems[path].append((file, fault))
             advance(arrays[path].box_nbytes(arrays[path].shards or ()))

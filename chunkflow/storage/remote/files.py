@@ -37,7 +37,7 @@ class RemoteFile(SourceFile):
         buffer[:] = self.read_many([(offset, len(buffer))])[0]
 
     def read_many(self, places: Sequence[Place]) -> list[bytes]:
-        source = repr(self._snapshot) if self._snapshot.version else None
+        source = self._snapshot.identity if self._snapshot.version else None
         return read_spans([self._span(*place) for place in places], source)
 
     def prefetched(self, places: Iterable[Place]) -> ByteSource:

@@ -15,8 +15,7 @@ from chunkflow.storage.remote.service import Answer, Service, Status
 # By the names that the file systems give them, the surest first.
 _VERSIONS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "created")
 
-# Clients last as long as their process, so that jobs share connections. A forked child keeps its
-# parent's, as closing them would unhook the sockets that the two share.
+# Clients last as long as their process, so that jobs share connections.
 _clients: dict[tuple[Loop, str], asyncio.Future[Any]] = {}
 
 
@@ -25,7 +24,7 @@ class FileSystem(Service):
 
     def __init__(self, url: str, kind: Any, options: Mapping[str, Any]) -> None:
         in_url = kind._get_kwargs_from_urls(url.split("::")[0])
-        super().__init__([options, in_url])
+        super().__init__([options, in_url, url.partition("?")[2] if "::" in url else ""])
         self._url, self._options = url, dict(options)
         is_chained = "::" in url
         self._is_async = self.can_copy = kind.async_impl and not is_chained

@@ -18,6 +18,7 @@ from chunkflow.storage.remote.loops import Loop
 from chunkflow.storage.remote.service import Answer, ShortReadError, Status
 
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+)")
+_SIGNING = re.compile(r"(x-amz-|x-goog-|(signature|expires|token|sig|se|st)=)", re.IGNORECASE)
 _URL_SIGNS = "%/:@!$&'()*+,;=?[]"
 _DEFAULTS = {
     "timeout": aiohttp.ClientTimeout(sock_connect=10, sock_read=30),
@@ -35,6 +36,8 @@ class WebServer(FileSystem):
         self._parts = urlsplit(url)
         self._secrets = [options, self._parts.password, self._parts.query]
         self.key = self._parts.netloc.rpartition("@")[2] + unquote(self._parts.path).rstrip("/")
+        # A new signature is for the same file, and the rest of a query may choose another.
+        self.unsigned_query = [p for p in self._parts.query.split("&") if not _SIGNING.match(p)]
 
     def _connect(self, loop: Loop) -> Any:
         return HTTPFileSystem(**self._options, loop=loop, skip_instance_cache=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import selectors
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -16,13 +17,14 @@ MOST_REQUESTS = 128
 
 _PATIENCE_SECONDS = 1.0
 _THREAD_NAME = "chunkflow-requests"
-# A forked child keeps its parent's: closing one would unhook the sockets that the two share.
 _loops: dict[tuple[int, int], Loop] = {}
 
 
 def _loop(number: int = 0) -> Loop:
     if (key := (os.getpid(), number)) not in _loops:
-        loop = asyncio.new_event_loop()
+        # A forked child would share an epoll with its parent, and spoil it by closing a socket.
+        selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+        loop = asyncio.SelectorEventLoop(selector())
         if _loops.setdefault(key, loop) is loop:
             loop.set_default_executor(ThreadPoolExecutor(MOST_REQUESTS // 4, _THREAD_NAME))
             threading.Thread(target=loop.run_forever, name=_THREAD_NAME, daemon=True).start()

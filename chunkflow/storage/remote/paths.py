@@ -22,9 +22,11 @@ class RemotePath:
     """
 
     service: Service = field(compare=False)
-    before: str
+    before: str = field(compare=False)
     key: str
-    after: str = ""
+    site: str
+    """What tells this server, account or store from others, however its URL is spelled."""
+    after: str = field(default="", compare=False)
     """With `before`, what makes a URL of the key."""
     cache: DiskCache | None = field(default=None, compare=False)
 
@@ -50,6 +52,10 @@ class RemotePath:
         path = self
         while (path := path.parent).key.strip("/"):
             yield path
+
+    @property
+    def identity(self) -> str:
+        return f"{self.site} {self.key}"
 
     def resolve(self) -> Self:
         return self

@@ -16,6 +16,10 @@ class Snapshot(NamedTuple):
     path: RemotePath
     version: str | None
 
+    @property
+    def identity(self) -> str:
+        return f"{self.path.identity} {self.version}"
+
     async def confirm(self) -> None:
         status = await self.path.find_status()
         if status is None or status.version != self.version:
@@ -84,7 +88,7 @@ def read_spans(
     cache = spans[0].file.path.cache if spans else None
     if cache is None or source is None:
         return run(fetch_spans(spans, confirm)) if spans else []
-    names = list(map(repr, spans))
+    names = [f"{span.file.identity} {span.offset} {span.size}" for span in spans]
     kept = cache.get(source, names)
     missing = {name: span for name, span, part in zip(names, spans, kept, strict=True) if not part}
     fresh = dict(zip(missing, read_spans(list(missing.values()), None, confirm), strict=True))

@@ -1,9 +1,11 @@
 """A zarr `Store` as a service, and a service as a `Store` for zarr-python to read."""
 
 import asyncio
+import glob
 import os
 import pickle
 from collections.abc import AsyncIterator, Coroutine, Iterable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from zarr.abc.store import (
@@ -15,16 +17,18 @@ from zarr.abc.store import (
 )
 from zarr.core.buffer import Buffer, BufferPrototype, default_buffer_prototype
 from zarr.core.sync import sync
-from zarr.storage import MemoryStore
+from zarr.storage import FsspecStore, MemoryStore
 
 from chunkflow.errors import UsageError
 from chunkflow.storage.remote import loops
-from chunkflow.storage.remote.service import Answer, Service, Status
+from chunkflow.storage.remote.service import Answer, Service, ShortReadError, Status
 
 if TYPE_CHECKING:
     from chunkflow.storage.remote.paths import RemotePath
 
 T = TypeVar("T")
+
+_TAIL_NBYTES = 64
 
 
 def innermost(store: Store) -> Store:
@@ -40,6 +44,9 @@ class StoreService(Service):
         super().__init__(getattr(getattr(innermost(store), "fs", None), "storage_options", None))
         self.can_list = store.supports_listing
         self.can_write = not store.read_only and store.supports_deletes and self.can_list
+        # An FsspecStore deletes all that a key matches.
+        self._takes_globs = isinstance(inner := innermost(store), FsspecStore)
+        self.can_write &= not (self._takes_globs and glob.has_magic(getattr(inner, "path", "")))
         self._stores = {os.getpid(): store}
         self._zarr_loop = loops.PerLoop[asyncio.Future[loops.Loop]]()
 
@@ -71,11 +78,21 @@ class StoreService(Service):
         found = await self._run(self._store.get(key, default_buffer_prototype(), part))
         if found is None:
             raise FileNotFoundError(key)
-        return Answer(found.to_bytes())
+        content = found.to_bytes()
+        # Nothing else would show that a whole file has come short.
+        if (
+            part is None
+            and content
+            and (await self.get(key, -_TAIL_NBYTES, None))[0] != content[-_TAIL_NBYTES:]
+        ):
+            raise ShortReadError("its end is missing")
+        return Answer(content)
 
     async def status(self, key: str) -> Status:
         if not key:
             raise FileNotFoundError(key)
+        with suppress(FileNotFoundError):  # a wrapper would read the file to measure it
+            return Status(await self._run(innermost(self._store).getsize(key)), None)
         return Status(await self._run(self._store.getsize(key)), None)
 
     async def files(self, key: str) -> dict[str, Status]:
@@ -94,7 +111,7 @@ class StoreService(Service):
         await self._run(self._store.set(key, default_buffer_prototype().buffer.from_bytes(content)))
 
     async def delete(self, key: str) -> None:
-        await self._run(self._store.delete(key))
+        await self._run(self._store.delete(glob.escape(key) if self._takes_globs else key))
 
 
 async def _running_loop() -> loops.Loop:

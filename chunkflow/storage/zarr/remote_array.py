@@ -70,7 +70,7 @@ class RemoteArray(DirectArray):
             spans = [self._span(file, found[file], inner) for file, inner in places]
             wanted = list(filter(None, spans))
             has_versions = all(span.file.version for span in wanted)
-            source = folder.store_id or (str(folder.path) if has_versions else None)
+            source = folder.store_id or (folder.path.identity if has_versions else None)
             parts = iter(read_spans(wanted, source, folder.confirm, self._is_sound))
         return [span and next(parts) for span in spans]
 
@@ -116,10 +116,10 @@ class RemoteArray(DirectArray):
         except FileNotFoundError:
             pass
         except DamagedChunkError as error:
-            await self.folder.confirm(())
+            await self.folder.confirm_store()
             raise self._damaged(path, error) from None
         if shard is None or self.written is not None:
-            await self.folder.confirm(())
+            await self.folder.confirm_store()
         self._check_presence(file, is_there=shard is not None)
         return shard
 
@@ -130,7 +130,8 @@ class RemoteArray(DirectArray):
             return None
 
         parts = await together(map(content_of, files))
-        await self.folder.confirm(())
+        if self.folder.store_id or None in parts:
+            await self.folder.confirm_store()
         for file, part in zip(files, parts, strict=True):
             self._check_presence(file, is_there=part is not None)
         return parts

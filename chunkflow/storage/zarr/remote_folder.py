@@ -14,7 +14,7 @@ from chunkflow.storage.remote.service import Answer
 from chunkflow.storage.remote.spans import Snapshot, confirm_each
 from chunkflow.storage.remote.stores import PathStore
 from chunkflow.storage.zarr.folder import Folder
-from chunkflow.storage.zarr.format import METADATA, parse_document, root_mark
+from chunkflow.storage.zarr.format import METADATA, NODE_NAMES, parse_document, root_mark
 
 
 class RemoteFolder(Folder):
@@ -39,11 +39,15 @@ class RemoteFolder(Folder):
         return sum(status.size for status in run((self.path / key).files()).values())
 
     def check_still_there(self) -> None:
-        run(self.confirm(()))
+        run(self.confirm_store())
 
     async def confirm(self, files: Sequence[Snapshot]) -> None:
         """Make sure that what has been read until now was of the store that was opened."""
-        await (self._confirm(time.perf_counter_ns()) if self.store_id else confirm_each(files))
+        await (self.confirm_store() if self.store_id else confirm_each(files))
+
+    async def confirm_store(self) -> None:
+        """Another program's has no mark, so it only has to be there."""
+        await self._confirm(time.perf_counter_ns())
 
     @contextmanager
     def confirming(self, moment: int) -> Iterator[None]:
@@ -61,9 +65,15 @@ class RemoteFolder(Folder):
         async with self._turns.here(asyncio.Lock):
             if self._confirmed_at <= moment:
                 began_at = time.perf_counter_ns()
-                if not await self._has_our_mark():
+                if not await (self._has_our_mark() if self.store_id else self._has_metadata()):
                     raise self._replaced()
                 self._confirmed_at = began_at
+
+    async def _has_metadata(self) -> bool:
+        for name in sorted(NODE_NAMES, reverse=True):
+            if await (self.path / name).find_status():
+                return True
+        return False
 
     async def _has_our_mark(self) -> bool:
         """The root's document may be megabytes long, so it is read only if it has changed."""

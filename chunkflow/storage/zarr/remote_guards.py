@@ -21,6 +21,10 @@ def require_writable(path: RemotePath) -> None:
             raise guards.inside_a_store(path)
 
 
+def no_bucket(path: RemotePath) -> TargetError:
+    return TargetError(f"Cannot write {path}: its bucket does not exist. Check the URL.")
+
+
 def holds_whole_store(path: RemotePath, *, overwrite: bool) -> bool:
     if path.is_file():
         raise guards.taken_by_a_file(path)

@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from chunkflow.errors import ChunkflowError, TargetError
+from chunkflow.errors import ChunkflowError
 from chunkflow.patterns import lineage
 from chunkflow.storage.durability import explaining_errors
 from chunkflow.storage.forms import Json
@@ -114,9 +114,7 @@ class RemoteTarget(Target):
         try:
             run((folder / format.METADATA).put(format.serialize(root)))
         except FileNotFoundError:
-            raise TargetError(
-                f"Cannot write {self.path}: its bucket does not exist. Check the URL."
-            ) from None
+            raise remote_guards.no_bucket(self.path) from None
 
 
 def _delete(folder: RemotePath, keys: Collection[str]) -> None:
