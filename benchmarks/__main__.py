@@ -8,13 +8,14 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import product
 from pathlib import Path
 
 import click
 
 import chunkflow
+from benchmarks import direct, on_cluster, slow_server, trial
 from benchmarks import mixing as sorted_data
-from benchmarks import on_cluster, slow_server, trial
 from benchmarks.contenders import BUDGET, LOADERS
 from benchmarks.trial import Trial, in_new_process
 from benchmarks.workloads import WORKLOADS, write_small_datasets
@@ -140,18 +141,53 @@ def memory(cases: list[Case]) -> None:
 
 
 def objects(cases: list[Case]) -> None:
-    heading("Many small datasets", "Datasets", "Seconds", "Datasets a second", "Memory, MiB")
+    columns = ("Datasets", "Packed", "Seconds", "Datasets a second", "Memory, MiB")
+    heading("Many small datasets", *columns)
     folder, runs = cases[0].folder, cases[0].runs
-    for count in (1000, 4000, 16_000):
+    for count, contender in product((1000, 16_000), ("chunkflow", "packed")):
         source = write_small_datasets(folder / f"small-{count}.h5", count)
         # A folder of its own for each run, as ext4 is slow to reuse what was just deleted.
-        targets = [folder / "small" / f"{count}-{run}.zarr" for run in range(runs)]
-        trials = [in_new_process(trial.time_conversion, "chunkflow", source, t) for t in targets]
+        targets = [folder / "small" / f"{contender}-{count}-{run}.zarr" for run in range(runs)]
+        trials = [in_new_process(trial.time_conversion, contender, source, t) for t in targets]
         if not (report := chunkflow.verify(targets[0], source)):
             raise click.ClickException(str(report))
-        seconds = statistics.median(each.seconds for each in trials)
-        row(f"{count:,}", f"{seconds:.1f}", round(count / seconds), trials[0].growth // MiB)
+        seconds, packed = statistics.median(each.seconds for each in trials), contender == "packed"
+        figures = f"{seconds:.1f}", round(count / seconds), trials[0].growth // MiB
+        row(f"{count:,}", "yes" if packed else "no", *figures)
     shutil.rmtree(folder / "small")
+
+
+def writing(cases: list[Case]) -> None:
+    heading("Appending batches", *RACE)
+    for case in (case for case in cases if case.name == "boxes"):
+
+        def write(name: str, case: Case = case) -> Trial:
+            target = case.folder / "written" / name
+            result = in_new_process(
+                direct.time_appending, name, case.source, target, case.batch_size
+            )
+            digest = trial.digest_store if name == "chunkflow" else direct.digest_file
+            case.check(f"What {name} wrote", in_new_process(digest, target, case.source))
+            shutil.rmtree(target.parent)
+            return result
+
+        case.race(direct.APPENDERS, write)
+
+
+def records(cases: list[Case]) -> None:
+    folder, count = cases[0].folder / "records", max(20, int(1000 * cases[0].scale))
+    heading("Records of 225 pandas objects", "Records", "With", "Saving, s", "Loading, s", "Files")
+    for name, size in (("HDFStore", 20), ("chunkflow", 20), ("chunkflow", count)):
+        trials = [
+            in_new_process(direct.time_records, name, size, folder) for _ in range(cases[0].runs)
+        ]
+        saving, loading, files = zip(*trials, strict=True)
+        row(f"{size:,}", name, with_range(saving, ".2f"), with_range(loading, ".2f"), max(files))
+    seconds, share = in_new_process(direct.one_record, folder)
+    click.echo(
+        f"\nOpening took {seconds:.3f} s. With one record, it read {share:.2%} of the store."
+    )
+    shutil.rmtree(folder)
 
 
 def startup(cases: list[Case]) -> None:
@@ -265,6 +301,8 @@ SUITES = {
         shuffling,
         memory,
         objects,
+        writing,
+        records,
         startup,
         mixing,
         pytorch,

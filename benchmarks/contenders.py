@@ -71,8 +71,8 @@ def parts_epoch(store: Path, source: Path, names: list[str], size: int) -> Itera
                 yield {name: values[start : start + size] for name, values in part.items()}
 
 
-def chunkflow_convert(source: Path, target: Path, shuffle: bool = False) -> None:
-    chunkflow.convert(source, target, memory_budget=BUDGET, shuffle=shuffle, progress=False)
+def chunkflow_convert(source: Path, target: Path, **options: bool) -> None:
+    chunkflow.convert(source, target, memory_budget=BUDGET, progress=False, **options)
 
 
 def dask_convert(source: Path, target: Path) -> None:
@@ -85,5 +85,6 @@ LOADERS = {"chunkflow": chunkflow_epoch, "tensorstore": tensorstore_epoch, "part
 CONVERTERS = {
     "chunkflow": chunkflow_convert,
     "dask": dask_convert,
+    "packed": partial(chunkflow_convert, pack=True),
     "shuffled": partial(chunkflow_convert, shuffle=True),
 }

@@ -7,6 +7,7 @@ from typing import Any
 
 import h5py
 import numpy as np
+import pandas as pd
 
 Columns = dict[str, np.ndarray]
 
@@ -79,6 +80,20 @@ def write_small_datasets(path: Path, count: int) -> Path:
             dataset = file.create_dataset(f"{number // 100}/{number}", data=random.random((14, 20)))
             dataset.attrs.update(name=f"table {number}", step=number)
     return path
+
+
+def records(count: int) -> dict[str, dict[str, dict[str, Any]]]:
+    """For each record, 25 Series of one number and 200 DataFrames of 14 x 20, in nested dicts."""
+    random, labels = np.random.default_rng(0), pd.Index([f"column_{n}" for n in range(20)])
+    return {
+        f"run{run}": {
+            "scores": {f"s{n}": pd.Series([random.random()]) for n in range(25)},
+            "tables": {
+                f"t{n}": pd.DataFrame(random.random((14, 20)), columns=labels) for n in range(200)
+            },
+        }
+        for run in range(count)
+    }
 
 
 def column_names(source: Path) -> list[str]:

@@ -10,15 +10,25 @@ if TYPE_CHECKING:
     from chunkflow.conversion.export import export
     from chunkflow.loading.opening import open_dataset, open_datatree
     from chunkflow.memory.budget import MemoryBudget
+    from chunkflow.objects.loading import load
+    from chunkflow.objects.mapping import open_mapping
+    from chunkflow.objects.saving import save
     from chunkflow.verification.verify import verify
+    from chunkflow.writing.attributes import set_attrs
+    from chunkflow.writing.writer import Writer
 
 __all__ = [
     "ChunkflowError",
     "MemoryBudget",
+    "Writer",
     "convert",
     "export",
+    "load",
     "open_dataset",
     "open_datatree",
+    "open_mapping",
+    "save",
+    "set_attrs",
     "verify",
 ]
 __version__ = "0.1.0"
@@ -31,6 +41,11 @@ _HOMES = {
     "open_dataset": "chunkflow.loading.opening",
     "open_datatree": "chunkflow.loading.opening",
     "verify": "chunkflow.verification.verify",
+    "Writer": "chunkflow.writing.writer",
+    "load": "chunkflow.objects.loading",
+    "open_mapping": "chunkflow.objects.mapping",
+    "save": "chunkflow.objects.saving",
+    "set_attrs": "chunkflow.writing.attributes",
 }
 
 

@@ -1,5 +1,6 @@
 """Choosing paths by name, by group or by glob."""
 
+import re
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -35,6 +36,12 @@ def select(paths: Collection[str], pattern: str, noun: str) -> list[str]:
     if not found:
         raise unknown_name(pattern, paths, noun)
     return found
+
+
+def natural_order(name: object) -> tuple[list[str | int], str]:
+    """Put "part2" before "part10"."""
+    pieces = re.split(r"([0-9]+)", str(name))
+    return [int(piece) if odd % 2 else piece for odd, piece in enumerate(pieces)], str(name)
 
 
 def free_name(name: str, taken: Collection[str]) -> str:

@@ -13,6 +13,9 @@ EXAMPLES = {
     "lazy_partitions": "range(1750, 2000)",
     "recommender_loader": "epoch 2: 8 batches, 2000 rows",
     "cluster_reading": "words, 0 bytes read",
+    "box_writer": "1,000 rows",
+    "object_dumper": "step 120",
+    "nested_pandas": "12 records",
     "demo": "0.0 MiB read from the store",
 }
 # The frameworks' own tests run those that train.

@@ -160,7 +160,7 @@ def test_a_later_conversion_takes_over_and_the_earlier_one_stops(bucket, url, hd
             chunkflow.convert(other, url, **LAYOUT, overwrite=True, **bucket.access)
 
     bucket.proxy.fault, turn = cut_in, threading.Lock()
-    with pytest.raises(ChunkflowError, match="Another conversion has taken over"):
+    with pytest.raises(ChunkflowError, match="Another run has taken over"):
         chunkflow.convert(hdf5, url, include="x", **bucket.access)
     assert chunkflow.verify(url, other, **bucket.access).problems == []
 

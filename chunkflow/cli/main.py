@@ -126,6 +126,15 @@ _progress = click.option(
     metavar="PATH",
     help="Shuffle this array and all as long, where lengths differ. Repeatable.",
 )
+@click.option("--pack", is_flag=True, help="Keep small arrays together in a few files.")
+@click.option("--gather", metavar="GLOB", help="Make columns of sibling groups, such as 'demo_*'.")
+@click.option(
+    "--gather-as",
+    default="rows",
+    show_default=True,
+    metavar="HOW",
+    help="rows: one for each group; or episodes: joined along their first axis.",
+)
 @click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing.")
 @_scheduler
 @_storage_options

@@ -3,6 +3,7 @@
 import time
 from contextlib import closing
 from dataclasses import replace
+from typing import Literal
 
 from chunkflow.arguments import whole_number
 from chunkflow.cluster.connection import ClientChoice, Connection, connection_of
@@ -16,6 +17,7 @@ from chunkflow.conversion.selection import (
     choose,
     dataset_of,
     find_unreadable,
+    gather_groups,
     refusal,
     without,
 )
@@ -25,6 +27,7 @@ from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.memory.ledger import Ledger
 from chunkflow.progress import progress_bar
 from chunkflow.storage.locations import Access, Location, StorageOptions
+from chunkflow.storage.packs import packed
 from chunkflow.storage.remote.paths import AnyPath, RemotePath
 from chunkflow.storage.sources import Locations, open_source
 from chunkflow.storage.tree import Source
@@ -51,6 +54,9 @@ def convert(
     shuffle: bool = False,
     seed: int = 0,
     shuffle_columns: Patterns = None,
+    pack: bool = False,
+    gather: str | None = None,
+    gather_as: Literal["rows", "episodes"] = "rows",
     dry_run: bool = False,
     progress: bool | None = None,
     client: ClientChoice = None,
@@ -80,6 +86,11 @@ def convert(
         Store the rows in a random order, which `verify` and `export` undo.
     shuffle_columns
         Where lengths differ: shuffle these arrays, and all that are as long as one of them.
+    pack
+        Keep small arrays together in a few files, where only chunkflow finds them by their paths.
+    gather, gather_as
+        Make columns of the sibling groups that a glob such as "data/demo_*" matches: with a row
+        for each group, or as episodes that are joined along their first axis.
     dry_run
         Return the plan, and write nothing.
     progress
@@ -97,15 +108,19 @@ def convert(
         raise UsageError("seed has no effect on rows in order. Add shuffle=True or --shuffle.")
     with closing(open_source(source, access)) as opened:
         require_sound_metadata(opened.files)
-        chosen = choose(opened, include, exclude)
+        chosen = gather_groups(choose(opened, include, exclude), gather, gather_as)
         store = _target(access.locate(target), chosen, overwrite)
-        if (unreadable := find_unreadable(chosen)) and not skip_unreadable:
+        if (unreadable := find_unreadable(chosen, packs=pack)) and not skip_unreadable:
             raise refusal(chosen, unreadable)
         readable = without(chosen, unreadable)
         chunk_wishes = wishes(chunks, readable.arrays, "chunks")
         shard_wishes = wishes(shards, readable.arrays, "shards")
         if shuffle:
             readable = shuffled(readable, seed, shuffle_columns)
+        if pack:
+            readable = packed(readable)
+            for path in readable.below(readable.record["pack"]):
+                chunk_wishes[path] = 1
         plan = plan_conversion(
             readable,
             chunk_wishes,

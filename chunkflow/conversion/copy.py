@@ -16,6 +16,7 @@ from chunkflow.storage.arrays import Array
 from chunkflow.storage.forms import Text
 from chunkflow.storage.reordered import ReorderedArray
 from chunkflow.storage.scratch import stage
+from chunkflow.storage.zarr.amendment import Amendment
 from chunkflow.storage.zarr.documents import Storage
 from chunkflow.storage.zarr.target import Target
 from chunkflow.workers import Executor, Workers
@@ -28,7 +29,7 @@ class Copier:
     """`executor` writes the shards. `workers`, which may be the same, fill the scratch folder."""
 
     def __init__(
-        self, target: Target, workers: Workers, executor: Executor, advance: Advance
+        self, target: Target | Amendment, workers: Workers, executor: Executor, advance: Advance
     ) -> None:
         self._target, self._workers, self._executor = target, workers, executor
         self._show_progress = advance

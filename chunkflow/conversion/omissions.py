@@ -8,6 +8,9 @@ from chunkflow.storage.tree import Link, Source
 
 def omissions(store: Source) -> Iterator[str]:
     for selection in store.record.get("selections", []):
+        if "gather" in selection:
+            yield f"The groups {selection['gather'][0]} of its source were gathered into columns."
+            continue
         options = " and ".join(f"{key}={patterns}" for key, patterns in selection.items())
         yield f"The store has only a part of its source, chosen by {options}."
     yield from losses(store)
@@ -25,8 +28,8 @@ def losses(store: Source) -> Iterator[str]:
         yield f"References to {objects} that no link leads to, as after a deletion, are null."
     if labels := list(dict.fromkeys(_differing_in_parts(store))):
         yield (
-            f"The joined sources differ in {listing(labels)}. The first source's values are shown; "
-            "the others are only in the store's record, and are not exported."
+            f"The joined sources or groups differ in {listing(labels)}. The first one's values are "
+            "shown; the others are only in the store's record, and are not exported."
         )
 
 

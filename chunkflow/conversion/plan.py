@@ -61,8 +61,9 @@ def plan_conversion(
     ledger: Ledger,
     *,
     uploads: bool,
+    keys: dict[str, str] | None = None,
 ) -> ConversionPlan:
-    arrays, keys = source.arrays, store_keys(source)
+    arrays, keys = source.arrays, keys or store_keys(source)
     layouts = choose_layouts({path: _for_layout(a) for path, a in arrays.items()}, chunks, shards)
     indexes = sum(array.index_nbytes for array in arrays.values())
     room, separator = ledger.limit - indexes, key_separator(len(arrays))

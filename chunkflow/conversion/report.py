@@ -1,16 +1,19 @@
 """What a conversion did, or would do."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from chunkflow.conversion.omissions import losses
 from chunkflow.conversion.plan import ConversionPlan
 from chunkflow.errors import counted, listing
 from chunkflow.plans.regions import Shape
 from chunkflow.sizes import format_size
+from chunkflow.storage.packs import SMALL_NBYTES
 from chunkflow.storage.remote.paths import AnyPath
 from chunkflow.storage.reordered import ReorderedArray
 from chunkflow.storage.tree import Source
 from chunkflow.text import aligned, format_shape, printable
+
+_MANY_SMALL_ARRAYS = 500
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ class ConversionReport:
     sources: int
     shuffled: list[str]
     """The arrays whose rows this conversion put in a random order."""
+    packed: int
+    """How many small arrays are in the pack. `arrays` has the pack's own two instead."""
     stored_bytes: int | None = None
     """None after a dry run."""
     reused_shards: int = 0
@@ -68,6 +73,11 @@ class ConversionReport:
         }
         files = len(copied.groups) + sum(1 + each.file_count for each in plans)
         scratch = max((each.scratch_nbytes for each in plans), default=0)
+        whole = copied
+        if "pack" in copied.record and copied.twin:
+            gone = plan.source.nodes.keys() - copied.nodes.keys()
+            nodes = {path: node for path, node in copied.twin.nodes.items() if path not in gone}
+            whole = replace(copied, nodes=nodes)
         earlier = chosen.record.get("skipped", {})
         skipped = {
             k: why for k, why in copied.record.get("skipped", {}).items() if k not in earlier
@@ -80,10 +90,11 @@ class ConversionReport:
             plan.nbytes,
             scratch,
             skipped,
-            copied.dangling,
-            list(losses(copied)),
+            whole.dangling,
+            list(losses(whole)),
             len(copied.record.get("sources", [None])),
             [each.path for each in plans if isinstance(each.array, ReorderedArray)],
+            len(whole.arrays.keys() - copied.arrays.keys()),
         )
 
     @property
@@ -93,13 +104,19 @@ class ConversionReport:
 
     def __repr__(self) -> str:
         lines = self._plan() if self.stored_bytes is None else [self._summary(self.stored_bytes)]
+        small = sum(array.nbytes <= SMALL_NBYTES for array in self.arrays.values())
+        if small >= _MANY_SMALL_ARRAYS:
+            lines.append(
+                f"{small:,} arrays are small. With pack=True or --pack, they share a few files."
+            )
         if self.shuffled:
             lines.append(f"In a random order: {listing(self.shuffled)}.")
         return printable("\n".join([*lines, *self.omissions]))
 
     @property
     def _data(self) -> str:
-        data = f"{counted(len(self.arrays), 'array')} ({format_size(self.nbytes)})"
+        count = len(self.arrays) + self.packed - (2 if self.packed else 0)
+        data = f"{counted(count, 'array')} ({format_size(self.nbytes)})"
         return f"{data} of {self.sources:,} sources" if self.sources > 1 else data
 
     def _summary(self, stored_bytes: int) -> str:

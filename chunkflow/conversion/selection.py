@@ -4,16 +4,20 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
+from chunkflow.conversion.gathering import gathered
 from chunkflow.errors import DamageError, SourceError, UnknownNameError, UsageError
 from chunkflow.patterns import as_patterns, lineage, select
+from chunkflow.plans.regions import whole
 from chunkflow.storage.alignment import misaligned
+from chunkflow.storage.episodes import episode_columns
 from chunkflow.storage.forms import encode
+from chunkflow.storage.packs import small_arrays
 from chunkflow.storage.pruning import pruned
 from chunkflow.storage.tree import Compound, Link, Source, Unreadable, parent_of
 
 Patterns = str | Iterable[str] | None
 Selection = Mapping[str, list[str]]
-"""The patterns under "include" and "exclude"."""
+"""The patterns under "include" and "exclude"; or the arguments "gather" and "gather_as"."""
 
 # Python's own functions for folders recurse, and Linux takes paths of up to 4,096 bytes.
 _MOST_DEPTH, _LONGEST_PATH_NBYTES = 200, 3000
@@ -32,17 +36,39 @@ def choose(source: Source, include: Patterns, exclude: Patterns) -> Source:
     chosen = selected(source, selection)
     if len(chosen.nodes) == 1:
         raise UsageError("include and exclude leave nothing to convert.")
-    selections = [*source.record.get("selections", []), selection]
-    return replace(chosen, record=source.record | {"selections": selections})
+    return _noting(chosen, selection)
+
+
+def gather_groups(source: Source, pattern: object, gather_as: object) -> Source:
+    if gather_as not in ("rows", "episodes") or not isinstance(pattern, str | None):
+        raise UsageError(
+            "gather takes a glob like 'data/demo_*', and gather_as 'rows' or 'episodes'."
+        )
+    if pattern is None:
+        if gather_as != "rows":
+            raise UsageError("gather_as needs the groups to gather, as in gather='data/demo_*'.")
+        return source
+    if "sources" in source.record:  # groups of one name in two files have become one
+        raise UsageError("gather takes one source. Convert each, and open the stores as a list.")
+    selection = {"gather": [pattern], "gather_as": [str(gather_as)]}
+    return _noting(selected(source, selection), selection)
+
+
+def _noting(chosen: Source, selection: Selection) -> Source:
+    selections = [*chosen.record.get("selections", []), selection]
+    return replace(chosen, record=chosen.record | {"selections": selections})
 
 
 def selected(source: Source, selection: Selection) -> Source:
     """Apply a selection, in which a pattern may match nothing."""
+    if "gather" in selection:
+        return gathered(source, *selection["gather"], *selection["gather_as"])
     dropped = _named(source, selection.get("exclude", []))
     wanted = _named(source, selection.get("include", [""])) - dropped
     lengths = {source.arrays[path].shape[:1] for path in wanted & source.arrays.keys()}
     # Shuffled rows cannot be put back without these.
     wanted |= {path for path in source.source_rows if source.arrays[path].shape in lengths}
+    wanted |= set(episode_columns(source, wanted & source.arrays.keys()))
     kept = {step for path in wanted | {""} for step in lineage(path)}
     return replace(source, nodes=pruned(source, kept, dropped))
 
@@ -55,7 +81,7 @@ def _named(source: Source, patterns: list[str]) -> set[str]:
     return paths
 
 
-def find_unreadable(source: Source) -> dict[str, str]:
+def find_unreadable(source: Source, *, packs: bool = False) -> dict[str, str]:
     """Return all that is known to be unreadable before any copying, each with the reason."""
     reasons = source.unreadable
     reasons |= {f"/{path}": why for path, why in misaligned(source.arrays).items()}
@@ -68,6 +94,18 @@ def find_unreadable(source: Source) -> dict[str, str]:
     for path, array in source.arrays.items():
         try:
             array.survey()
+        except DamageError as error:
+            reasons[f"/{dataset_of(source, path)}"] = str(error)
+    return reasons | (_damage_in_small_arrays(source, reasons) if packs else {})
+
+
+def _damage_in_small_arrays(source: Source, known: Mapping[str, str]) -> dict[str, str]:
+    """Found while a pack is written, it would take the whole pack with it."""
+    readable, reasons = without(source, known), {}
+    for path in small_arrays(readable):
+        try:
+            (array := readable.arrays[path]).check()
+            array.values(whole(array.shape))
         except DamageError as error:
             reasons[f"/{dataset_of(source, path)}"] = str(error)
     return reasons

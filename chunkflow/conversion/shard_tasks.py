@@ -104,7 +104,7 @@ def _write_shards(
                 for part in cells(values.shape, chunks):
                     starts = (start + axis.start for start, axis in zip(corner, part, strict=True))
                     index = tuple(map(mod, map(floordiv, starts, chunks), grid))
-                    writer.add(index, plan.codec.encode(_padded(values[part], chunks, array)))
+                    writer.add(index, plan.codec.encode(padded(values[part], chunks, array)))
                 advance(values.size * array.item_nbytes)
                 yield corner[0] + len(values)
             writer.finish()
@@ -129,7 +129,7 @@ def _slabs(plan: ArrayPlan, array: Array, region: Region) -> Iterator[tuple[Inde
         first, read = first + full, stop
 
 
-def _padded(values: Values, shape: Shape, array: Array) -> Values:
+def padded(values: Values, shape: Shape, array: Array) -> Values:
     """Zarr stores a chunk at the array's edge at its full size."""
     if values.shape == shape:
         return values

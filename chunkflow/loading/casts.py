@@ -1,4 +1,4 @@
-"""The `dtypes` of a loader. A cast may round a float, and never changes a value otherwise."""
+"""The `dtypes` of a loader."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from chunkflow.casting import cast
 from chunkflow.errors import ChunkflowError, UsageError
 from chunkflow.loading.table import Batch, Table
 from chunkflow.patterns import unknown_name
-from chunkflow.storage.forms import Values
 
 Casts = dict[str, np.dtype[Any]]
 
@@ -56,34 +56,10 @@ def casts_nbytes(casts: Casts, table: Table) -> int:
 def apply_casts(batch: Batch, casts: Casts, describe_rows: Callable[[], str]) -> Batch:
     for name, dtype in casts.items():
         try:
-            batch[name] = _cast(batch[name], dtype)
+            batch[name] = cast(batch[name], dtype)
         except ValueError as error:
             raise ChunkflowError(
                 f"Cannot cast column {name!r} in {describe_rows()}: {error}. "
                 "Choose a wider type, or round the values in a transform."
             ) from None
     return batch
-
-
-def _cast(values: Values, dtype: np.dtype[Any]) -> Values:
-    """Convert numbers, or raise ValueError if one would overflow or lose a fraction."""
-    with np.errstate(all="ignore"):
-        result = values.astype(dtype)
-    if np.can_cast(values.dtype, dtype) or not values.size:
-        return result
-    if dtype.kind in "fc":
-        if np.isfinite(result).all():
-            return result
-        wrong = np.isfinite(values) & ~np.isfinite(result)
-    else:
-        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        # Python's numbers compare exactly, where NumPy's would round the limit.
-        for extreme in (values.min().item(), values.max().item()):
-            if not low <= extreme <= high:
-                raise ValueError(f"{extreme} does not fit {dtype}")
-        if values.dtype.kind != "f":
-            return result
-        wrong = result != values
-    if wrong.any():
-        raise ValueError(f"{values[wrong][0]} does not fit {dtype}")
-    return result

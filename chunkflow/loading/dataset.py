@@ -27,11 +27,13 @@ from chunkflow.loading.table import Batch, Table
 from chunkflow.memory.cache import Worth
 from chunkflow.plans.partitions import PartitionPlan
 from chunkflow.plans.regions import ceil_div, round_up
-from chunkflow.plans.rows import Rows, pick, positions_of
+from chunkflow.plans.rows import Rows, as_array, pick, positions_of
 from chunkflow.plans.sequences import sequence_starts
 from chunkflow.plans.splits import split_by_chunk, split_by_group, split_by_row
 from chunkflow.plans.working_set import default_partition_nbytes
 from chunkflow.sizes import MiB, format_size, parse_size
+from chunkflow.storage.arrays import Array
+from chunkflow.storage.episodes import episode_numbers
 from chunkflow.text import aligned, printable
 
 if TYPE_CHECKING:
@@ -65,9 +67,10 @@ class Dataset:
         attrs: dict[str, Any],
         column_attrs: Mapping[str, dict[str, Any]],
         is_shuffled: bool,
+        episodes: Sequence[Array],
     ) -> None:
         self._table, self._rows, self.attrs, self._column_attrs = table, rows, attrs, column_attrs
-        self._is_shuffled = is_shuffled
+        self._is_shuffled, self._episodes = is_shuffled, episodes
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -170,8 +173,8 @@ class Dataset:
     def sequences(self, length: int, step: int = 1, *, group: RowValues | None = None) -> "Dataset":
         """Return a dataset of runs of `length` rows, which begin every `step` rows.
 
-        Each column gains a second axis. No run spans a gap in a subset, or a change in `group`: a
-        column, or an array of a value for each row.
+        Each column gains a second axis. No run spans a gap in a subset, the end of a gathered
+        episode, or a change in `group`: a column, or an array of a value for each row.
         """
         length, step = whole_number("length", length, 1), whole_number("step", step, 1)
         if self._table.span:
@@ -184,6 +187,9 @@ class Dataset:
         changes = None
         if group is not None:
             changes = np.diff(labels_of(self._table, self._rows, group, "group")) != 0
+        for column in self._episodes:
+            ends = np.diff(episode_numbers(column)[as_array(self._rows)]) != 0
+            changes = ends if changes is None else changes | ends
         starts = sequence_starts(self._rows, length, step, changes)
         if not len(starts):
             raise UsageError(
@@ -358,7 +364,9 @@ class Dataset:
 
     def _with_rows(self, rows: Rows, table: Table | None = None) -> "Dataset":
         table = table or self._table
-        return Dataset(table, rows, self.attrs, self._column_attrs, self._is_shuffled)
+        return Dataset(
+            table, rows, self.attrs, self._column_attrs, self._is_shuffled, self._episodes
+        )
 
     def _select(self, rows: ArrayLike | slice) -> Rows:
         return pick(self._rows, positions_of(rows, len(self)))

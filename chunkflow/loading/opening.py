@@ -13,7 +13,9 @@ from chunkflow.patterns import as_patterns, select, unknown_name
 from chunkflow.storage.alignment import by_length, describe_lengths, misaligned
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.attributes import values_of
+from chunkflow.storage.episodes import episode_columns
 from chunkflow.storage.locations import DEFAULT_CACHE_SIZE, Access, StorageOptions
+from chunkflow.storage.pandas import is_of_pandas
 from chunkflow.storage.sources import Locations, open_source
 from chunkflow.storage.tree import Group, Leaf, Link, Node, Source, Unreadable, child, name_of
 
@@ -55,7 +57,7 @@ def open_dataset(
     ledger = ledger_of(memory_budget)
     opened = open_source(source, Access.of(storage_options, cache_dir, cache_size))
     path = _find_group(opened, group)
-    leaves = _choose_columns(opened, path, columns)
+    leaves = _frame_columns(opened, path, columns) or _choose_columns(opened, path, columns)
     arrays = {name: leaf.array for name, leaf in leaves.items()}
     mismatches = {name: Unreadable(reason=why) for name, why in misaligned(arrays).items()}
     _check_readable(opened, mismatches, "Mend that source, or choose other arrays with columns=.")
@@ -64,7 +66,10 @@ def open_dataset(
     column_attrs = {name: variable_attributes(leaf) for name, leaf in leaves.items()}
     attrs = values_of(opened.nodes[path].attributes)
     is_shuffled = any(leaf.is_shuffled for leaf in leaves.values())
-    return Dataset(table, range(table.length), attrs, column_attrs, is_shuffled)
+    own = set(leaves.values())
+    chosen = [path for path, node in opened.nodes.items() if node in own]
+    episodes = [opened.arrays[path] for path in episode_columns(opened, chosen)]
+    return Dataset(table, range(table.length), attrs, column_attrs, is_shuffled, episodes)
 
 
 def open_datatree(
@@ -93,6 +98,31 @@ def _find_group(source: Source, group: str | None) -> str:
     if path is None or not isinstance(source.nodes[path], Group):
         raise unknown_name(group, source.groups, "group")
     return path
+
+
+def _frame_columns(
+    source: Source, group: str, columns: str | Iterable[str] | None
+) -> dict[str, Leaf]:
+    """Return those of a pandas frame, if the group is one or holds nothing else."""
+    while not is_of_pandas(source.nodes[group]) and len(source.members[group]) == 1:
+        (group,) = source.members[group]
+    if not is_of_pandas(source.nodes[group]):
+        frames = [path for path in source.below(group) if is_of_pandas(source.nodes[path])]
+        if frames and columns is None:
+            raise UsageError(
+                f"{source.location} holds objects of pandas. Choose one with group=: "
+                f"{listing(frames)}."
+            )
+        return {}
+    from chunkflow.storage.pandas.columns import frame_columns
+
+    below = {path: source.nodes[path] for path in source.below(group)}
+    _check_readable(source, below, "Choose another group.")
+    arrays = frame_columns(source, group)
+    patterns = [""] if columns is None else as_patterns(columns, "columns")
+    return {
+        name: Leaf(array=arrays[name]) for p in patterns for name in select(arrays, p, "column")
+    }
 
 
 def _reachable(source: Source, group: str, prefix: str = "") -> dict[str, Node]:

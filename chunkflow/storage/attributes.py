@@ -140,7 +140,7 @@ class Attribute:
         if not self.note.keys() & {"dtype", "fields"} or not (fields := self.fields()):
             return json.loads(json.dumps(self.plain))
         shown = {names: form.present(values) for names, (form, values) in fields.items()}
-        return _structured(shown, tuple(self.note.get("shape", ())))[()]
+        return structured(shown, tuple(self.note.get("shape", ())))[()]
 
 
 def by_first_name(fields: Mapping[Names, T]) -> dict[str, dict[Names, T]]:
@@ -155,10 +155,10 @@ def values_of(attributes: Mapping[str, Attribute]) -> dict[str, Any]:
     return {name: attribute.value for name, attribute in attributes.items()}
 
 
-def _structured(fields: Mapping[Names, Values], shape: Shape) -> Values:
+def structured(fields: Mapping[Names, Values], shape: Shape) -> Values:
     if () in fields:
         return fields[()]
-    members = {name: _structured(own, shape) for name, own in by_first_name(fields).items()}
+    members = {name: structured(own, shape) for name, own in by_first_name(fields).items()}
     layout = [(name, values.dtype, values.shape[len(shape) :]) for name, values in members.items()]
     records = np.empty(shape, layout)
     for name, values in members.items():

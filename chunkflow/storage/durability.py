@@ -4,7 +4,7 @@ import errno
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -53,18 +53,21 @@ def locked(path: Path, target: Path) -> Iterator[None]:
         return
     import fcntl
 
-    descriptor = os.open(path, os.O_RDONLY)
+    descriptor, process = os.open(path, os.O_RDONLY), os.getpid()
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise TargetError(
-                f"Another conversion is writing to {target}. Wait for it, or stop it."
+                f"Another run is writing to {target}. Wait for it, or stop it."
             ) from None
         except OSError:
             pass  # some network file systems have no locks on folders
         yield
     finally:
+        if process == os.getpid():  # closing would leave the lock to any child forked meanwhile
+            with suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)
 
 

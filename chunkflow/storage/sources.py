@@ -3,7 +3,6 @@
 import asyncio
 import glob
 import os
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence, Set
 from contextlib import suppress
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from chunkflow.errors import DeniedError, SourceError, UsageError, listing
+from chunkflow.patterns import natural_order
 from chunkflow.storage.files import SourceFile
 from chunkflow.storage.joining import join
 from chunkflow.storage.locations import Access, Location
@@ -40,11 +40,14 @@ _OTHER_FORMATS = {
 _PLAIN_ACCESS = Access()
 
 
-def open_source(location: object, access: Access = _PLAIN_ACCESS) -> Source:
-    """Open an HDF5, `.npy` or `.npz` file or a Zarr store; or join a list or glob of them."""
+def open_source(location: object, access: Access = _PLAIN_ACCESS, *, lazy: bool = False) -> Source:
+    """Open an HDF5, `.npy` or `.npz` file or a Zarr store; or join a list or glob of them.
+
+    `lazy` leaves one HDF5 file unlisted, and one packed store as it is stored, for `Parts`.
+    """
     paths = _expand(location, access)
     if len(paths) == 1:
-        return _open_one(paths[0])
+        return _open_one(paths[0], lazy)
     return join(map(_open_one, paths))
 
 
@@ -55,7 +58,7 @@ def _expand(location: object, access: Access) -> list[AnyPath]:
     paths = [path for item in items for path in _matches(item, access)]
     # The name of a store in memory is its address, which would give no steady order.
     if not any(isinstance(path, RemotePath) and not path.key for path in paths):
-        paths.sort(key=_natural_order)
+        paths.sort(key=natural_order)
     counts = Counter(path.resolve() for path in paths)
     if repeated := [path for path, count in counts.items() if count > 1]:
         raise UsageError(f"{listing(repeated)} would be joined more than once. Name each once.")
@@ -84,15 +87,9 @@ def _matches(item: object, access: Access) -> Sequence[AnyPath]:
     return paths
 
 
-def _natural_order(path: AnyPath) -> tuple[list[str | int], str]:
-    """Put "part2" before "part10"."""
-    pieces = re.split(r"([0-9]+)", str(path))
-    return [int(piece) if odd % 2 else piece for odd, piece in enumerate(pieces)], str(path)
-
-
-def _open_one(path: AnyPath) -> Source:
+def _open_one(path: AnyPath, lazy: bool = False) -> Source:
     try:
-        return _open(path)
+        return _open(path, lazy)
     except FileNotFoundError as error:
         found = "does not exist" if isinstance(path, Path) else "is neither a file nor a Zarr store"
         raise SourceError(f"{path} {found}. Check the path.") from error
@@ -100,13 +97,13 @@ def _open_one(path: AnyPath) -> Source:
         raise SourceError(f"Cannot read {path}: {error.strerror or error}.") from error
 
 
-def _open(path: AnyPath) -> Source:
+def _open(path: AnyPath, lazy: bool) -> Source:
     # Each library is imported only for a source that needs it.
     document = run(_document_below(path)) if isinstance(path, RemotePath) else None
     if document or is_folder(path):
         from chunkflow.storage.zarr.source import open_zarr
 
-        return open_zarr(path.resolve(), document)
+        return open_zarr(path.resolve(), document, unpack=not lazy)
     if isinstance(path, Path) and path.exists() and not path.is_file():
         raise SourceError(f"{path} is a pipe or device. Save the data to a file first.")
     with (file := open_file(path)).stream() as stream:
@@ -116,9 +113,10 @@ def _open(path: AnyPath) -> Source:
 
         return open_npz(file) if start.startswith(b"PK") else open_npy(file)
     if has_hdf5_signature(file):
+        from chunkflow.storage.hdf5.links import Scope
         from chunkflow.storage.hdf5.source import open_hdf5
 
-        return open_hdf5(path)
+        return open_hdf5(path, Scope("", deep=False) if lazy else None)
     raise SourceError(f"{path} is {_describe(start)}.")
 
 

@@ -105,6 +105,8 @@ class Source:
     """The objects that only references lead to. It grows as references are read."""
     record: Json = field(default_factory=dict)
     """What is known of the whole: the user block, and what a conversion joined or left out."""
+    twin: "Source | None" = None
+    """The same with its pack unpacked, or as it is stored if this is the unpacked one."""
 
     def __post_init__(self) -> None:
         self.members: dict[str, list[str]] = {path: [] for path in self.nodes}

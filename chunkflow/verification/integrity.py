@@ -9,6 +9,7 @@ from chunkflow.plans.regions import Index
 from chunkflow.plans.working_set import ReadCosts
 from chunkflow.storage.tree import Source
 from chunkflow.storage.zarr import format
+from chunkflow.storage.zarr.amendment import SETTLING
 from chunkflow.storage.zarr.direct import DirectArray
 from chunkflow.verification.means import Means
 
@@ -20,6 +21,8 @@ def check_metadata(store: Source) -> Iterator[str]:
     if (format.root_mark(root) or {}).get("checksum") != format.metadata_checksum(root):
         yield f"{folder / format.METADATA} was damaged or edited after the conversion."
         return
+    if SETTLING in (format.root_mark(root) or {}):
+        return  # a writer was stopped in a commit, and the next one will complete it
     for key, copy in root["consolidated_metadata"]["metadata"].items():
         file = folder / key / format.METADATA
         try:

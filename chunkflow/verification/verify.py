@@ -112,7 +112,7 @@ def _problems(stored: Source, original: Source | None, means: Means) -> Iterator
     damaged: dict[str, list[str]] = {}
     if stored.kind == OUR_KIND:
         yield from check_metadata(stored)
-        damaged = check_files(stored, means)
+        damaged = check_files(stored.twin or stored, means)
         yield from chain.from_iterable(damaged.values())
     if not original:
         return
@@ -135,5 +135,6 @@ def _problems(stored: Source, original: Source | None, means: Means) -> Iterator
 
 def _expected(original: Source, stored: Source) -> Source:
     """Return what the conversion should have made of the source."""
-    chosen = reduce(selected, stored.record.get("selections", []), original)
+    steps = stored.record.get("selections", [])[len(original.record.get("selections", [])) :]
+    chosen = reduce(selected, steps, original)
     return without(chosen, stored.record.get("skipped", {}))

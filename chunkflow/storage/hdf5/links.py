@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from h5py import h5, h5g, h5l, h5p
 
 from chunkflow.errors import SourceError
+from chunkflow.patterns import lineage
 from chunkflow.storage.forms import decode, encode
 from chunkflow.storage.hdf5.file import Hdf5File, hdf5_file
 from chunkflow.storage.hdf5.library import H5PY_ERRORS
@@ -82,11 +83,20 @@ def _link(group: Any, name: str, kind: int) -> Link | None:
     return None
 
 
+class Scope(NamedTuple):
+    """One object of a file, with all below it if `deep`, and else with its members' names."""
+
+    path: str
+    deep: bool
+
+
 class Walk:
     """Finds the groups and links of a file, and the place of every object."""
 
-    def __init__(self, path: AnyPath) -> None:
-        self.files = Files()
+    def __init__(
+        self, path: AnyPath, scope: Scope | None = None, files: Files | None = None
+    ) -> None:
+        self.files, self._scope = files or Files(), scope
         self.main = self.files.open(path)
         self.nodes: dict[str, Node] = {}
         self.places: dict[str, Place] = {}
@@ -106,7 +116,9 @@ class Walk:
 
     def references(self, file: Hdf5File) -> ReferenceReader:
         if file not in self._references:
-            self._references[file] = ReferenceReader(file, self.unlinked)
+            self._references[file] = ReferenceReader(
+                file, self.unlinked, is_partial=bool(self._scope)
+            )
         return self._references[file]
 
     def _add(self, path: str, place: Place, address: int, near: Any, name: bytes) -> None:
@@ -124,11 +136,14 @@ class Walk:
             self._groups.append(path)
 
     def _list(self, path: str) -> None:
-        file, inner = self.places[path]
+        (file, inner), scope = self.places[path], self._scope
         group = file.node(inner)
         is_ordered = group.get_create_plist().get_link_creation_order() & h5p.CRT_ORDER_TRACKED
         try:
-            members = _members(group, h5.INDEX_CRT_ORDER if is_ordered else h5.INDEX_NAME)
+            if scope and path in lineage(scope.path)[:-1]:
+                members = _member(group, scope.path[len(path) :].lstrip("/").partition("/")[0])
+            else:
+                members = _members(group, h5.INDEX_CRT_ORDER if is_ordered else h5.INDEX_NAME)
         except H5PY_ERRORS as error:
             if not path:
                 raise
@@ -137,14 +152,16 @@ class Walk:
             return
         self.nodes[path] = Group(order=[name for name, _, _ in members] if is_ordered else None)
         for name, kind, address in members:
-            if kind == h5l.TYPE_HARD:
+            if scope == (path, False):
+                self.nodes[child(path, name)] = Unreadable(reason="it was not listed")
+            elif kind == h5l.TYPE_HARD:
                 self._add(
                     child(path, name), Place(file, child(inner, name)), address, group, encode(name)
                 )
             elif not (link := _link(group, name, kind)):
                 reason = "a user-defined link, which only the program that made it can follow"
                 self.nodes[child(path, name)] = Unreadable(reason=reason)
-            elif link.kind == "soft" and file is self.main:
+            elif link.kind == "soft" and file is self.main and not scope:
                 self.nodes[child(path, name)] = link
             else:
                 (self._external if link.file else self._soft).append((child(path, name), link))
@@ -163,6 +180,11 @@ class Walk:
             self.nodes[path] = Link(kind="soft", target=f"/{paths[address]}")
         else:
             self._add(path, place, address, place.open(), b".")
+
+
+def _member(group: Any, name: str) -> list[tuple[str, int, int]]:
+    link = group.links.get_info(encode(name))
+    return [(name, link.type, link.u)]
 
 
 def _members(group: Any, index: int) -> list[tuple[str, int, int]]:

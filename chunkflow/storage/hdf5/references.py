@@ -32,6 +32,8 @@ class ReferenceReader:
     unlinked: set[object] = field(default_factory=set)
     paths: dict[int, str] = field(default_factory=dict)
     """The path in the source of each object of this file, by its address."""
+    is_partial: bool = False
+    """Whether `paths` may lack objects that the source has."""
 
     def spell(self, reference: bytes) -> bytes:
         if not any(reference):
@@ -73,7 +75,9 @@ class ReferenceReader:
 
     def _spelled(self, target: Any, details: Json) -> bytes:
         is_here = target.fileno == self.file.node("").fileno
-        if is_here and (path := self.paths.get(address_of(target))) is not None:
+        if is_here and self.is_partial and (name := h5i.get_name(target)):
+            found = {"path": decode(name), **details}
+        elif is_here and (path := self.paths.get(address_of(target))) is not None:
             found = {"path": f"/{path}", **details}
         elif name := h5i.get_name(target):
             # It lies in a file, or a part of one, that is not copied.

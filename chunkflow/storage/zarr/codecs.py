@@ -65,7 +65,10 @@ class Codec:
         compressors = names[:-1] if checksummed else names
         if compressors not in ([], ["blosc"], ["zstd"]):
             return None
-        return cls(compressors[0] if compressors else None, checksummed=checksummed)
+        shuffle = (
+            bool(compressors) and chain[1].get("configuration", {}).get("shuffle") == "shuffle"
+        )
+        return cls(compressors[0] if compressors else None, shuffle, checksummed)
 
     def chain(self, dtype: np.dtype[Any], *, is_utf8: bool) -> list[Json]:
         # The two write the same bytes, so the choice can wait until the chunks are written.

@@ -2,7 +2,7 @@
 
 import io
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 from chunkflow.errors import TargetError
 from chunkflow.plans.regions import Shape
 from chunkflow.storage.arrays import Buffer
+from chunkflow.storage.forms import Json
 from chunkflow.storage.remote.loops import run
 from chunkflow.storage.remote.paths import RemotePath
 from chunkflow.storage.zarr.codecs import DamagedChunkError
@@ -24,7 +25,7 @@ class Destination(Protocol):
     def has(self, key: str, grid: Shape) -> bool:
         """Whether an earlier run has written this shard."""
 
-    def chunks(self, key: str, grid: Shape) -> Iterator[Buffer]: ...
+    def chunks(self, key: str, grid: Shape) -> Generator[Buffer, None, None]: ...
 
 
 class LocalDestination(NamedTuple):
@@ -32,9 +33,10 @@ class LocalDestination(NamedTuple):
     is_resumed: bool
     drafts: Path | None
     """Where the workers of a cluster write a file before it takes its name."""
+    flushes: bool = False
 
     def create(self, key: str) -> WholeFile:
-        return WholeFile(self.folder / key, drafts=self.drafts)
+        return WholeFile(self.folder / key, flush=self.flushes, drafts=self.drafts)
 
     def has(self, key: str, grid: Shape) -> bool:
         """A power cut may have kept a whole shard off the disk."""
@@ -46,7 +48,7 @@ class LocalDestination(NamedTuple):
             return False
         return True
 
-    def chunks(self, key: str, grid: Shape) -> Iterator[Buffer]:
+    def chunks(self, key: str, grid: Shape) -> Generator[Buffer, None, None]:
         with (self.folder / key).open("rb") as stream:
             yield from chunks_in(stream, grid)
 
@@ -54,7 +56,8 @@ class LocalDestination(NamedTuple):
 class RemoteDestination(NamedTuple):
     folder: RemotePath
     is_resumed: bool
-    store_id: str
+    claim: Json
+    """What the root's record has for as long as this run may write."""
 
     @contextmanager
     def create(self, key: str) -> Iterator[Writable]:
@@ -66,14 +69,14 @@ class RemoteDestination(NamedTuple):
     def has(self, key: str, grid: Shape) -> bool:
         return self.is_resumed and (self.folder / key).is_file()
 
-    def chunks(self, key: str, grid: Shape) -> Iterator[Buffer]:
+    def chunks(self, key: str, grid: Shape) -> Generator[Buffer, None, None]:
         return chunks_in(io.BytesIO((self.folder / key).read_bytes()), grid)
 
     def require_ownership(self) -> None:
         """Object stores have no locks, so a later run takes over, and this one stops."""
         mark = read_root_mark(self.folder) or {}
-        if mark.get("id") != self.store_id or mark.get("finished"):
+        if any(mark.get(key) != value for key, value in self.claim.items()):
             raise TargetError(
-                f"Another conversion has taken over {self.folder}, or it was removed. Run one "
-                "conversion at a time."
+                f"Another run has taken over {self.folder}, or it was removed. Let one run write "
+                "at a time."
             )

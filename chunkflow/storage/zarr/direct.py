@@ -107,6 +107,10 @@ class DirectArray(ChunkedArray, ZarrArray):
     def _held(self, file: Index) -> Values:
         """Say of each chunk of a shard whether it is there."""
 
+    def _may_change(self, file: Index) -> bool:
+        """Another program may write to its store at any time. In ours, a last shard may grow."""
+        return not self.folder.store_id or (bool(file) and file[0] + 1 == self._file_grid[0])
+
     def _check_presence(self, file: Index, *, is_there: bool) -> None:
         if not is_there and self._must_exist(file):
             raise self._missing(self._file_key(file))

@@ -45,7 +45,7 @@ def group_document(attributes: Json) -> Json:
 def root_document(documents: Mapping[str, Json], mark: Json) -> Json:
     """Return the root's document, with the store's mark and a copy of every other document."""
     attributes = documents[""]["attributes"]
-    record = {"version": FORMAT_VERSION, **mark, **attributes.get(RECORD, {})}
+    record = {"version": FORMAT_VERSION, **attributes.get(RECORD, {}), **mark}
     document = group_document({**attributes, RECORD: record})
     if mark["finished"]:
         # zarr-python loses members unless those of one group stand together.
@@ -107,6 +107,19 @@ def root_mark(document: Json | None) -> Json | None:
     """Return the record that marks the root of a chunkflow store, if this is one."""
     record = (document or {}).get("attributes", {}).get(RECORD)
     return record if isinstance(record, dict) and "version" in record else None
+
+
+def check_mark(root: AnyPath, mark: Json) -> None:
+    if mark["version"] != FORMAT_VERSION:
+        raise SourceError(
+            f"{root} has store format {mark['version']}, and this chunkflow reads format "
+            f"{FORMAT_VERSION}. Upgrade chunkflow."
+        )
+    if mark.get("finished") is not True:
+        raise SourceError(
+            f"{root} is unfinished: it is still being written, or that was stopped. "
+            "Wait for it, or run it again."
+        )
 
 
 def read_root_mark(folder: AnyPath) -> Json | None:

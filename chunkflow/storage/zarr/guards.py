@@ -12,6 +12,8 @@ from chunkflow.storage.zarr.shards import PARTIAL_SUFFIX
 
 SCRATCH_NAME = "zarr.json.scratch"
 CHUNK_NAME = re.compile(r"(c|\d+)(\.\d+)*")
+SHARD_KEY = re.compile(r"(?:^|/)c[./](\d+)(?:[./]\d+)*$")
+"""The end of the key of a shard of ours, with its number along the rows."""
 LITTER = (".DS_Store", "Thumbs.db")
 
 

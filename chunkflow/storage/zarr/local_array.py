@@ -101,8 +101,10 @@ class LocalArray(DirectArray):
         """Return a shard's index. A file that is one chunk is a shard with only that in it."""
         if not self.shards:
             return np.array([0, os.fstat(descriptor).st_size], np.uint64)
-        # Another program may write to its own store at any time; ours are only ever replaced.
-        key = file if self.folder.store_id else (*file, *identity(os.fstat(descriptor)))
+        key = file
+        if self._may_change(file):
+            status = os.fstat(descriptor)
+            key = (*file, status.st_ino, *identity(status))
         if (table := self._indexes.get(key)) is None:
             if len(self._indexes) >= self._most_indexes:
                 self._indexes.clear()

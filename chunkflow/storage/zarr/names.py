@@ -3,7 +3,8 @@
 import hashlib
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from itertools import chain, count
 from typing import Any
 from urllib.parse import unquote
 
@@ -31,13 +32,15 @@ def store_keys(source: Source) -> dict[str, str]:
         ranks = {p: (wishes[p] != name_of(p), not is_scale(source.nodes[p])) for p in paths}
         taken: set[str] = set()
         for path in sorted(paths, key=ranks.__getitem__):
-            wanted = name = wishes[path]
-            number = 1
-            while _folded(name) in taken:
-                name = _ending_in(wanted, number := number + 1)
-            taken.add(_folded(name))
+            taken.add(folded(name := free_key(wishes[path], taken)))
             keys[path] = child(keys[group], name)
     return keys
+
+
+def free_key(wanted: str, taken: Container[str]) -> str:
+    """Return a key that is none of its `folded` siblings."""
+    candidates = chain([wanted], (_ending_in(wanted, number) for number in count(2)))
+    return next(key for key in candidates if folded(key) not in taken)
 
 
 def escape(name: str, *, is_netcdf: bool) -> str:
@@ -55,7 +58,7 @@ def _ending_in(key: str, tag: object) -> str:
     return f"{key.encode()[:room].decode(errors='ignore')}~{tag}"
 
 
-def _folded(name: str) -> str:
+def folded(name: str) -> str:
     """Return what macOS or Windows would take a name for."""
     return unicodedata.normalize("NFD", name).casefold()
 

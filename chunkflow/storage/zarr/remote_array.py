@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from chunkflow.errors import SourceError
 from chunkflow.plans.regions import Index
 from chunkflow.storage.arrays import Buffer
 from chunkflow.storage.forms import Values
@@ -38,6 +39,17 @@ class RemoteArray(DirectArray):
 
     def fetch_chunks(self, indices: Sequence[Index]) -> list[Buffer | None]:
         places = list(map(self._locate, indices))
+        try:
+            return self._fetch(places)
+        except SourceError:
+            grown = {file for file, _ in places if self.folder.store_id and self._may_change(file)}
+            if not grown:
+                raise
+        for file in grown:  # a writer may have appended since their indexes were read
+            self._shards.pop(file, None)
+        return self._fetch(places)
+
+    def _fetch(self, places: list[tuple[Index, Index]]) -> list[Buffer | None]:
         # A file that is one chunk takes one request, unless the disk cache has to know its version.
         if self.shards or self.folder.path.cache:
             parts = self._from_shards(places)
@@ -71,6 +83,8 @@ class RemoteArray(DirectArray):
             wanted = list(filter(None, spans))
             has_versions = all(span.file.version for span in wanted)
             source = folder.store_id or (folder.path.identity if has_versions else None)
+            if source and not has_versions:  # only its length tells of rows that were appended
+                source += f" {self.shape[:1]}"
             parts = iter(read_spans(wanted, source, folder.confirm, self._is_sound))
         return [span and next(parts) for span in spans]
 

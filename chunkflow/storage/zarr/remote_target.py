@@ -40,7 +40,9 @@ class RemoteTarget(Target):
         self._scratch = ExitStack()
 
     def destination(self, *, on_cluster: bool) -> RemoteDestination:
-        return RemoteDestination(self.folder, self.is_resumed, self._mark["id"])
+        return RemoteDestination(
+            self.folder, self.is_resumed, {"id": self._mark["id"], "finished": False}
+        )
 
     def probe(self) -> RemotePath:
         """The path is copied before the file is made, as a store in memory would take it along."""
@@ -72,14 +74,14 @@ class RemoteTarget(Target):
         return any(guards.CHUNK_NAME.fullmatch(k.rpartition("/")[2]) for k in self._keys())
 
     def _empty(self) -> None:
-        _delete(self.folder, set(self._keys()) - {format.METADATA})
-        _delete(self.folder, [format.METADATA])
+        delete_keys(self.folder, set(self._keys()) - {format.METADATA})
+        delete_keys(self.folder, [format.METADATA])
 
     def _keys(self) -> Iterable[str]:
         return run(self.folder.files())
 
     def discard(self, key: str) -> None:
-        _delete(self.folder / key, run((self.folder / key).files()))
+        delete_keys(self.folder / key, run((self.folder / key).files()))
 
     def finish(self, documents: Mapping[str, Json], record: Json) -> int:
         self._require_ownership()
@@ -88,7 +90,9 @@ class RemoteTarget(Target):
         files = {f"{k}/{format.METADATA}": format.serialize(documents[k]) for k in documents if k}
         _in_groups(partial((self.path / key).put, content) for key, content in files.items())
         sizes = {key: status.size for key, status in run(self.path.files()).items()}
-        _delete(self.path, scratch := {key for key in sizes if key.startswith(guards.SCRATCH_NAME)})
+        delete_keys(
+            self.path, scratch := {key for key in sizes if key.startswith(guards.SCRATCH_NAME)}
+        )
         self._require_ownership()
         root = format.root_document(documents, self._mark | {"finished": True, **quoted(record)})
         run((self.path / format.METADATA).put(content := format.serialize(root)))
@@ -99,7 +103,7 @@ class RemoteTarget(Target):
         staged, self.folder = self.folder, self.path
         self._write_root(self.path, {"id": self._mark["id"]})
         old = {key for key in self._keys() if not key.startswith(f"{guards.SCRATCH_NAME}/")}
-        _delete(self.path, old - {format.METADATA})
+        delete_keys(self.path, old - {format.METADATA})
         self._write_root(self.path, self._mark)
         shards = run(staged.files()).keys() - {format.METADATA, _PROBE}
         copies = (partial((self.path / key).copy_from, staged / key) for key in shards)
@@ -117,7 +121,7 @@ class RemoteTarget(Target):
             raise remote_guards.no_bucket(self.path) from None
 
 
-def _delete(folder: RemotePath, keys: Collection[str]) -> None:
+def delete_keys(folder: RemotePath, keys: Collection[str]) -> None:
     _in_groups((folder / key).delete for key in keys)
     emptied = sorted({above for key in keys for above in lineage(key)[1:-1]}, reverse=True)
     _in_groups((partial(folder.service.drop_if_empty, (folder / key).key) for key in emptied), 1)

@@ -3,7 +3,7 @@
 import math
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Protocol, Self
@@ -50,7 +50,7 @@ def parse_index(stored: Buffer, grid: Shape) -> ShardIndex:
     return np.frombuffer(verified(stored), "<u8").reshape(*grid, 2)
 
 
-def chunks_in(file: IO[bytes], grid: Shape) -> Iterator[Buffer]:
+def chunks_in(file: IO[bytes], grid: Shape) -> Generator[Buffer, None, None]:
     """Yield each chunk of one of our files, having tested its checksum. A scalar has no grid."""
     places = np.array([0, size := file.seek(0, os.SEEK_END)], np.uint64)
     if grid:

@@ -15,6 +15,7 @@ from chunkflow.storage.attributes import Attribute
 from chunkflow.storage.fields import numpy_nodes
 from chunkflow.storage.forms import Json, form_of
 from chunkflow.storage.numpy_files import NPY_COLUMN
+from chunkflow.storage.packs import Pack
 from chunkflow.storage.pruning import rooted_at
 from chunkflow.storage.remote.paths import AnyPath
 from chunkflow.storage.remote.service import Answer
@@ -33,8 +34,8 @@ from chunkflow.storage.tree import (
 from chunkflow.storage.zarr.attributes import RECORD, decode_attributes
 from chunkflow.storage.zarr.folder import Folder, LocalFolder
 from chunkflow.storage.zarr.format import (
-    FORMAT_VERSION,
     METADATA,
+    check_mark,
     is_zarr_node,
     parse_document,
     read_root_mark,
@@ -45,10 +46,10 @@ from chunkflow.storage.zarr.opening import open_array
 from chunkflow.storage.zarr.remote_folder import RemoteFolder
 
 OUR_KIND = "chunkflow store"
-_SOURCE_RECORD = ("user_block", "sources", "selections", "skipped", "unlinked", "shuffled")
+_SOURCE_RECORD = ("user_block", "sources", "selections", "skipped", "unlinked", "shuffled", "pack")
 
 
-def open_zarr(path: AnyPath, document: Answer | None = None) -> Source:
+def open_zarr(path: AnyPath, document: Answer | None = None, *, unpack: bool = True) -> Source:
     """Open a store, or a group or array inside one. A lone array is named like a `.npy` file's.
 
     `document` is that of a remote path, if it has just been read.
@@ -56,7 +57,7 @@ def open_zarr(path: AnyPath, document: Answer | None = None) -> Source:
     own_mark = document and root_mark(parse_document(document.content, path))
     root, mark = (path, own_mark) if own_mark else _find_root(path)
     if mark:
-        _check_mark(root, mark)
+        check_mark(root, mark)
     if not (mark and root == path) and not is_zarr_node(path):
         raise SourceError(
             f"{path} is a folder, but no Zarr store: it has no {METADATA}, .zgroup or .zarray. "
@@ -72,7 +73,7 @@ def open_zarr(path: AnyPath, document: Answer | None = None) -> Source:
         with warnings.catch_warnings():
             # zarr-python warns of types outside its specification and of stray files.
             warnings.simplefilter("ignore")
-            return _list(folder, path, mark)
+            return _list(folder, path, mark, unpack)
     except ChunkflowError:
         raise
     except Exception as error:  # zarr-python has no one error for metadata that it cannot read
@@ -93,20 +94,7 @@ def _find_root(path: AnyPath) -> tuple[AnyPath, Json]:
     return path, {}
 
 
-def _check_mark(root: AnyPath, mark: Json) -> None:
-    if mark["version"] != FORMAT_VERSION:
-        raise SourceError(
-            f"{root} has store format {mark['version']}, and this chunkflow reads format "
-            f"{FORMAT_VERSION}. Upgrade chunkflow."
-        )
-    if mark.get("finished") is not True:
-        raise SourceError(
-            f"{root} is unfinished: its conversion is still running, or was stopped. "
-            "Wait for it, or run it again."
-        )
-
-
-def _list(folder: Folder, path: AnyPath, mark: Json) -> Source:
+def _list(folder: Folder, path: AnyPath, mark: Json, unpack: bool) -> Source:
     top = _open_top(folder)
     nodes: dict[str, Node] = {"": Group()}
     members: dict[str, Any] = {NPY_COLUMN: top}
@@ -127,6 +115,8 @@ def _list(folder: Folder, path: AnyPath, mark: Json) -> Source:
         files=[folder.path],
         record={key: unquoted(mark[key]) for key in _SOURCE_RECORD if key in mark},
     )
+    if "pack" in source.record and (unpack or path != folder.path):
+        source = Pack(source).unpacked()
     if path == folder.path:
         return source
     inside = paths[_key_of(path, folder.path)]

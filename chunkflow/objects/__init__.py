@@ -1,0 +1,1 @@
+"""Trees of Python objects: saving them, loading them, and reading them a record at a time."""

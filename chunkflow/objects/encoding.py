@@ -1,0 +1,244 @@
+"""From Python objects to specs: JSON with `bytes` in it, as docs/format.md specifies."""
+
+import dataclasses
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from enum import Enum
+from types import SimpleNamespace
+from typing import Any, Protocol
+
+import numpy as np
+
+from chunkflow.errors import UsageError
+from chunkflow.objects import scalars, tensors
+from chunkflow.objects.scalars import Spec, UnsupportedError
+from chunkflow.sizes import KiB, MiB
+from chunkflow.storage.arrays import Array
+from chunkflow.storage.forms import Values
+from chunkflow.storage.in_memory import MemoryArray
+from chunkflow.storage.packs import SMALL_NBYTES
+
+Way = tuple[Any, ...]
+"""The keys that lead from the root to a value."""
+
+MAPPINGS: dict[Any, str] = {dict: "dict", OrderedDict: "OrderedDict", Counter: "Counter"}
+COLLECTIONS: dict[Any, str] = {list: "list", tuple: "tuple", set: "set", frozenset: "frozenset"}
+FACTORIES = {kind.__name__: kind for kind in (dict, float, int, list, set, str)}
+
+# Past the first size, a container's members that have the second get rows of their own.
+_ROW_NBYTES, _OWN_ROW_NBYTES = 2 * MiB, KiB
+_SPEC_NBYTES = 16
+_MOST_DEPTH = 100
+_IS_HEAP_TYPE, _IS_IMMUTABLE_TYPE = 1 << 9, 1 << 8
+
+
+class Sink(Protocol):
+    def add_row(self, spec: Spec) -> int:
+        """Return its number."""
+
+    def add_array(self, way: Way, array: Array) -> str:
+        """Return its path from the root."""
+
+
+class Encoder:
+    def __init__(self, sink: Sink, *, skips: bool) -> None:
+        self._sink, self._skips = sink, skips
+        self.skipped: dict[str, str] = {}
+        self._way: list[Any] = []
+        self._labels: list[str] = []
+        self._open: set[int] = set()
+        self._nbytes = 0
+
+    def root(self, value: object) -> Spec:
+        try:
+            return self.encode(value)
+        except UnsupportedError as error:
+            raise UsageError(
+                f"Cannot save this: {error}. Save something else in its place."
+            ) from None
+
+    def encode(self, value: Any) -> Spec:
+        self._nbytes += _SPEC_NBYTES + (len(value) if type(value) is str else 0)
+        if scalars.is_json(value):
+            return value
+        if id(value) in self._open:
+            raise UnsupportedError("it contains itself")
+        if len(self._way) > _MOST_DEPTH:
+            raise UnsupportedError(f"it is nested over {_MOST_DEPTH} deep")
+        self._open.add(id(value))
+        try:
+            return self._encode(value)
+        finally:
+            self._open.remove(id(value))
+
+    def _encode(self, value: Any) -> Spec:
+        kind, package = type(value), _package_of(value)
+        if kind in (np.ndarray, np.memmap, np.recarray):
+            return self.array(value)
+        if kind in MAPPINGS:
+            return [MAPPINGS[kind], *self._entries(value.items())]
+        if kind in COLLECTIONS:
+            return [COLLECTIONS[kind], self.items(value)]
+        if kind in (bytes, bytearray):
+            return [kind.__name__, self.array(np.frombuffer(value, np.uint8))]
+        if package == "pandas":
+            from chunkflow.objects import frames
+
+            return frames.encode(value, self)
+        if package == "torch" and (spec := tensors.encode(value, self)):
+            return spec
+        return scalars.encode(value) or self._encode_other(value)
+
+    def _encode_other(self, value: Any) -> Spec:
+        kind = type(value)
+        if kind is np.ma.MaskedArray:
+            mask = self.member("mask", np.ma.getmaskarray(value))
+            return ["masked", self.member("data", value.data), mask, self.encode(value.fill_value)]
+        if kind is defaultdict:
+            factory = value.default_factory
+            name = next((name for name in FACTORIES if FACTORIES[name] is factory), None)
+            return ["defaultdict", *self._entries(value.items()), name]
+        if kind is deque:
+            return ["deque", self.items(value), value.maxlen]
+        if isinstance(value, tuple) and hasattr(kind, "_fields"):
+            return ["namedtuple", self.items(value), kind.__name__, list(kind._fields)]
+        if isinstance(value, dict | list | tuple | set):
+            # Its class cannot be imported, so it becomes the nearest that is built in.
+            base = next(b for b in (*reversed(MAPPINGS), *COLLECTIONS) if isinstance(value, b))
+            entries = value if isinstance(value, dict) else ()
+            if extra := [name for name, _ in _public(value) if name not in entries]:
+                raise UnsupportedError(f"a {kind.__name__} would lose its attribute {extra[0]!r}")
+            return self._encode(base(value))
+        return self.object(_fields(value))
+
+    def object(self, fields: Iterable[tuple[str, Any]]) -> Spec:
+        return ["object", *self._entries(fields, ".{}")]
+
+    def array(self, values: Values) -> Spec:
+        dtype = values.dtype
+        if dtype.kind in "OT":
+            return ["objects", self.items(values.reshape(-1).tolist()), values.shape, dtype.kind]
+        spelled = scalars.spell_dtype(dtype)
+        if values.nbytes > SMALL_NBYTES:
+            return ["stored", self.large(MemoryArray.of("", np.asarray(values))), spelled]
+        self._nbytes += values.nbytes
+        return ["array", values.tobytes(), spelled, values.shape]
+
+    def large(self, array: Array) -> str:
+        return self._sink.add_array(tuple(self._way), array)
+
+    def items(self, values: Iterable[Any]) -> list[Spec]:
+        """What is skipped becomes None, so that the rest keep their places."""
+        values = list(values)
+        if all(map(scalars.is_json, values)):
+            self._nbytes += sum(len(v) if type(v) is str else _SPEC_NBYTES for v in values)
+            return values
+        specs = self._members(enumerate(values), "[{!r}]", are_records=False)
+        return [None if spec is _SKIPPED else spec for spec in specs]
+
+    def _entries(self, pairs: Iterable[tuple[Any, Any]], form: str = "[{!r}]") -> list[list[Spec]]:
+        pairs = list(pairs)
+        keys = [self._guarded(key, form, self._key, key) for key, _ in pairs]
+        kept = [(key, pair) for key, pair in zip(keys, pairs, strict=True) if key is not _SKIPPED]
+        specs = self._members((pair for _, pair in kept), form, are_records=not self._way)
+        both = [
+            (key, spec) for (key, _), spec in zip(kept, specs, strict=True) if spec is not _SKIPPED
+        ]
+        return [[key for key, _ in both], [spec for _, spec in both]]
+
+    def _key(self, key: Any) -> Spec:
+        if type(key) is not str and not _is_plain_key(key):
+            raise UnsupportedError(f"a {type(key).__name__} is no plain key")
+        return self.encode(key)
+
+    def _members(
+        self, pairs: Iterable[tuple[Any, Any]], form: str, *, are_records: bool
+    ) -> list[Spec]:
+        specs, start = list[Spec](), self._nbytes
+        sizes, is_large = dict[int, int](), are_records
+        for key, value in pairs:
+            before = self._nbytes
+            specs.append(spec := self._guarded(key, form, self.encode, value))
+            if (size := self._nbytes - before) >= _OWN_ROW_NBYTES or (
+                are_records and type(spec) is list
+            ):
+                sizes[len(specs) - 1] = size
+            is_large = is_large or self._nbytes - start > _ROW_NBYTES
+            for place in list(sizes) if is_large else ():
+                self._nbytes -= sizes.pop(place)
+                if specs[place] is not _SKIPPED:
+                    specs[place] = ["row", self._sink.add_row(specs[place])]
+        return specs
+
+    def member(self, key: Any, value: Any, encode: Callable[[Any], Spec] | None = None) -> Spec:
+        """Encode a part without which the whole means nothing."""
+        self._way.append(key)
+        self._labels.append("[{!r}]")
+        try:
+            return (encode or self.encode)(value)
+        finally:
+            self._way.pop()
+            self._labels.pop()
+
+    def _guarded(self, key: Any, form: str, encode: Callable[[Any], Spec], value: Any) -> Spec:
+        self._way.append(key)
+        self._labels.append(form)
+        try:
+            return encode(value)
+        except UnsupportedError as error:
+            path = "".join(map(str.format, self._labels, self._way))
+            if not self._skips:
+                raise UsageError(
+                    f"Cannot save {path}: {error}. Leave it out, or give skip_unsupported=True."
+                ) from None
+            self.skipped[path] = str(error)
+            return _SKIPPED
+        finally:
+            self._way.pop()
+            self._labels.pop()
+
+
+_SKIPPED = object()
+
+
+def _package_of(value: object) -> str:
+    """Return "torch" or "pandas" for their objects and those of subclasses."""
+    packages = (kind.__module__.partition(".")[0] for kind in type(value).__mro__)
+    return next((package for package in packages if package in ("torch", "pandas")), "")
+
+
+def _is_plain_key(key: object) -> bool:
+    if isinstance(key, tuple | frozenset):
+        return all(map(_is_plain_key, key))
+    is_scalar = scalars.is_json(key) or type(key) is bytes or scalars.encode(key) is not None
+    return is_scalar or _package_of(key) == "pandas"
+
+
+def _fields(value: Any) -> list[tuple[str, Any]]:
+    """Return the public state of a plain object, and refuse one that has its state elsewhere."""
+    kind = type(value)
+    is_python = all(
+        k.__flags__ & (_IS_HEAP_TYPE | _IS_IMMUTABLE_TYPE) == _IS_HEAP_TYPE
+        for k in kind.__mro__[:-1]
+    )
+    is_plain = isinstance(value, SimpleNamespace) or (is_python and not isinstance(value, Enum))
+    fields = list(_public(value)) if is_plain else []
+    is_empty = (
+        isinstance(value, SimpleNamespace)
+        or dataclasses.is_dataclass(value)
+        or getattr(value, "__dict__", None) == {}
+    )
+    if not is_plain or not (fields or is_empty):
+        raise UnsupportedError(f"a {kind.__name__} is not among the types that can be saved")
+    return fields
+
+
+def _public(value: Any) -> Iterator[tuple[str, Any]]:
+    slots = (getattr(kind, "__slots__", ()) for kind in type(value).__mro__)
+    names = [
+        *getattr(value, "__dict__", ()),
+        *(n for s in slots for n in ([s] if isinstance(s, str) else s)),
+    ]
+    names = [name for name in names if not name.startswith("_") and hasattr(value, name)]
+    yield from ((name, getattr(value, name)) for name in names)
+    yield from scalars.extra_attributes(value, names)

@@ -1,0 +1,43 @@
+"""The `load` function."""
+
+from collections import Counter
+from contextlib import closing
+from typing import Any
+
+from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
+from chunkflow.objects.merging import GroupValue, merge_into
+from chunkflow.objects.places import find_place
+from chunkflow.objects.reads import Reads
+from chunkflow.storage.locations import Access, StorageOptions
+from chunkflow.storage.parts import Parts
+from chunkflow.storage.sources import Locations
+
+
+def load(
+    source: Locations,
+    root: str | None = None,
+    into: Any = None,
+    *,
+    memory_budget: int | str | MemoryBudget = DEFAULT_BUDGET,
+    storage_options: StorageOptions = None,
+) -> Any:
+    """Return what `save` was given, or any source as dicts of arrays and DataFrames.
+
+    Parameters
+    ----------
+    root
+        A saved root, or the path of a group or array. It may go on into a saved root's keys. By
+        default: the root that was saved without a name, or else all that the source holds.
+    into
+        An object or dict to load into, which is returned. Parameters and buffers keep their
+        identity, device and type.
+    memory_budget
+        The most to hold beside the result.
+    """
+    reads = Reads(ledger_of(memory_budget), Counter())
+    with closing(Parts(source, Access.of(storage_options))) as parts:
+        value = find_place(parts, root, reads).value(reads, dict if into is None else GroupValue)
+    if into is None:
+        return value
+    merge_into(into, value)
+    return into

@@ -1,0 +1,159 @@
+"""The `open_mapping` function."""
+
+import os
+import weakref
+from collections import Counter
+from collections.abc import ItemsView, Iterator, Mapping, ValuesView
+from itertools import islice
+from typing import Any
+
+from chunkflow.arguments import whole_number
+from chunkflow.errors import UnknownNameError, counted, listing
+from chunkflow.loading.ranks import detect_rank, given_rank
+from chunkflow.loading.stats import Stats, Tally
+from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
+from chunkflow.memory.cache import Worth
+from chunkflow.memory.ledger import Ledger
+from chunkflow.objects.places import Place, find_place
+from chunkflow.objects.reads import Reads
+from chunkflow.plans.permutation import derive_key, permutation
+from chunkflow.storage.locations import DEFAULT_CACHE_SIZE, Access, StorageOptions
+from chunkflow.storage.parts import Parts
+from chunkflow.storage.sources import Locations
+from chunkflow.text import printable
+
+
+def open_mapping(
+    source: Locations,
+    root: str | None = None,
+    memory_budget: int | str | MemoryBudget = DEFAULT_BUDGET,
+    *,
+    storage_options: StorageOptions = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: int | str = DEFAULT_CACHE_SIZE,
+) -> "Records":
+    """Open a saved dict or object, or a group of any source, and read none of its values.
+
+    Parameters
+    ----------
+    root
+        As for `load`.
+    memory_budget
+        The most to keep of records that have been read.
+    storage_options, cache_dir, cache_size
+        As for `open_dataset`.
+    """
+    ledger, parts = (
+        ledger_of(memory_budget),
+        Parts(source, Access.of(storage_options, cache_dir, cache_size)),
+    )
+    return Records(find_place(parts, root, Reads(ledger, Counter())), ledger)
+
+
+class Records(Mapping[Any, Any]):
+    """A read-only mapping whose values are read as they are asked for, and belong to the caller.
+
+    Attributes
+    ----------
+    attrs
+        The attributes of the group or saved root.
+    """
+
+    def __init__(self, place: Place, ledger: Ledger) -> None:
+        self._place, self._ledger, self._tally = place, ledger, Tally()
+        self._members = place.members(Reads(ledger, self._tally.mine()))
+        self._numbers = {key: number for number, key in enumerate(self._members)}
+        self.attrs, self._owner = place.attributes, object()
+        weakref.finalize(self, ledger.forget, self._owner)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._place, self._ledger)
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._members)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._members
+
+    def __repr__(self) -> str:
+        return printable(f"<chunkflow mapping: {counted(len(self), 'record')} in {self._place}>")
+
+    @property
+    def stats(self) -> Stats:
+        """As for a dataset, with hits and misses counted in records."""
+        return self._tally.stats(self._ledger.peak)
+
+    def __getitem__(self, key: Any) -> Any:
+        if key not in self._members:
+            some = listing(map(repr, islice(self, 5)))
+            raise UnknownNameError(f"{self._place} has no {key!r}. Its keys begin with: {some}.")
+        return self._read(key, Worth.RECENT)
+
+    def items(self) -> ItemsView[Any, Any]:
+        return _Items(self)
+
+    def values(self) -> ValuesView[Any]:
+        return _Values(self)
+
+    def records(
+        self,
+        shuffle: bool = False,
+        seed: int = 0,
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> Iterator[tuple[Any, Any]]:
+        """Yield keys with their values, one at a time.
+
+        Parameters
+        ----------
+        shuffle, seed
+            Give them in a random order. Each seed has its own.
+        rank, world_size
+            Give only this rank's records, which are the same for every seed. By default these are
+            detected, as for `batches`. Shares differ by one record at most.
+        """
+        number, count = given_rank(rank, world_size) or detect_rank()
+        keys = list(self._members)[number::count]
+        if shuffle:
+            order = permutation(
+                len(keys), derive_key("records", whole_number("seed", seed, 0), number)
+            )
+            keys = [keys[place] for place in order.tolist()]
+        return ((key, self._read(key, Worth.EACH_PASS)) for key in keys)
+
+    def _read(self, key: Any, worth: Worth) -> Any:
+        number, counts = self._numbers[key], self._tally.mine()
+        (kept,) = self._ledger.get(self._owner, [number], worth)
+        is_cached = isinstance(kept, dict)
+        counts["hits" if is_cached else "misses"] += 1
+        reads = Reads(
+            self._ledger,
+            counts,
+            None if is_cached else worth,
+            kept if isinstance(kept, dict) else None,
+        )
+        with self._tally.waiting():
+            value = self._place.member(self._members[key], reads)
+        if reads.nbytes:
+            self._ledger.put(self._owner, [(number, reads.kept, reads.nbytes)], worth)
+        return value
+
+
+class _Items(ItemsView[Any, Any]):
+    """A pass keeps a fixed set in the cache, where single reads keep the latest."""
+
+    _mapping: Records
+
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+        return self._mapping.records(rank=0, world_size=1)
+
+
+class _Values(ValuesView[Any]):
+    _mapping: Records
+
+    def __iter__(self) -> Iterator[Any]:
+        return (value for _, value in self._mapping.items())

@@ -1,0 +1,121 @@
+"""What a `root` argument names: a node of a source, or a value inside a saved root."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from chunkflow.errors import UsageError
+from chunkflow.objects.decoding import KEYED, Decoder
+from chunkflow.objects.reads import Reads
+from chunkflow.objects.rows import DEFAULT_ROOT, is_saved_root
+from chunkflow.objects.scalars import Spec
+from chunkflow.objects.trees import TreeReader
+from chunkflow.patterns import lineage, unknown_name
+from chunkflow.sizes import KiB
+from chunkflow.storage.attributes import values_of
+from chunkflow.storage.pandas import is_of_pandas
+from chunkflow.storage.parts import Parts
+from chunkflow.storage.tree import Group, Source, child, name_of
+
+_NODE_NBYTES = 8 * KiB
+
+
+@dataclass(frozen=True)
+class NodePlace:
+    parts: Parts
+    path: str
+
+    def __str__(self) -> str:
+        return f"/{self.path} of {self.parts.location}" if self.path else self.parts.location
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        source = self.parts.around(self.path, deep=False)
+        return values_of(source.nodes[source.resolve(self.path) or ""].attributes)
+
+    def value(self, reads: Reads, group: Callable[[Any], Any]) -> Any:
+        return TreeReader(self.parts.around(self.path, deep=True), reads, group).value(self.path)
+
+    def members(self, reads: Reads) -> dict[Any, Any]:
+        """Return what `member` needs for each key."""
+        source = self.parts.around(self.path, deep=False)
+        path = source.resolve(self.path)
+        if (
+            path is None
+            or type(source.nodes[path]) is not Group
+            or is_of_pandas(source.nodes[path])
+        ):
+            raise _no_mapping(self)
+        return {name: child(self.path, name) for name in map(name_of, source.members[path])}
+
+    def member(self, path: str, reads: Reads) -> Any:
+        if (source := reads.kept.get(Source)) is None:
+            source = self.parts.around(path, deep=True)
+            reads.keep(Source, source, _NODE_NBYTES * len(source.nodes) * self.parts.are_separate)
+        return TreeReader(source, reads).value(path)
+
+
+@dataclass(frozen=True)
+class SavedPlace:
+    source: Source
+    root: str
+    spec: Spec
+    path: str
+
+    def __str__(self) -> str:
+        return f"/{self.path} of {self.source.location}"
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return values_of(self.source.nodes[self.root].attributes) if self.path == self.root else {}
+
+    def value(self, reads: Reads, group: Callable[[Any], Any]) -> Any:
+        return self.member(self.spec, reads)
+
+    def members(self, reads: Reads) -> dict[Any, Any]:
+        spec = (decoder := Decoder(self.source, self.root, reads)).opened(self.spec)
+        if type(spec) is not list or spec[0] not in KEYED:
+            raise _no_mapping(self)
+        return dict(zip(decoder.value(["list", spec[1]]), spec[2], strict=True))
+
+    def member(self, spec: Spec, reads: Reads) -> Any:
+        return Decoder(self.source, self.root, reads).value(spec)
+
+
+Place = NodePlace | SavedPlace
+
+
+def _no_mapping(place: Place) -> UsageError:
+    return UsageError(f"{place} is no group, dict or object, so it has no members. Use load.")
+
+
+def find_place(parts: Parts, root: object, reads: Reads) -> Place:
+    if root is not None and not isinstance(root, str):
+        raise UsageError(f"root must be a name, not {root!r:.40}. Did you mean into=?")
+    name, place = (root or "").strip("/"), _place_at(parts, "", reads)
+    if isinstance(place, NodePlace) and DEFAULT_ROOT in (tops := _names_in(place)):
+        is_inside = root is None or (name and name.partition("/")[0] not in tops)
+        if is_inside and is_saved_root(parts.around(DEFAULT_ROOT, deep=False), DEFAULT_ROOT):
+            name = child(DEFAULT_ROOT, name).rstrip("/")
+    for path in lineage(name)[1:]:
+        members = place.members(reads) if isinstance(place, SavedPlace) else _names_in(place)
+        if name_of(path) not in members:
+            raise unknown_name(name_of(path), list(map(str, members)), "root")
+        if isinstance(place, SavedPlace):
+            place = replace(place, spec=members[name_of(path)], path=path)
+        else:
+            place = _place_at(parts, path, reads)
+    return place
+
+
+def _names_in(place: NodePlace) -> dict[str, Any]:
+    source = place.parts.around(place.path, deep=False)
+    path = source.resolve(place.path)
+    return dict.fromkeys(map(name_of, [] if path is None else source.members[path]))
+
+
+def _place_at(parts: Parts, path: str, reads: Reads) -> Place:
+    if not is_saved_root(parts.around(path, deep=False), path):
+        return NodePlace(parts, path)
+    source = parts.around(path, deep=True)
+    return SavedPlace(source, path, Decoder(source, path, reads).root_spec(), path)

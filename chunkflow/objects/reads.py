@@ -1,0 +1,73 @@
+"""Reading whole arrays for one record, and keeping them for the cache if it has room."""
+
+from collections import Counter
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from chunkflow.memory.cache import Worth
+from chunkflow.memory.ledger import Ledger
+from chunkflow.plans.regions import Region, cells, shape_of, whole
+from chunkflow.plans.working_set import ReadCosts, fit_reads
+from chunkflow.sizes import KiB, MiB
+from chunkflow.storage.arrays import Array
+from chunkflow.storage.blocks import fitting_block
+from chunkflow.storage.forms import Values
+from chunkflow.workers import Workers, core_count
+
+_THREAD_NBYTES = 8 * MiB
+_ENTRY_NBYTES = KiB // 2
+
+
+class Reads:
+    """`worth` is what the record is worth to the cache; with None, nothing is kept."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        counts: Counter[str],
+        worth: Worth | None = None,
+        kept: dict[Any, Any] | None = None,
+    ) -> None:
+        self._ledger, self._counts, self._worth = ledger, counts, worth
+        self.kept: dict[Any, Any] = {} if kept is None else kept
+        self.nbytes = 0
+
+    def keep(self, key: object, value: object, nbytes: int) -> bool:
+        nbytes += _ENTRY_NBYTES
+        if self._worth is None or not self._ledger.would_admit(self.nbytes + nbytes, self._worth):
+            return False
+        self.kept[key] = value
+        self.nbytes += nbytes
+        return True
+
+    def values(self, array: Array) -> Values:
+        """Return all values, as the caller's own."""
+        return array.form.present(self._read(array, whole(array.shape)))
+
+    def row(self, array: Array, number: int) -> bytes:
+        return bytes(self._read(array, (slice(number, number + 1),))[0])
+
+    def _read(self, array: Array, region: Region) -> Values:
+        key = array, *(axis.start for axis in region), *shape_of(region)
+        if (values := self.kept.get(key)) is not None:
+            return np.array(values)
+        values = np.empty(shape_of(region), array.dtype)
+        if values.nbytes <= _THREAD_NBYTES or array.is_stream:
+            self._counts["bytes_read"] += array.read(region, values) if values.size else 0
+        else:
+            self._counts["bytes_read"] += self._read_on_threads(array, values)
+        self._counts["decodes"] += 1
+        is_kept = self._worth is not None and self.keep(key, values, array.true_nbytes(values))
+        return values.copy() if is_kept else values
+
+    def _read_on_threads(self, array: Array, out: Values) -> int:
+        costs = ReadCosts(array.index_nbytes, array.scratch_nbytes, is_remote=array.is_remote)
+        self._ledger.require(costs.total(1), f"reading {array.path!r}")
+        regions = cells(array.shape, fitting_block([array], [array.grain], _THREAD_NBYTES))
+        with (
+            self._ledger.reserve(partial(fit_reads, costs, cores=core_count())) as reads,
+            Workers(reads.threads) as workers,
+        ):
+            return sum(workers.map(lambda _, part: array.read(part, out[part]), None, regions))

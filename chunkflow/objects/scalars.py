@@ -1,0 +1,123 @@
+"""The specs of values that have no members."""
+
+import ast
+import datetime as dt
+import math
+from collections.abc import Callable, Container, Iterator, Sequence
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import Path, PurePath
+from typing import Any
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+import numpy as np
+from numpy.lib import format as npy
+
+Spec = Any
+"""None, a bool, a number or text stands for itself. A list begins with a tag."""
+
+_AS_TEXT: dict[str, type] = {
+    kind.__name__: kind for kind in (float, complex, Decimal, Fraction, UUID)
+}
+
+
+class UnsupportedError(Exception):
+    """A value cannot be saved. The message says why, as a clause."""
+
+
+def is_json(value: Any) -> bool:
+    kind = type(value)
+    if kind is int:
+        return bool(abs(value) < 2**63)
+    return kind is str or kind is bool or value is None or (kind is float and math.isfinite(value))
+
+
+def encode(value: Any) -> Spec | None:
+    kind = type(value)
+    if isinstance(value, np.generic):
+        return ["scalar", value.tobytes()[: value.dtype.itemsize], spell_dtype(value.dtype)]
+    if isinstance(value, np.dtype):
+        return ["dtype", "O" if value == np.dtype(object) else spell_dtype(value)]
+    if kind is int:
+        return ["int", hex(value)]
+    if kind in _AS_TEXT.values():
+        return [kind.__name__, str(value)]
+    if isinstance(value, PurePath):
+        return ["Path", value.as_posix()]
+    if kind is range:
+        return ["range", value.start, value.stop, value.step]
+    if kind is dt.timedelta:
+        return ["timedelta", value.days, value.seconds, value.microseconds]
+    if kind is dt.date:
+        return ["date", value.isoformat()]
+    if kind in (dt.datetime, dt.time):
+        naive = value.replace(tzinfo=None).isoformat()
+        return [kind.__name__, naive, spell_zone(value.tzinfo), value.fold]
+    return None
+
+
+def spell_dtype(dtype: np.dtype[Any]) -> str:
+    if dtype.hasobject:
+        raise UnsupportedError(f"the type {dtype} has Python objects in it")
+    return repr(npy.dtype_to_descr(dtype)) if dtype.names else dtype.str
+
+
+def read_dtype(spelled: str) -> np.dtype[Any]:
+    if spelled.startswith("["):
+        return np.dtype(npy.descr_to_dtype(ast.literal_eval(spelled)))
+    return np.dtype(spelled)
+
+
+def spell_zone(zone: Any) -> str | float | None:
+    """Return a zone's name, or its offset in seconds."""
+    if zone is None:
+        return None
+    if name := getattr(zone, "key", None) or getattr(zone, "zone", None):
+        return str(name)
+    if (offset := zone.utcoffset(None)) is None:
+        raise UnsupportedError(f"the time zone {zone!r} has no name; use zoneinfo's")
+    return float(offset.total_seconds())
+
+
+def read_zone(spelled: str | float | None) -> dt.tzinfo | None:
+    if spelled is None:
+        return None
+    return ZoneInfo(spelled) if isinstance(spelled, str) else dt.timezone(dt.timedelta(0, spelled))
+
+
+def extra_attributes(value: object, known: Container[str]) -> Iterator[tuple[str, Any]]:
+    """Yield those that an object lists in `__extra_attr__`, such as properties."""
+    names = getattr(value, "__extra_attr__", None) or ()
+    for name in [names] if isinstance(names, str) else names:
+        if not hasattr(value, name):
+            raise UnsupportedError(f"its __extra_attr__ has {name!r}, which it lacks")
+        if name not in known:
+            yield name, getattr(value, name)
+
+
+def _array(content: bytes, spelled: str, shape: Sequence[int]) -> Any:
+    if not (dtype := read_dtype(spelled)).itemsize:
+        return np.ndarray(shape, dtype)
+    return np.frombuffer(content, dtype).reshape(shape).copy()
+
+
+def _moment(kind: Any) -> Callable[..., Any]:
+    return lambda text, zone, fold: kind.fromisoformat(text).replace(
+        tzinfo=read_zone(zone), fold=fold
+    )
+
+
+DECODERS: dict[str, Callable[..., Any]] = {
+    **_AS_TEXT,
+    "scalar": lambda content, dtype: _array(content, dtype, ())[()],
+    "dtype": read_dtype,
+    "int": lambda digits: int(digits, 16),
+    "Path": Path,
+    "range": range,
+    "timedelta": dt.timedelta,
+    "date": dt.date.fromisoformat,
+    "datetime": _moment(dt.datetime),
+    "time": _moment(dt.time),
+    "array": _array,
+}

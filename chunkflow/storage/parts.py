@@ -1,0 +1,35 @@
+"""Listing only the part of a source that is wanted, where listing all of it would be slow."""
+
+from chunkflow.storage.locations import Access
+from chunkflow.storage.packs import Pack
+from chunkflow.storage.sources import open_source
+from chunkflow.storage.tree import Link, Source
+
+
+class Parts:
+    def __init__(self, location: object, access: Access) -> None:
+        self._top = open_source(location, access, lazy=True)
+        self._pack = Pack(self._top) if "pack" in self._top.record else None
+        self._unpacked: tuple[str | None, Source] | None = None
+        self.location = self._top.location
+        self.are_separate = self._top.kind == "HDF5" or self._pack is not None
+        """Whether each part is a source of its own."""
+
+    def close(self) -> None:
+        self._top.close()
+
+    def around(self, path: str, *, deep: bool) -> Source:
+        """Return a source that has a path, and all below it, or else only its members' names."""
+        if self._top.kind == "HDF5":
+            from chunkflow.storage.hdf5.source import open_part
+
+            return open_part(self._top, path, deep=deep)
+        if self._pack is None:
+            return self._top
+        if (member := path.partition("/")[0]) not in self._pack.members:
+            return self._pack.unpacked(None if deep else ())
+        if (last := self._unpacked) is None or last[0] not in (member, None):
+            source = self._pack.unpacked([member])
+            has_links = any(isinstance(source.nodes[p], Link) for p in source.below(member))
+            last = self._unpacked = (None, self._pack.unpacked()) if has_links else (member, source)
+        return last[1]

@@ -1,0 +1,1 @@
+"""Writing stores directly: rows as they come, whole arrays and attributes."""

@@ -1,0 +1,117 @@
+"""Attributes from the user's own values."""
+
+from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from chunkflow.errors import TargetError, UsageError
+from chunkflow.patterns import unknown_name
+from chunkflow.storage.attributes import Attribute
+from chunkflow.storage.forms import Bytes, Text, encode, form_of, objects
+from chunkflow.storage.in_memory import as_array, is_tensor
+from chunkflow.storage.locations import Access, Location, StorageOptions
+from chunkflow.storage.sources import open_source
+from chunkflow.storage.tree import Node
+from chunkflow.storage.zarr.amendment import require_our_store
+from chunkflow.writing.editor import Editor
+
+
+class Attributes(MutableMapping[str, Any]):
+    """A node's attributes. A value is checked and copied as it is set."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = replace(node, attributes=dict(node.attributes))
+        self._changed: set[str] = set()
+
+    def __getitem__(self, name: str) -> Any:
+        return self._node.attributes[name].value
+
+    def __setitem__(self, name: str, value: object) -> None:
+        if not isinstance(name, str):
+            raise UsageError(f"An attribute's name is text, not {name!r}.")
+        try:
+            self._node.attributes[name] = _attribute(value)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise UsageError(
+                f"The attribute {name!r} cannot be stored: {error}. Give numbers, text, arrays, or "
+                "lists and dicts of those; or use chunkflow.save."
+            ) from None
+        self._changed.add(name)
+
+    def __delitem__(self, name: str) -> None:
+        del self._node.attributes[name]
+        self._changed.add(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._node.attributes)
+
+    def __len__(self) -> int:
+        return len(self._node.attributes)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def _apply(self, editor: Editor, path: str) -> None:
+        editor.set_attributes(path, self._node, self._changed)
+
+
+def _attribute(value: object) -> Attribute:
+    if isinstance(value, bytes):
+        return Attribute.of(Bytes(), objects([bytes(value)], ()))
+    if not isinstance(value, np.ndarray | np.generic | float | complex) and not is_tensor(value):
+        return Attribute.of_json(_as_json(value))
+    values = as_array(value)
+    if values.dtype.kind in "OT":
+        items = values.reshape(-1).tolist()
+        if not all(isinstance(item, str) for item in items):
+            raise TypeError("it is an array of objects")
+        return Attribute.of(Text(), objects(map(encode, items), values.shape))
+    if values.dtype.kind == "V":
+        raise TypeError("it is a structured array")
+    form = form_of(values.dtype)
+    return Attribute.of(form, values.astype(form.shown_dtype).view(form.dtype))
+
+
+def _as_json(value: object) -> Any:
+    if isinstance(value, np.ndarray | np.generic) or is_tensor(value):
+        value = as_array(value).tolist()
+    if isinstance(value, list | tuple):
+        return list(map(_as_json, value))
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {key: _as_json(item) for key, item in value.items()}
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    raise TypeError(f"JSON has no form for {value!r:.40}")
+
+
+def set_attrs(
+    store: Location,
+    attrs: Mapping[str, Any],
+    root: str | None = None,
+    *,
+    storage_options: StorageOptions = None,
+) -> None:
+    """Add or replace attributes in a finished store.
+
+    Parameters
+    ----------
+    root
+        The path of a saved root, a group or an array. By default they are the store's own.
+    """
+    if not isinstance(attrs, Mapping):
+        raise UsageError(f"attrs must be a dict, not {attrs!r:.60}. Give the root after it.")
+    if not require_our_store(path := Access.of(storage_options).locate(store)):
+        raise TargetError(f"{path} is no finished store. Check the path.")
+    with Editor(path, extends=True) as editor, closing(open_source(path)) as source:
+        name = source.resolve((root or "").strip("/"))
+        if name is None:
+            raise unknown_name(root, editor.keys, "path")
+        if name not in editor.keys or "pack" in editor.record():
+            raise TargetError(f"/{name} is packed or no Zarr node, so it takes no attributes.")
+        attributes = Attributes(source.nodes[name])
+        attributes.update(attrs)
+        attributes._apply(editor, name)
+        editor.commit()

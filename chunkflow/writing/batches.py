@@ -1,0 +1,198 @@
+"""From what a user appends to values as they are stored. Nothing is changed but by rounding."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from chunkflow.casting import cast
+from chunkflow.errors import UsageError, counted, listing
+from chunkflow.patterns import lineage
+from chunkflow.plans.regions import Shape
+from chunkflow.storage.forms import Bytes, Form, Ragged, Text, Values, form_of, objects
+from chunkflow.storage.in_memory import as_array, is_tensor
+
+_NUMBERS = "biufc"
+
+
+class Kind(NamedTuple):
+    """What a column holds."""
+
+    form: Form
+    row_shape: Shape | None
+    """None until the first batch tells."""
+
+
+def flattened(tree: object, argument: str) -> dict[str, Any]:
+    """Name what is in nested dicts by its path."""
+    if hasattr(tree, "iloc") and hasattr(tree, "columns"):  # a DataFrame
+        tree = {name: column.to_numpy() for name, column in tree.items()}  # type: ignore[attr-defined]
+    if not isinstance(tree, Mapping) or not tree:
+        raise UsageError(
+            f"{argument} must be a dict with an entry for each column, not {tree!r:.60}."
+        )
+    pairs = list(_leaves(tree, ""))
+    found, groups = dict(pairs), {above for path, _ in pairs for above in lineage(path)[:-1]}
+    if len(found) < len(pairs) or groups & found.keys() or not found:
+        raise UsageError(f"{argument} must name each column once, and none like a group of others.")
+    return found
+
+
+def _leaves(tree: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
+        path = prefix + checked_path(name)
+        yield from _leaves(value, f"{path}/") if isinstance(value, Mapping) else [(path, value)]
+
+
+def checked_path(name: object) -> str:
+    if not isinstance(name, str) or not all(name.strip("/").split("/")):
+        raise UsageError(f"{name!r} is no name for an array. Write it like 'x' or 'boxes/data'.")
+    return name.strip("/")
+
+
+def declared_kind(name: str, entry: Any) -> Kind:
+    """Read a type, or a type and the shape of a row, whose first axis is None if it is ragged."""
+    dtype, shape = entry if isinstance(entry, tuple) and len(entry) == 2 else (entry, None)
+    try:
+        axes = None if shape is None else (shape,) if isinstance(shape, int) else tuple(shape)
+        is_ragged = bool(axes) and axes is not None and axes[0] is None
+        fixed = axes and np.empty((0, *axes[is_ragged:])).shape[1:]
+        form = _form(np.dtype(str(dtype).removeprefix("torch.") if _is_torch(dtype) else dtype))
+    except (TypeError, ValueError) as error:
+        raise UsageError(
+            f"The schema gives {entry!r} for {name!r} ({error}). Give a type, such as 'int64' or "
+            "str, or a type and a row's shape: ('float32', (9, 2048)), or ('int32', (None,))."
+        ) from None
+    return Kind(Ragged(element=form, shape=fixed or ()), ()) if is_ragged else Kind(form, fixed)
+
+
+def _is_torch(dtype: object) -> bool:
+    return type(dtype).__module__ == "torch"
+
+
+def _form(dtype: np.dtype[Any]) -> Form:
+    if dtype.kind in "OV":
+        raise ValueError(f"{dtype} is no type for a column; give each field a column of its own")
+    return {"U": Text(), "T": Text(), "S": Bytes()}.get(dtype.kind) or form_of(dtype)
+
+
+def prepare(batch: object, kinds: Mapping[str, Kind]) -> tuple[dict[str, Values], dict[str, Kind]]:
+    """Return a batch's stored values and their kinds. With no `kinds`, the batch decides them."""
+    given = flattened(batch, "A batch")
+    if kinds and given.keys() != kinds.keys():
+        faults = {
+            "lacks": kinds.keys() - given.keys(),
+            "has the unknown": given.keys() - kinds.keys(),
+        }
+        said = " and ".join(
+            f"{verb} {listing(map(repr, sorted(n)))}" for verb, n in faults.items() if n
+        )
+        raise UsageError(f"The batch {said}. Give just these columns: {listing(kinds, 30)}.")
+    values, found = {}, {}
+    for name, column in given.items():
+        try:
+            values[name], found[name] = _column(column, kinds.get(name))
+        except (TypeError, ValueError, OverflowError) as error:
+            raise UsageError(
+                f"Cannot append to {name!r}: {error}. No row of this batch was written. Mend the "
+                "batch, or declare another type in the schema."
+            ) from None
+    if len({len(column) for column in values.values()}) > 1:
+        lengths = listing(f"{name!r} has {counted(len(v), 'row')}" for name, v in values.items())
+        raise UsageError(f"The columns of a batch need one length, but {lengths}.")
+    return values, found
+
+
+def _column(given: object, kind: Kind | None) -> tuple[Values, Kind]:
+    values = _as_values(given, as_rows=kind is not None and isinstance(kind.form, Ragged))
+    if not values.shape:
+        raise ValueError("it is a single value, and a batch has a first axis of rows")
+    form, row_shape = kind or Kind(_form_of_values(values), None)
+    if row_shape is not None and values.shape == (0,):  # an empty list has no other axes
+        values = np.empty((0, *row_shape), form.dtype)
+    if values.dtype.hasobject and not form.dtype.hasobject and values.size:
+        raise ValueError(f"its rows differ in shape, or are not {form.name}")
+    if row_shape not in (None, values.shape[1:]):
+        raise ValueError(f"its rows have the shape {values.shape[1:]}, and not {row_shape}")
+    return _stored(values, form), Kind(form, values.shape[1:])
+
+
+def _as_values(given: Any, *, as_rows: bool = False) -> Values:
+    """Make an array, of objects if the items are text or differ in shape."""
+    if isinstance(given, np.ma.MaskedArray):
+        raise ValueError("it is a masked array, whose mask would be lost; append that as a column")
+    is_list = isinstance(given, Sequence) and not isinstance(given, str | bytes)
+    if as_rows and (is_list or as_array(given).ndim):
+        return objects(given, (len(given),))
+    if not is_list:
+        return as_array(given)
+    items = [as_array(item) if is_tensor(item) else item for item in given]
+    try:
+        values = np.asarray(items)
+    except ValueError:
+        return objects(items, (len(items),))
+    # NumPy would make text of numbers among strings, and floats of large integers among others.
+    if values.dtype.kind in "SU":
+        return np.array(items, object)
+    if values.dtype.kind == "f" and (np.abs(values) >= 2**53).any():
+        whole = [
+            item for item in np.array(items, object).flat if isinstance(item, int | np.integer)
+        ]
+        if wrong := [item for item in whole if int(float(item)) != item]:
+            raise ValueError(f"{wrong[0]} is in a list that NumPy makes floats of; give an array")
+    return values
+
+
+def _form_of_values(values: Values) -> Form:
+    if values.dtype.kind != "O":
+        return _form(values.dtype)
+    first = next(iter(values.flat), "")
+    if isinstance(first, str | bytes):
+        return Text() if isinstance(first, str) else Bytes()
+    rows = [row for row in map(_as_values, values.flat) if row.shape != (0,)]
+    if not rows or not all(row.shape for row in rows):
+        raise ValueError(f"it holds {first!r:.40}, and not only numbers, text, bytes or arrays")
+    is_text = rows[0].dtype.kind in "OSUT"
+    element = (
+        _form_of_values(rows[0]) if is_text else _form(np.result_type(*{r.dtype for r in rows}))
+    )
+    return Ragged(element=element, shape=rows[0].shape[1:])
+
+
+def _stored(values: Values, form: Form) -> Values:
+    if isinstance(form, Ragged):
+        return objects((_packed(row, form) for row in values.flat), values.shape)
+    if form.dtype.hasobject:
+        wanted = str if isinstance(form, Text) else bytes
+        items = values.reshape(-1).tolist()
+        if wrong := [item for item in items if not isinstance(item, wanted)]:
+            raise ValueError(f"{wrong[0]!r:.40} is not {wanted.__name__}")
+        return objects(
+            (i.encode() if isinstance(i, str) else bytes(i) for i in items), values.shape
+        )
+    return _exact(values, form.shown_dtype).view(form.dtype)
+
+
+def _packed(row: object, form: Ragged) -> bytes:
+    elements = _as_values(row)
+    if elements.shape == (0,):
+        return b""
+    if not elements.shape or elements.shape[1:] != form.shape:
+        raise ValueError(f"a row has the shape {elements.shape}, and not {(None, *form.shape)}")
+    return form.pack(_stored(elements, form.element))
+
+
+def _exact(values: Values, dtype: np.dtype[Any]) -> Values:
+    if values.dtype == dtype or not values.size:
+        return values.astype(dtype, copy=False)
+    kinds = values.dtype.kind + dtype.kind
+    are_numbers = set(kinds) <= set(_NUMBERS) and (kinds[0] != "c" or kinds == "cc")
+    if not are_numbers and kinds[0] != kinds[1]:
+        raise ValueError(f"it is {values.dtype}, which cannot become {dtype}")
+    result = cast(values, dtype) if are_numbers else values.astype(dtype)
+    if kinds[0] not in "fc":  # only floats are rounded
+        with np.errstate(all="ignore"):
+            back = (result.real if dtype.kind == "c" else result).astype(values.dtype)
+        if len(wrong := values[(back != values) & (values == values)]):
+            raise ValueError(f"{wrong[0]} does not fit {dtype}")
+    return result

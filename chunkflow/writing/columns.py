@@ -1,0 +1,145 @@
+"""One array that grows: its rows are cut into chunks, and those are written in the background."""
+
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from functools import partial
+from operator import floordiv, mod
+from typing import Any
+
+import numpy as np
+
+from chunkflow.conversion.compression import choose_codec
+from chunkflow.conversion.shard_tasks import padded
+from chunkflow.plans.layout import Layout
+from chunkflow.plans.regions import Index, cells, grid_shape
+from chunkflow.plans.row_sizes import RowSizes
+from chunkflow.storage.arrays import Array, Buffer
+from chunkflow.storage.forms import Values
+from chunkflow.storage.in_memory import MemoryArray
+from chunkflow.storage.zarr.codecs import Codec, checksum
+from chunkflow.storage.zarr.destinations import Destination
+from chunkflow.storage.zarr.format import shard_key
+from chunkflow.storage.zarr.shards import ShardWriter
+from chunkflow.workers import Workers
+
+Encoded = list[tuple[Index, list[Buffer]]]
+Sent = tuple[Future[None], int]
+"""A band on its way to storage, and the memory that it holds."""
+
+
+class GrowingColumn:
+    """`array` has the rows that are stored already. A band is the chunks of one run of rows."""
+
+    def __init__(
+        self, array: Array, key: str, separator: str, layout: Layout, codec: Codec | str
+    ) -> None:
+        """`codec` may be the name of a compression, for the first band to choose by."""
+        self.array, self.separator, self.layout, self.codec = array, separator, layout, codec
+        self.length, self.sizes = array.shape[0], array.row_sizes
+        self._stored_length, self._band_rows = self.length, layout.chunks[0]
+        self._shards = _Shards(array, key, separator, layout)
+        self._band: Values | None = None
+        self._last: Future[None] | None = None
+
+    def add(self, values: Values, destination: Destination, workers: Workers) -> Iterator[Sent]:
+        if self.sizes and len(values):
+            row_sizes = np.reshape(list(map(len, values.flat)), (len(values), -1)).sum(1, np.int64)
+            marks = RowSizes(np.arange(len(values) + 1), np.append(0, np.cumsum(row_sizes)))
+            self.sizes = self.sizes.followed_by(marks)
+        while len(values):
+            held = self.length % self._band_rows
+            band = self._band = self._new_band(held) if self._band is None else self._band
+            part, values = np.split(values, [self._band_rows - held])
+            band[held : held + len(part)] = part
+            self.length += len(part)
+            if not self.length % self._band_rows:
+                self._band = None
+                yield self._send(band, destination, workers)
+
+    def _new_band(self, held: int) -> Values:
+        band = self.array.form.blank((self._band_rows, *self.array.shape[1:]))
+        if held:  # of the last chunk of an earlier writer
+            across = map(slice, [0] * len(band.shape), band.shape[1:])
+            self.array.read((slice(self.length - held, self.length), *across), band[:held])
+        return band
+
+    def _send(self, band: Values, destination: Destination, workers: Workers) -> Sent:
+        number, rows = divmod(self.length - 1, self._band_rows)
+        if isinstance(self.codec, str):
+            # Whatever follows the rows of a short band compresses.
+            name = "lz4" if self.codec == "auto" and rows + 1 < len(band) else self.codec
+            sample = MemoryArray.of("", band[: rows + 1], self.array.form)
+            self.codec = choose_codec(sample, name, sample.scratch_nbytes)
+        encoded = workers.submit(partial(self._encode, self.codec, number, band))
+        after: list[Future[Any]] = [encoded, *filter(None, [self._last])]
+        write = lambda: self._shards.write(encoded.result(), destination)  # noqa: E731
+        self._last = workers.submit(write, after=after, urgent=True)
+        return self._last, 2 * self.array.true_nbytes(band)
+
+    def _encode(self, codec: Codec, number: int, band: Values) -> Encoded:
+        chunks = self.layout.chunks
+        return [
+            (
+                (number, *(axis.start // n for axis, n in zip(part[1:], chunks[1:], strict=True))),
+                codec.encode(padded(band[part], chunks, self.array)),
+            )
+            for part in cells(band.shape, chunks)
+        ]
+
+    def settle(self, destination: Destination, workers: Workers) -> Future[None]:
+        """Have all rows stored. More may be added once that is done."""
+        if self._band is not None and self.length > self._stored_length:
+            self._send(self._band, destination, workers)
+        self._stored_length = self.length
+        return workers.submit(self._shards.seal, after=list(filter(None, [self._last])))
+
+    def abandon(self) -> None:
+        self._shards.abandon()
+
+
+class _Shards:
+    """The last shards of an array, open for more bands. One thread at a time uses them."""
+
+    def __init__(self, array: Array, key: str, separator: str, layout: Layout) -> None:
+        self._key_of = partial(shard_key, key, separator, array)
+        self._grid = grid_shape(layout.shards, layout.chunks)
+        self._files = ExitStack()
+        self._writers: dict[Index, ShardWriter] = {}
+
+    def write(self, band: Encoded, destination: Destination) -> None:
+        places = [tuple(map(floordiv, index, self._grid)) for index, _ in band]
+        inners = [tuple(map(mod, index, self._grid)) for index, _ in band]
+        for shard in dict.fromkeys(places).keys() - self._writers.keys():
+            own = [inner for place, inner in zip(places, inners, strict=True) if place == shard]
+            self._open(shard, own, destination)
+        for shard, inner, (_, pieces) in zip(places, inners, band, strict=True):
+            self._writers[shard].add(inner, pieces)
+        if inners and inners[0][0] + 1 == self._grid[0]:
+            self.seal()
+
+    def _open(self, shard: Index, first: list[Index], destination: Destination) -> None:
+        """Begin a shard, with the bands that it has from before the chunks that come `first`."""
+        key = self._key_of(shard)
+        writer = ShardWriter(self._files.enter_context(destination.create(key)), self._grid)
+        self._writers[shard] = writer
+        earlier = [(band, *inner[1:]) for band in range(first[0][0]) for inner in first]
+        if earlier:
+            for inner, chunk in zip(
+                earlier, chunks := destination.chunks(key, self._grid), strict=False
+            ):
+                writer.add(inner, [chunk, checksum(chunk)])
+            chunks.close()
+
+    def seal(self) -> None:
+        with self._files:
+            while self._writers:
+                self._writers.popitem()[1].finish()
+
+    def abandon(self) -> None:
+        with suppress(_AbandonedError), self._files:
+            raise _AbandonedError
+
+
+class _AbandonedError(Exception):
+    pass

@@ -1,0 +1,237 @@
+"""A store that is being written, new or not, and the documents that its next commit will have."""
+
+import uuid
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from concurrent.futures import CancelledError
+from contextlib import ExitStack, suppress
+from typing import Self
+
+from chunkflow.conversion.copy import Copier
+from chunkflow.conversion.plan import plan_conversion
+from chunkflow.errors import ChunkflowError, SourceError, TargetError
+from chunkflow.memory.ledger import Ledger
+from chunkflow.patterns import lineage
+from chunkflow.plans.dimensions import is_given_name, name_dimensions
+from chunkflow.storage.durability import explaining_errors
+from chunkflow.storage.forms import Json
+from chunkflow.storage.remote.paths import AnyPath, RemotePath
+from chunkflow.storage.tree import Group, Node, Source, child, name_of, parent_of
+from chunkflow.storage.zarr.amendment import Amendment, require_our_store
+from chunkflow.storage.zarr.attributes import RECORD, encode_attributes
+from chunkflow.storage.zarr.destinations import Destination
+from chunkflow.storage.zarr.documents import Storage, documents
+from chunkflow.storage.zarr.format import group_document
+from chunkflow.storage.zarr.local_target import LocalTarget
+from chunkflow.storage.zarr.names import escape, folded, free_key, quoted, unquoted
+from chunkflow.storage.zarr.remote_target import RemoteTarget
+from chunkflow.storage.zarr.target import Job, Target
+from chunkflow.workers import Workers
+
+
+class Editor:
+    """Closing it drops whatever has not been committed."""
+
+    def __init__(self, path: AnyPath, *, extends: bool, overwrite: bool = False) -> None:
+        self.path, self._held = path.resolve(), ExitStack()
+        self._uncommitted: list[str] = []
+        self._obsolete: list[str] = []
+        self._site: Target | Amendment
+        with explaining_errors(path), ExitStack() as self._held:
+            self.is_new = not (extends and require_our_store(self.path))
+            if self.is_new:
+                self._begin(overwrite)
+            else:
+                self._site = Amendment(self.path, self._held)
+                self._site.sweep()
+                self.documents = self._site.documents
+            self._read_names()
+            self._held = self._held.pop_all()
+
+    def _begin(self, overwrite: bool) -> None:
+        if isinstance(self.path, RemotePath):
+            self._site = RemoteTarget(self.path, (), overwrite=overwrite)
+        else:
+            self._site = LocalTarget(self.path, (), overwrite=overwrite)
+        # What another writer has left uncommitted counts as stale, and is cleared away.
+        self._held.enter_context(self._site.building(Job("writer", uuid.uuid4().hex, "")))
+        self.documents = {"": group_document({})}
+
+    def _read_names(self) -> None:
+        self.keys, paths = {"": ""}, {"": ""}
+        self.names: dict[str, set[str]] = defaultdict(set)
+        """The members of each group."""
+        self._taken: dict[str, set[str]] = defaultdict(set)
+        for key in sorted(self.documents):
+            record = unquoted(self.documents[key].get("attributes", {}).get(RECORD, {}))
+            if key:
+                name, parent = record.get("name", name_of(key)), paths[parent_of(key)]
+                paths[key] = child(parent, name)
+                self._note(paths[key], key)
+            self.names[paths[key]].update(record.get("members", ()))
+
+    def _note(self, path: str, key: str) -> None:
+        self.keys[path] = key
+        self.names[parent_of(path)].add(name_of(path))
+        self._taken[parent_of(key)].add(folded(name_of(key)))
+
+    def record(self, path: str = "") -> Json:
+        """Return a node's record as it is stored, to be changed in place."""
+        found: Json = self.documents[self.keys[path]]["attributes"].setdefault(RECORD, {})
+        return found
+
+    @property
+    def destination(self) -> Destination:
+        return self._site.destination(on_cluster=False)
+
+    def require_free(self, paths: Iterable[str]) -> None:
+        if "pack" in self.record():
+            raise TargetError(f"{self.path} is packed, so it takes nothing more. Write another.")
+        for path in paths:
+            for step in lineage(path)[1:]:
+                document = self.documents.get(self.keys.get(step, "/"), {})
+                is_group = document.get("node_type") == "group" and step != path
+                is_taken = name_of(step) in self.names[parent_of(step)]
+                if is_taken and (
+                    not is_group or document["attributes"].get(RECORD, {}).get("compound")
+                ):
+                    raise TargetError(f"{self.path} has {step!r} already. Choose another name.")
+
+    def claim(self, path: str, tag: str = "") -> str:
+        """Give a new node its key, which may end in a tag, and make the groups above it."""
+        if (parent := parent_of(path)) not in self.keys:
+            self.claim(parent)
+            self._describe({parent: Group()}, {})
+        top = self.keys[parent]
+        key = child(top, free_key(escape(name_of(path) + tag, is_netcdf=False), self._taken[top]))
+        self._note(path, key)
+        self._uncommitted.append(key)
+        return key
+
+    def describe(self, path: str, node: Node, storage: Storage | None = None) -> Json:
+        """Make the document of a node that has been claimed."""
+        self._describe({path: node}, {path: storage} if storage else {})
+        return self.documents[self.keys[path]]
+
+    def _describe(self, nodes: Mapping[str, Node], storage: Mapping[str, Storage]) -> None:
+        made = documents(self._as_source(nodes), self.keys, storage)
+        self.documents |= {self.keys[path]: made[self.keys[path]] for path in nodes}
+
+    def _as_source(self, nodes: Mapping[str, Node]) -> Source:
+        groups: dict[str, Node] = {above: Group() for p in nodes for above in lineage(p)[:-1]}
+        return Source(
+            location=str(self.path), kind="", nodes={"": Group(), **groups, **nodes}, files=[]
+        )
+
+    def add(self, nodes: Mapping[str, Node], compression: str, ledger: Ledger) -> None:
+        """Write whole arrays, as a conversion would. A group comes before its members."""
+        before = len(self._uncommitted)
+        try:
+            for path in nodes:
+                self.claim(path)
+            self._describe(nodes, self._copy(self._as_source(nodes), compression, ledger))
+        except BaseException:
+            self._drop(self._uncommitted[before:])
+            del self._uncommitted[before:]
+            raise
+
+    def _copy(self, source: Source, compression: str, ledger: Ledger) -> dict[str, Storage]:
+        free = Ledger(ledger.limit - ledger.reserved) if ledger.reserved else ledger
+        uploads = isinstance(self.path, RemotePath)
+        plan = plan_conversion(source, {}, {}, compression, free, uploads=uploads, keys=self.keys)
+        with (
+            explaining_errors(self.path),
+            ledger.reserve(lambda _: plan),
+            Workers(plan.threads, patient=True) as workers,
+        ):
+            (copier := Copier(self._site, workers, workers, lambda _: None)).copy(plan)
+        if copier.damaged:
+            raise SourceError(next(iter(copier.damaged.values())))
+        return {each.path: copier.storage(each) for each in plan.arrays}
+
+    def set_attributes(self, path: str, node: Node, names: Iterable[str]) -> None:
+        """Make some attributes those of `node`, and delete those that it lacks."""
+        attributes, record = self.documents[self.keys[path]]["attributes"], self.record(path)
+        shown, notes = encode_attributes(node, is_netcdf=False)
+        noted = unquoted(record.pop("attributes", {}))
+        for name in names:
+            noted.pop(name, None)
+            if name != RECORD:
+                attributes.pop(name, None)
+            attributes |= {name: shown[name]} if name in shown else {}
+            noted |= {name: notes[name]} if name in notes else {}
+        record |= {"attributes": quoted(noted)} if noted else {}
+
+    def replaced(self) -> "Editor":
+        """Close, and return the editor of a store that takes this one's place and attributes."""
+        self.close()
+        editor = Editor(self.path, extends=False, overwrite=True)
+        attributes, record = self.documents[""]["attributes"], self.record()
+        editor.documents[""]["attributes"] = attributes | {
+            RECORD: {"attributes": record["attributes"]} if "attributes" in record else {}
+        }
+        return editor
+
+    def remove(self, path: str) -> None:
+        """Take a node out of the store. Its files go after the next commit."""
+        self._obsolete.append(key := self.keys[path])
+        self._forget([key])
+        self._taken[parent_of(key)].add(folded(name_of(key)))
+
+    def _forget(self, tops: list[str]) -> None:
+        gone = set(tops)
+        for key in [key for key in self.documents if gone.intersection(lineage(key))]:
+            del self.documents[key]
+        for path, key in list(self.keys.items()):
+            if gone.intersection(lineage(key)):
+                del self.keys[path]
+                self.names[parent_of(path)].discard(name_of(path))
+                self.names.pop(path, None)
+                self._taken[parent_of(key)].discard(folded(name_of(key)))
+
+    def _drop(self, keys: list[str]) -> None:
+        self._forget(keys)
+        with suppress(OSError, ChunkflowError):  # the next writer sweeps up what stays
+            for key in set(keys):
+                if parent_of(key) not in keys:
+                    self._site.discard(key)
+
+    def commit(self) -> None:
+        _name_axes(self.documents)
+        with explaining_errors(self.path):
+            if isinstance(self._site, Amendment):
+                self._uncommitted = []  # even a commit that fails may have happened
+                self._site.publish(self.documents)
+            else:
+                self._site.finish(self.documents, {})
+                self._uncommitted = []
+                self._held.close()
+                self._site = Amendment(self.path, self._held)
+                self.documents = self._site.documents
+            while self._obsolete:
+                self._site.discard(self._obsolete.pop())
+
+    def close(self) -> None:
+        with suppress(CancelledError), self._held:
+            self._drop(self._uncommitted)
+            self._uncommitted = []
+            if isinstance(self._site, Target):
+                raise CancelledError  # so that a store that was never committed is removed
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _name_axes(documents: Mapping[str, Json]) -> None:
+    """The name of a first axis depends on the lengths of all arrays."""
+    arrays = {key: each for key, each in documents.items() if each["node_type"] == "array"}
+    shapes = {key: tuple(each["shape"]) for key, each in arrays.items()}
+    declared = {
+        key: [name if is_given_name(name) else None for name in each["dimension_names"]]
+        for key, each in arrays.items()
+    }
+    for key, names in name_dimensions(shapes, declared, documents.keys() - arrays.keys()).items():
+        arrays[key]["dimension_names"] = list(names)

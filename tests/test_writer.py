@@ -1,0 +1,268 @@
+"""Appending batches, committing, crashing and going on."""
+
+import os
+import random
+import subprocess
+import sys
+import time
+
+import h5py
+import numpy as np
+import pytest
+import xarray
+import zarr
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import chunkflow
+from chunkflow import ChunkflowError, Writer
+from chunkflow.storage.zarr.shards import ShardWriter
+from tests.helpers import (
+    assert_rows,
+    assert_same,
+    needs,
+    read_with_tensorstore,
+    read_with_zarr,
+    smallest_budget,
+    snapshot,
+    write_hdf5,
+)
+
+LAYOUT = {"chunks": 10, "shards": 40}
+
+
+def rows(data, start, stop):
+    return {name: values[start:stop] for name, values in data.items()}
+
+
+def everything(store, **options):
+    return chunkflow.open_dataset(store, **options).take(slice(None))
+
+
+@settings(max_examples=30)
+@given(
+    steps=st.lists(
+        st.tuples(st.integers(0, 90), st.sampled_from(["", "commit", "reopen", "fail"])), max_size=7
+    ),
+    layout=st.sampled_from([{}, LAYOUT, {"chunks": {"x": (7, 3, 8)}, "shards": {"x": (21, 3, 8)}}]),
+    compression=st.sampled_from(["auto", "none", "zstd"]),
+)
+def test_a_store_has_just_the_committed_rows(tmp_path_factory, data, steps, layout, compression):
+    target = tmp_path_factory.mktemp("written") / "out.zarr"
+    writer = Writer(target, **layout, compression=compression)
+    writer.append(rows(data, 0, committed := 3))
+    writer.commit()
+    for count, then in steps:
+        writer.append(rows(data, len(writer), len(writer) + count))
+        committed = len(writer) if then in ("commit", "reopen") else committed
+        if then == "commit":
+            writer.commit()
+        elif then:
+            writer.__exit__(KeyError if then == "fail" else None)
+            writer = Writer(target, mode="append")
+        assert_rows(everything(target), data, slice(committed))
+    writer.close()
+    assert chunkflow.verify(target).problems == []
+    assert_same(read_with_zarr(target, "nested/tokens"), data["nested/tokens"][: len(writer)])
+    assert_same(read_with_tensorstore(target, "x"), data["x"][: len(writer)])
+
+
+def test_text_ragged_columns_attributes_and_a_copied_array(target, tmp_path):
+    with h5py.File(other := tmp_path / "other.h5", "w") as file:
+        file["names"] = np.arange(7)
+        file["names"].attrs["unit"] = "m"
+    schema = {"id": "u1", "text": str, "raw": bytes, "boxes": {"all": ("f4", (None, 2))}}
+    with Writer(target, schema=schema, chunks=2) as writer:
+        writer.append(
+            {
+                "id": [1, 2],
+                "text": np.array(["é", ""]),
+                "raw": [b"\0", b""],
+                "boxes/all": [[[1, 2]], []],
+            }
+        )
+        writer.copy(other, "names", "extra/names")
+        writer.attrs.update(mean=np.float32([1, np.nan]), config={"depth": [1, None]}, gone=1)
+    with Writer(target, "append") as writer:
+        writer.append(
+            {"id": [3.0], "text": ["a"], "raw": [b"x"], "boxes": {"all": np.ones((1, 3, 2))}}
+        )
+        del writer.attrs["gone"]
+    chunkflow.set_attrs(target, {"note": b"\xff"}, "extra")
+    ds = chunkflow.open_dataset(target, columns=list(schema))
+    found = ds.take([0, 1, 2])
+    assert_same(found["id"], np.uint8([1, 2, 3]))
+    assert (found["text"].tolist(), found["raw"].tolist()) == (["é", "", "a"], [b"\0", b"", b"x"])
+    assert [box.shape for box in found["boxes/all"]] == [(1, 2), (0, 2), (3, 2)]
+    assert (sorted(ds.attrs), ds.attrs["config"]) == (["config", "mean"], {"depth": [1, None]})
+    assert_same(ds.attrs["mean"], np.float32([1, np.nan]))
+    assert chunkflow.open_dataset(target, "extra").attrs == {"note": b"\xff"}
+    assert xarray.open_datatree(target, engine="zarr")["extra/names"].attrs["unit"] == "m"
+    chunkflow.export(target, tmp_path / "back.h5")
+    assert chunkflow.verify(target).problems == []
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"x": np.zeros((2, 4))}, r"shape \(4,\), and not \(3,\)"),
+        ({"x": None}, "lacks 'x'"),
+        ({"y": [1, 2]}, "has the unknown 'y'"),
+        ({"n": [1]}, "need one length"),
+        ({"n": 1}, "single value"),
+        ({"n": [1, 300]}, "300 does not fit int8"),
+        ({"n": [1, 0.5]}, "0.5 does not fit"),
+        ({"n": [1, np.nan]}, "nan does not fit"),
+        ({"n": ["1", "2"]}, "not int8"),
+        ({"n": np.ma.array([1, 2], mask=[0, 1])}, "masked"),
+        ({"x": np.full((2, 3), 1e60)}, "does not fit float32"),
+        ({"x": np.full((2, 3), 2**24 + 1)}, "does not fit float32"),
+        ({"x": [[1, 2, 3], [1]]}, "differ in shape"),
+        ({"s": ["a", 1]}, "1 is not str"),
+    ],
+)
+def test_a_batch_that_does_not_fit_is_refused_whole(target, change, message):
+    good = {"x": np.full((2, 3), 0.1), "s": ["a", "b"], "n": [1, 2]}
+    with Writer(target, schema={"x": "f4", "s": str, "n": "i1"}) as writer:
+        writer.append(good)
+        with pytest.raises(ChunkflowError, match=message):
+            writer.append({name: v for name, v in (good | change).items() if v is not None})
+        writer.append(good)
+    assert everything(target)["n"].tolist() == [1, 2, 1, 2]
+
+
+def test_tensors_are_appended_and_the_caller_may_reuse_a_batch(target):
+    needs("torch")
+    import torch
+
+    batch = {
+        "x": torch.ones(3, 2, requires_grad=True),
+        "h": torch.ones(3, dtype=torch.bfloat16),
+        "r": [torch.arange(n) for n in (1, 2, 0)],
+    }
+    with Writer(target) as writer:
+        writer.append(batch)
+        batch["x"].data.zero_()
+    found = everything(target)
+    assert (found["x"].sum(), found["h"].dtype, found["r"][1].tolist()) == (6, np.float32, [0, 1])
+
+
+def test_no_batches_make_no_rows_and_no_commit_makes_no_store(target, tmp_path, store):
+    with Writer(target, schema={"x": ("f4", (3,))}):
+        pass
+    assert everything(target)["x"].shape == (0, 3)
+    with Writer(target, "append") as writer:
+        writer.append({"x": np.ones((2, 3))})
+    before = snapshot(tmp_path)
+    for path, options in ((tmp_path / "new.zarr", {}), (target, {"overwrite": True})):
+        with pytest.raises(KeyError), Writer(path, **options, **LAYOUT) as writer:  # noqa: PT012
+            writer.append({"y": np.arange(500)})
+            raise KeyError
+    assert snapshot(tmp_path) == before
+    with pytest.raises(ChunkflowError, match="is closed"):
+        writer.append({"y": [1]})
+    with pytest.raises(ChunkflowError, match="already exists"):
+        Writer(target)
+    with Writer(target, overwrite=True) as writer:
+        writer.append({"y": [1]})
+        with pytest.raises(ChunkflowError, match="Another run"):
+            Writer(target, "append")
+    assert list(everything(target)) == ["y"]
+
+
+def test_rows_are_added_to_a_converted_store(hdf5, data, target, tmp_path):
+    chunkflow.convert(
+        write_hdf5(tmp_path / "in.h5", rows(data, 0, 55), maxshape=None), target, **LAYOUT
+    )
+    with Writer(target, "append") as writer:
+        writer.append(rows(data, 55, 1003))
+    chunkflow.export(target, tmp_path / "back.h5")
+    assert_rows(everything(tmp_path / "back.h5"), data, ...)
+    chunkflow.convert(hdf5, target, shuffle=True, overwrite=True)
+    with pytest.raises(ChunkflowError, match="is shuffled"):
+        Writer(target, "append")
+    zarr.open_group(tmp_path / "other.zarr", mode="w")
+    with pytest.raises(ChunkflowError, match="Convert it first"):
+        Writer(tmp_path / "other.zarr", "append")
+
+
+@pytest.mark.parametrize("compression", ["lz4", "none"])
+@pytest.mark.parametrize("place", ["disk", "s3", "store"])
+def test_an_earlier_reader_keeps_its_view(request, target, tmp_path, data, place, compression):
+    access, target = {}, zarr.storage.MemoryStore() if place == "store" else target
+    if place == "s3":
+        bucket = request.getfixturevalue("bucket")
+        access, target = bucket.access, f"{bucket.url}/out.zarr"
+    readers = []
+    for stop in (15, 18, 95):
+        with Writer(target, "append", **LAYOUT, compression=compression, **access) as writer:
+            writer.append(rows(data, len(writer), stop))
+        readers.append(chunkflow.open_dataset(target, **access, cache_dir=tmp_path))
+        for ds in readers:
+            assert_rows(ds.take(slice(None), cache=False), data, slice(len(ds)))
+    assert list(map(len, readers)) == [15, 18, 95]
+
+
+def test_a_failure_in_the_background_ends_the_writer_and_keeps_the_last_commit(
+    target, data, monkeypatch
+):
+    def fail(*_):
+        raise OSError(28, "No space left on device")
+
+    writer = Writer(target, **LAYOUT)
+    writer.append(rows(data, 0, 15))
+    writer.commit()
+    monkeypatch.setattr(ShardWriter, "add", fail)
+    with pytest.raises(ChunkflowError, match="Free some space"):  # noqa: PT012
+        writer.append(rows(data, 15, 200))
+        writer.commit()
+    with pytest.raises(ChunkflowError, match="has failed"):
+        writer.close()
+    assert_rows(everything(target), data, slice(15))
+
+
+def test_the_budget_is_kept_or_refused(target):
+    batch, budget = {"x": np.ones((3000, 1000))}, chunkflow.MemoryBudget("100KiB")
+    with Writer(target, memory_budget=budget) as writer, pytest.raises(ChunkflowError) as error:
+        writer.append(batch)
+    budget = chunkflow.MemoryBudget(smallest_budget(error))
+    with Writer(target, memory_budget=budget, overwrite=True) as writer:
+        writer.append(batch)
+        assert 0 < budget.reserved_bytes <= budget.nbytes
+    assert (budget.reserved_bytes, len(chunkflow.open_dataset(target))) == (0, 3000)
+
+
+WRITING = """if True:
+    import sys, numpy as np, chunkflow
+    writer = chunkflow.Writer(sys.argv[1], "append", chunks=16, shards=64)
+    while True:
+        for _ in range(4):
+            ids = np.arange(len(writer), len(writer) + 25)
+            writer.append({"id": ids, "x": np.outer(ids, np.ones(300)), "s": list(map(str, ids))})
+        writer.commit()
+        print(len(writer), flush=True)
+"""
+
+
+def test_a_writer_that_is_killed_at_any_moment_leaves_its_commits(target):
+    moments = random.Random(0)
+    for _ in range(8):
+        with subprocess.Popen(
+            [sys.executable, "-c", WRITING, target], stdout=subprocess.PIPE
+        ) as process:
+            lines = [process.stdout.readline()]
+            time.sleep(moments.uniform(0, 0.15))
+            process.kill()
+            confirmed = int([*lines, *process.stdout][-1])
+        found = everything(target)
+        assert len(found["id"]) in (confirmed, confirmed + 100)
+        assert (
+            found["id"].tolist()
+            == found["x"][:, -1].tolist()
+            == list(map(int, found["s"]))
+            == list(range(len(found["id"])))
+        )
+        assert chunkflow.verify(target).problems == []
+    Writer(target, "append").close()
+    assert_same(read_with_zarr(target, "id"), found["id"])
+    assert sum(map(os.path.isfile, (target / "id").rglob("*"))) == 1 + -(-len(found["id"]) // 64)
