@@ -12,6 +12,7 @@ import time
 from collections import Counter
 from itertools import islice
 
+import dask
 import h5py
 import numpy as np
 import pytest
@@ -43,7 +44,11 @@ LAYOUT = {"chunks": 10, "shards": 50}
 @pytest.fixture(scope="module")
 def cluster():
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
-    with LocalCluster(n_workers=2, threads_per_worker=1, memory_limit="2GiB", **options) as cluster:
+    with (
+        # Else the cluster gives up a killed worker whose restart it does not see at one moment.
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
+        LocalCluster(n_workers=2, threads_per_worker=1, memory_limit="2GiB", **options) as cluster,
+    ):
         yield cluster
 
 

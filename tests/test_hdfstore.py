@@ -47,15 +47,18 @@ BOTH = {
         columns="c"
     ),
     "durations": pd.Series([1.5], pd.timedelta_range("1s", periods=1, freq="s")),
+    "kinds": pd.DataFrame({"a": [1, 2]}, pd.CategoricalIndex(["v", "u"], name="k")),
     "named": pd.Series([1], [0.5], name="N."),
     "series_levels": FRAME.set_index(["i", "j"]).rename_axis([None, "j"])["f"],
     **{f"column_{name}": FRAME[name] for name in FRAME},
 }
 FIXED = {
+    "dates": pd.Series([1, 2], [dt.date(2020, 1, 1), dt.date(2021, 1, 2)]),
     "objects": pd.DataFrame(
         {"o": [1, "x", None], 3: [dt.date(2020, 1, 1), TIMES[0], np.float32(1)]}
     ),
-    "dates": pd.Series([1], [dt.date(2020, 1, 1)], name=("a", 1)),
+    "tupled": pd.Series([1], name=("a", 1)),
+    "nullable_text": pd.DataFrame({"a": pd.array(["a", None], "string")}),
     "empty": FRAME.iloc[:0],
     "bare": pd.Series(),
     "no_columns": FRAME[[]],
@@ -107,6 +110,11 @@ def test_a_frame_opens_as_its_named_columns(stored, key):
     assert_same(chunkflow.open_dataset(source, key, "j")["j"].compute(), FRAME["j"])
     with pytest.raises(ChunkflowError, match="Choose one with group="):
         chunkflow.open_dataset(source)
+
+
+def test_dates_stay_dates_in_a_table_where_pandas_gives_their_ordinals(tmp_path):
+    FIXED["dates"].to_hdf(tmp_path / "in.h5", key="s", format="table")
+    pd.testing.assert_series_equal(chunkflow.load(tmp_path / "in.h5", "s"), FIXED["dates"])
 
 
 class Touch:

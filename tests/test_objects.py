@@ -8,6 +8,7 @@ import threading
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from decimal import Decimal
 from pathlib import Path
+from random import Random
 from types import SimpleNamespace
 from zoneinfo import ZoneInfo
 
@@ -196,6 +197,13 @@ def test_objects_become_namespaces_or_go_into_an_existing_one(target):
     assert vars(model) == vars(saved) | {"_secret": 1}
     with pytest.raises(ChunkflowError, match="cannot be loaded into"):
         load(target, into=5)
+    with pytest.raises(ChunkflowError, match="__slots__"):
+        load(target, into=Config(1))
+    with pytest.raises(ChunkflowError, match="takes no other"):
+        save(1, target, "data/inner")
+    save({7: {"a": 1}}, target, "nested")
+    assert load(target, "nested", into={7: {"a": 0, "f": len}}) == {7: {"a": 1, "f": len}}
+    assert load(target, "nested/7/a") == 1
 
 
 def test_tensors_and_modules_keep_their_full_state(target, tmp_path):
@@ -228,6 +236,8 @@ def test_tensors_and_modules_keep_their_full_state(target, tmp_path):
     assert other.training
     save(trained.state_dict(), target, "state")
     torch.testing.assert_close(load(target, "state", build()).state_dict(), trained.state_dict())
+    load(target, "state", (other := build()).state_dict())
+    torch.testing.assert_close(other.state_dict(), trained.state_dict())
     with h5py.File(tmp_path / "dump.h5", "w") as file:
         file["A/0/bias"], file["A/notes/step"] = np.ones(300, "f4"), 7
     dumped = load(tmp_path / "dump.h5", "A", build())
@@ -245,6 +255,9 @@ def test_what_cannot_be_saved_is_named_and_changes_nothing(target, tmp_path):
         enum.Enum("E", "a").a,
         Model,
         iter([]),
+        Random(1),
+        np.array(["a", None], np.dtypes.StringDType(na_object=None)),
+        np.zeros(1, "i1,i1")[["f1", "f0"]],
         object(),
         np,
         {Config(1): 1},

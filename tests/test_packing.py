@@ -71,6 +71,7 @@ def demos(tmp_path):
             demo = file.create_group(f"data/demo_{number}")
             demo["obs/state"], demo["done"] = np.full((length, 2), number), np.arange(length)
             demo["success"], demo.attrs["num_samples"] = number > 0, length
+        file["best"] = file["data/demo_1"]  # the shorter path makes that one the link
         file["mask/train"] = [b"demo_0"]
     return path
 
@@ -95,6 +96,16 @@ def test_episodes_are_joined_and_no_sequence_crosses_one(demos, target, tmp_path
     ):
         runs = joined(chunkflow.open_dataset(source, "data/obs").sequences(3).batches(4))["state"]
         assert runs[:, :, 0].tolist() == [[n] * 3 for n in (0, 0, 0, 1, 10, 10)] * copies
+
+
+def test_episodes_stay_apart_in_parts_and_joins_of_stores(demos, tmp_path):
+    options = {"gather": "data/demo_*", "gather_as": "episodes", "include": "data/demo_0"}
+    stores = [chunkflow.convert(demos, tmp_path / name, **options).target for name in "ab"]
+    both = chunkflow.convert(stores, tmp_path / "both").target
+    for source in (both / "data", both / "data/obs", [store / "data/obs" for store in stores]):
+        assert len(chunkflow.open_dataset(source).sequences(5)) == 2
+    with pytest.raises(ChunkflowError, match="data/episode too"):
+        chunkflow.Writer(both, "append", schema={"data/done": int})
 
 
 def test_each_group_becomes_a_row(demos, target, tmp_path):

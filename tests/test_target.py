@@ -180,7 +180,7 @@ def test_a_second_writer_is_told_so(hdf5, target, data, monkeypatch):
     first.start()
     writing.wait()
     try:
-        with pytest.raises(ChunkflowError, match="Another conversion is writing"):
+        with pytest.raises(ChunkflowError, match="Another run is writing"):
             chunkflow.convert(hdf5, target, overwrite=True)
     finally:
         go_on.set()

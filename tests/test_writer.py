@@ -8,6 +8,7 @@ import time
 
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 import xarray
 import zarr
@@ -23,6 +24,7 @@ from tests.helpers import (
     needs,
     read_with_tensorstore,
     read_with_zarr,
+    run_python,
     smallest_budget,
     snapshot,
     write_hdf5,
@@ -118,6 +120,9 @@ def test_text_ragged_columns_attributes_and_a_copied_array(target, tmp_path):
         ({"x": np.full((2, 3), 1e60)}, "does not fit float32"),
         ({"x": np.full((2, 3), 2**24 + 1)}, "does not fit float32"),
         ({"x": [[1, 2, 3], [1]]}, "differ in shape"),
+        ({"x": [[2**24 + 1, 0.5, 0]] * 2}, "does not fit float32"),
+        ({"x": [np.ma.zeros(3)] * 2}, "masked"),
+        ({"n": pd.array([1, None], "Int8")}, "missing values"),
         ({"s": ["a", 1]}, "1 is not str"),
     ],
 )
@@ -168,6 +173,54 @@ def test_no_batches_make_no_rows_and_no_commit_makes_no_store(target, tmp_path, 
         with pytest.raises(ChunkflowError, match="Another run"):
             Writer(target, "append")
     assert list(everything(target)) == ["y"]
+
+
+def test_lists_and_frames_keep_every_value_or_are_refused(target):
+    moments = [np.datetime64("3000-01-01"), np.datetime64(1, "ns")]
+    with Writer(target, schema={"big": "u8", "none": "f4"}) as writer:
+        writer.commit()
+        writer.append({"big": [2**64 - 1, 1], "none": np.zeros((2, 0))})
+    assert everything(target)["big"].tolist() == [2**64 - 1, 1]
+    with Writer(target, overwrite=True) as writer:
+        for batch in (
+            {"a": moments},
+            {"a": [2**53 + 1, 1j]},
+            pd.DataFrame([[1, 2]], columns=["a", "a"]),
+        ):
+            with pytest.raises(ChunkflowError):
+                writer.append(batch)
+        writer.append(pd.DataFrame({"a": pd.array([2**53 + 1], "Int64"), "s": ["x"]}))
+    assert {name: v.tolist() for name, v in everything(target).items()} == {
+        "a": [2**53 + 1],
+        "s": ["x"],
+    }
+
+
+def test_what_others_have_put_in_a_store_is_kept(target, hdf5):
+    Writer(target).close()
+    with Writer(target, overwrite=True) as writer:
+        writer.append({"a": [1]})
+        (target / "log.txt").write_text("mine")
+    zarr.open_array(target / "a", mode="r+").attrs["mine"] = 1
+    (target / "notes/c").mkdir(parents=True)
+    (target / "notes/c/1").write_text("mine")
+    with Writer(target, "append") as writer:
+        writer.append({"a": [2]})
+        with pytest.raises(ChunkflowError, match="no part of the store"):
+            writer.copy(hdf5, "id", "notes")
+    assert [(target / name).read_text() for name in ("log.txt", "notes/c/1")] == ["mine"] * 2
+    assert (zarr.open_array(target / "a").attrs["mine"], chunkflow.verify(target).ok) == (1, True)
+
+
+def test_an_array_that_a_crash_left_half_copied_is_swept_up(target, hdf5):
+    Writer(target).close()
+    script = f"import os, chunkflow; w = chunkflow.Writer({str(target)!r}, 'append'); "
+    run_python("-c", script + f"w.copy({str(hdf5)!r}, 'id'); os._exit(1)")
+    assert (target / "id").exists()
+    with Writer(target, "append") as writer:
+        assert not (target / "id").exists()
+        writer.copy(hdf5, "id")
+    assert len(chunkflow.open_dataset(target)) == 1003
 
 
 def test_rows_are_added_to_a_converted_store(hdf5, data, target, tmp_path):

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
-from chunkflow.errors import UsageError, listing
+from chunkflow.errors import SourceError, UsageError, listing
 from chunkflow.patterns import free_name, natural_order, unknown_name
 from chunkflow.plans.permutation import Integers
 from chunkflow.plans.regions import Region, Shape
@@ -15,7 +15,7 @@ from chunkflow.storage.attributes import Attribute
 from chunkflow.storage.episodes import EPISODE_NAMES
 from chunkflow.storage.forms import Values, form_of
 from chunkflow.storage.joining import join
-from chunkflow.storage.pruning import rooted_at
+from chunkflow.storage.pruning import pruned, rooted_at
 from chunkflow.storage.stacked import StackedArray
 from chunkflow.storage.tree import (
     Compound,
@@ -40,7 +40,7 @@ def gathered(source: Source, pattern: str, gather_as: str) -> Source:
     parent, as_rows = parent_of(groups[0]), gather_as == "rows"
     joined = join(_part(source, group, as_rows) for group in groups)
     gone = {path for group in groups for path in source.below(group)}
-    nodes = {path: node for path, node in source.nodes.items() if path not in gone}
+    nodes = pruned(source, source.nodes.keys() - gone, ())
     if clashes := [path for path in joined.members[""] if child(parent, path) in nodes]:
         raise UsageError(
             f"The groups have {listing(clashes)}, and so has the group around them. Leave one of "
@@ -78,13 +78,20 @@ def _matching(source: Source, pattern: str) -> list[str]:
     steps = pattern.strip("/").split("/")
     groups = [
         path
-        for path, node in source.nodes.items()
-        if path and type(node) is Group and path.count("/") + 1 == len(steps)
+        for path in source.nodes
+        if path and path.count("/") + 1 == len(steps)
         if all(
             name == step or fnmatchcase(name, step)
             for name, step in zip(path.split("/"), steps, strict=True)
         )
     ]
+    if lost := [
+        path
+        for path in groups
+        if source.resolve(path) is None or isinstance(source.nodes[path], Unreadable)
+    ]:
+        raise SourceError(f"{listing(lost)} cannot be read. Leave them out with exclude.")
+    groups = [path for path in groups if type(source.nodes[source.resolve(path) or ""]) is Group]
     if not groups:
         raise unknown_name(pattern, source.groups, "group")
     if len(parents := set(map(parent_of, groups))) > 1:
@@ -96,7 +103,7 @@ def _matching(source: Source, pattern: str) -> list[str]:
 
 
 def _part(source: Source, group: str, as_row: bool) -> Source:
-    nodes = rooted_at(source, group)
+    nodes = rooted_at(source, source.resolve(group) or group)
     nodes = {path: _as_row(node) for path, node in nodes.items()} if as_row else nodes
     return Source(location=f"/{group}", kind="", nodes=nodes, files=[])
 

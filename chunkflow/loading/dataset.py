@@ -26,14 +26,13 @@ from chunkflow.loading.stats import Stats
 from chunkflow.loading.table import Batch, Table
 from chunkflow.memory.cache import Worth
 from chunkflow.plans.partitions import PartitionPlan
-from chunkflow.plans.regions import ceil_div, round_up
+from chunkflow.plans.regions import ceil_div, round_up, whole
 from chunkflow.plans.rows import Rows, as_array, pick, positions_of
 from chunkflow.plans.sequences import sequence_starts
 from chunkflow.plans.splits import split_by_chunk, split_by_group, split_by_row
 from chunkflow.plans.working_set import default_partition_nbytes
 from chunkflow.sizes import MiB, format_size, parse_size
 from chunkflow.storage.arrays import Array
-from chunkflow.storage.episodes import episode_numbers
 from chunkflow.text import aligned, printable
 
 if TYPE_CHECKING:
@@ -188,7 +187,7 @@ class Dataset:
         if group is not None:
             changes = np.diff(labels_of(self._table, self._rows, group, "group")) != 0
         for column in self._episodes:
-            ends = np.diff(episode_numbers(column)[as_array(self._rows)]) != 0
+            ends = np.diff(column.values(whole(column.shape))[as_array(self._rows)]) != 0
             changes = ends if changes is None else changes | ends
         starts = sequence_starts(self._rows, length, step, changes)
         if not len(starts):

@@ -69,6 +69,9 @@ def open_dataset(
     own = set(leaves.values())
     chosen = [path for path, node in opened.nodes.items() if node in own]
     episodes = [opened.arrays[path] for path in episode_columns(opened, chosen)]
+    episodes += [
+        leaf.array for leaf in opened.outer_episodes if leaf.array.shape == (table.length,)
+    ]
     return Dataset(table, range(table.length), attrs, column_attrs, is_shuffled, episodes)
 
 

@@ -1,6 +1,7 @@
 """From Python objects to specs: JSON with `bytes` in it, as docs/format.md specifies."""
 
 import dataclasses
+import inspect
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
@@ -78,7 +79,7 @@ class Encoder:
         if kind in MAPPINGS:
             return [MAPPINGS[kind], *self._entries(value.items())]
         if kind in COLLECTIONS:
-            return [COLLECTIONS[kind], self.items(value)]
+            return [COLLECTIONS[kind], self.items(value, has_places=kind in (list, tuple))]
         if kind in (bytes, bytearray):
             return [kind.__name__, self.array(np.frombuffer(value, np.uint8))]
         if package == "pandas":
@@ -94,7 +95,7 @@ class Encoder:
         if kind is np.ma.MaskedArray:
             mask = self.member("mask", np.ma.getmaskarray(value))
             return ["masked", self.member("data", value.data), mask, self.encode(value.fill_value)]
-        if kind is defaultdict:
+        if isinstance(value, defaultdict) and not list(_public(value)):
             factory = value.default_factory
             name = next((name for name in FACTORIES if FACTORIES[name] is factory), None)
             return ["defaultdict", *self._entries(value.items()), name]
@@ -116,6 +117,8 @@ class Encoder:
 
     def array(self, values: Values) -> Spec:
         dtype = values.dtype
+        if hasattr(dtype, "na_object"):
+            raise UnsupportedError(f"{dtype} has missing values; make it an array of objects")
         if dtype.kind in "OT":
             return ["objects", self.items(values.reshape(-1).tolist()), values.shape, dtype.kind]
         spelled = scalars.spell_dtype(dtype)
@@ -127,14 +130,18 @@ class Encoder:
     def large(self, array: Array) -> str:
         return self._sink.add_array(tuple(self._way), array)
 
-    def items(self, values: Iterable[Any]) -> list[Spec]:
+    def items(self, values: Iterable[Any], *, has_places: bool = True) -> list[Spec]:
         """What is skipped becomes None, so that the rest keep their places."""
         values = list(values)
         if all(map(scalars.is_json, values)):
             self._nbytes += sum(len(v) if type(v) is str else _SPEC_NBYTES for v in values)
             return values
         specs = self._members(enumerate(values), "[{!r}]", are_records=False)
-        return [None if spec is _SKIPPED else spec for spec in specs]
+        return [
+            None if spec is _SKIPPED else spec
+            for spec in specs
+            if has_places or spec is not _SKIPPED
+        ]
 
     def _entries(self, pairs: Iterable[tuple[Any, Any]], form: str = "[{!r}]") -> list[list[Spec]]:
         pairs = list(pairs)
@@ -221,6 +228,8 @@ def _fields(value: Any) -> list[tuple[str, Any]]:
         k.__flags__ & (_IS_HEAP_TYPE | _IS_IMMUTABLE_TYPE) == _IS_HEAP_TYPE
         for k in kind.__mro__[:-1]
     )
+    # A class that is written in C has a `__new__` of that kind, and may hide its state.
+    is_python &= not any(inspect.isbuiltin(vars(k).get("__new__")) for k in kind.__mro__[:-1])
     is_plain = isinstance(value, SimpleNamespace) or (is_python and not isinstance(value, Enum))
     fields = list(_public(value)) if is_plain else []
     is_empty = (

@@ -20,10 +20,8 @@ class GroupValue(dict[str, Any]):
 
 def merge_into(target: Any, loaded: Any) -> None:
     merger = _Merger()
-    if isinstance(target, MutableMapping) and isinstance(loaded, dict | SimpleNamespace):
-        for key, value in _entries(loaded).items():
-            merged = merger.merged(target.get(key), value, f"[{key!r}]")
-            merger.changes.append(partial(target.__setitem__, key, merged))
+    if isinstance(target, MutableMapping) and isinstance(loaded, SimpleNamespace):
+        merger.merged(target, vars(loaded), "")
     elif isinstance(target, list) and isinstance(loaded, list):
         merger.changes.append(
             partial(target.__setitem__, slice(None), merger.merged(target, loaded, ""))
@@ -50,37 +48,33 @@ class _Merger:
         if isinstance(new, dict | SimpleNamespace) and _takes_attributes(old):
             self._attributes(old, _entries(new), path)
             return old
-        if is_tensor(old) and keeps_place and new is not None:
-            raise UsageError(
-                f"{path or 'into'} is a tensor, and a {type(new).__name__} was saved for it."
-            )
-        if isinstance(new, dict):
-            known = old if isinstance(old, dict) else {}
-            new.update(
-                {
-                    k: self.merged(known.get(k), v, f"{path}[{k!r}]")
-                    for k, v in new.items()
-                    if not isinstance(v, int)
-                }
-            )
-            if isinstance(new, GroupValue):
-                return dict(new) if isinstance(old, dict) else SimpleNamespace(**new)
-        elif type(new) in (list, tuple) and isinstance(old, list | tuple) and len(old) == len(new):
+        if is_tensor(old) and keeps_place:
+            raise _misfit(path, "a tensor", f"a {type(new).__name__}")
+        if isinstance(new, dict) and isinstance(old, MutableMapping):
+            for key, value in new.items():
+                merged = self.merged(old.get(key), value, f"{path}[{key!r}]")
+                self.changes.append(partial(old.__setitem__, key, merged))
+            return old
+        if isinstance(new, GroupValue):
+            return SimpleNamespace(**{name: self.merged(None, new[name], path) for name in new})
+        if isinstance(new, list | tuple) and isinstance(old, list | tuple):
             labels = (f"{path}[{place}]" for place in range(len(new)))
-            return type(new)(map(self.merged, old, new, labels))
+            items = [*map(self.merged, old, new, labels), *new[len(old) :]]
+            if getattr(new, "_fields", None):
+                return type(old if getattr(old, "_fields", None) == new._fields else new)(*items)  # type: ignore[union-attr]
+            return type(new)(items)
         return new
 
     def _tensor(self, old: Any, new: Any, path: str, keeps_place: bool) -> Any:
         torch = sys.modules["torch"]
         values = new if is_tensor(new) else torch.from_numpy(np.array(new))
-        if not keeps_place and not isinstance(old, torch.nn.Parameter):
+        if torch.nn.parameter.is_lazy(old):
+            raise _misfit(path, "lazy, with no shape yet", "a tensor")
+        is_alike = (values.shape, values.dtype) == (old.shape, old.dtype) and old.is_contiguous()
+        if not (keeps_place or is_alike or isinstance(old, torch.nn.Parameter)):
             return values.detach().to(old.device).requires_grad_(values.requires_grad)
         if values.shape != old.shape or not torch.can_cast(values.dtype, old.dtype):
-            raise UsageError(
-                f"{path or 'into'} is {old.dtype} of shape {tuple(old.shape)}, and was saved as "
-                f"{values.dtype} of shape {tuple(values.shape)}. Nothing was loaded. Build the "
-                "object as it was then."
-            )
+            raise _misfit(path, *(f"{t.dtype} of shape {tuple(t.shape)}" for t in (old, values)))
         self.changes.append(partial(old.detach().copy_, values.detach()))
         return old
 
@@ -99,10 +93,21 @@ class _Merger:
             if is_module and "." in name and old is None:  # a key of a state_dict
                 first, _, rest = name.partition(".")
                 value, name, old = {rest: value}, first, getattr(target, first, None)
+            if not hasattr(target, "__dict__") and not hasattr(type(target), name):
+                raise _misfit(f"{path}.{name}", "not among its __slots__", "an attribute")
+            if is_module and old is None and value is not None and name in target._parameters:
+                raise _misfit(f"{path}.{name}", "None", "a tensor")
             new = self.merged(old, value, f"{path}.{name}", keeps_place=is_state)
             if new is not old or not hasattr(target, name):
                 assign = object.__setattr__ if dataclasses.is_dataclass(target) else setattr
                 self.changes.append(partial(assign, target, name, new))
+
+
+def _misfit(path: str, found: str, saved: str) -> UsageError:
+    return UsageError(
+        f"{path or 'into'} is {found}, and was saved as {saved}. Nothing was loaded. Build the "
+        "object as it was then."
+    )
 
 
 def _entries(value: Any) -> dict[Any, Any]:

@@ -98,9 +98,11 @@ def find_place(parts: Parts, root: object, reads: Reads) -> Place:
         if is_inside and is_saved_root(parts.around(DEFAULT_ROOT, deep=False), DEFAULT_ROOT):
             name = child(DEFAULT_ROOT, name).rstrip("/")
     for path in lineage(name)[1:]:
-        members = place.members(reads) if isinstance(place, SavedPlace) else _names_in(place)
+        found = place.members(reads) if isinstance(place, SavedPlace) else _names_in(place)
+        # A key that is text comes before one that only prints as that.
+        members = {str(key): found[key] for key in found} | found
         if name_of(path) not in members:
-            raise unknown_name(name_of(path), list(map(str, members)), "root")
+            raise unknown_name(name_of(path), list(map(str, found)), "root")
         if isinstance(place, SavedPlace):
             place = replace(place, spec=members[name_of(path)], path=path)
         else:

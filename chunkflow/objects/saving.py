@@ -12,7 +12,7 @@ from chunkflow.memory.ledger import Ledger
 from chunkflow.objects.encoding import Encoder, Way
 from chunkflow.objects.rows import COLUMNS, DEFAULT_ROOT, OBJECTS, to_row
 from chunkflow.objects.scalars import Spec
-from chunkflow.patterns import free_name
+from chunkflow.patterns import free_name, lineage
 from chunkflow.sizes import MiB
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.forms import Bytes, Text, objects
@@ -83,6 +83,10 @@ def save(
                 # Those who are reading the old root must not find new files under its keys.
                 editor.remove(name)
                 tag = f"~{uuid.uuid4().hex[:8]}"
+        if outer := [above for above in lineage(name)[:-1] if child(above, OBJECTS) in editor.keys]:
+            raise TargetError(
+                f"{outer[0]!r} is a saved root, which takes no other. Choose a name beside it."
+            )
         editor.require_free([name])
         editor.claim(name, tag)
         editor.describe(name, Group())

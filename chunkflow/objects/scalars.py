@@ -53,14 +53,24 @@ def encode(value: Any) -> Spec | None:
         return ["date", value.isoformat()]
     if kind in (dt.datetime, dt.time):
         naive = value.replace(tzinfo=None).isoformat()
-        return [kind.__name__, naive, spell_zone(value.tzinfo), value.fold]
+        # pytz tells the two passes through a repeated hour apart by their zones, not by `fold`.
+        zone, offset = spell_zone(value.tzinfo), value.utcoffset()
+        for fold in (value.fold, 1 - value.fold):
+            if value.replace(tzinfo=read_zone(zone), fold=fold).utcoffset() == offset:
+                return [kind.__name__, naive, zone, fold]
+        return [kind.__name__, naive, offset.total_seconds(), value.fold]
     return None
 
 
 def spell_dtype(dtype: np.dtype[Any]) -> str:
     if dtype.hasobject:
         raise UnsupportedError(f"the type {dtype} has Python objects in it")
-    return repr(npy.dtype_to_descr(dtype)) if dtype.names else dtype.str
+    if dtype.subdtype:
+        raise UnsupportedError(f"the type {dtype} has axes of its own")
+    try:
+        return repr(dtype.descr) if dtype.names else dtype.str
+    except ValueError:
+        raise UnsupportedError("its fields are out of order; use repack_fields") from None
 
 
 def read_dtype(spelled: str) -> np.dtype[Any]:

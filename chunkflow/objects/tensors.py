@@ -1,7 +1,9 @@
 """The specs of PyTorch's objects. torch is imported only to load one."""
 
+import inspect
 import sys
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -64,7 +66,7 @@ def _state(module: Any) -> Iterator[tuple[str, Any]]:
     torch = sys.modules["torch"]
     if isinstance(module, torch.jit.ScriptModule):
         raise UnsupportedError("a TorchScript module is saved as its state_dict()")
-    public = {n: v for n, v in vars(module).items() if not n.startswith("_") and not callable(v)}
+    public = {n: v for n, v in vars(module).items() if not n.startswith("_") and not _is_code(v)}
     state = public | module._parameters | module._buffers | module._modules
     own: dict[str, Any] = {}
     module._save_to_state_dict(own, "", keep_vars=True)
@@ -72,6 +74,10 @@ def _state(module: Any) -> Iterator[tuple[str, Any]]:
         raise UnsupportedError(f"only its state_dict() has {min(hidden)!r}; save that")
     yield from (state | own).items()
     yield from extra_attributes(module, state)
+
+
+def _is_code(value: object) -> bool:
+    return inspect.isroutine(value) or isinstance(value, type | partial)
 
 
 def _torch() -> Any:

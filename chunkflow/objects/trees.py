@@ -10,7 +10,7 @@ from chunkflow.objects.reads import Reads
 from chunkflow.objects.rows import is_saved_root
 from chunkflow.storage.attributes import structured
 from chunkflow.storage.pandas import is_of_pandas
-from chunkflow.storage.tree import Bare, Compound, Group, Leaf, Source, Unreadable, name_of
+from chunkflow.storage.tree import Bare, Compound, Group, Leaf, Source, Unreadable, child, name_of
 
 
 class TreeReader:
@@ -85,10 +85,11 @@ class TreeReader:
             parts.update({name: parts[name][0].tobytes() for name in map(name_of, pickled)})
             return parts
         # pandas lets "run" be a frame, and "run/more" another.
+        own = ("meta",) if child(path, "table") in source.nodes else ()
         inner = [
             p
             for p in source.members[path]
-            if type(source.nodes[p]) is Group and name_of(p) not in ("meta", "_i_table")
+            if type(source.nodes[p]) is Group and name_of(p) not in (*own, "_i_table")
         ]
         if not inner:
             return value

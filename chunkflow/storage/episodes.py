@@ -1,15 +1,15 @@
 """The column that says which episode each row is of, in a store of gathered groups."""
 
-from collections.abc import Iterable
-
-import numpy as np
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, chain
 
 from chunkflow.patterns import lineage
-from chunkflow.plans.permutation import Integers
-from chunkflow.plans.regions import whole
+from chunkflow.plans.regions import Region, Shape
 from chunkflow.storage.arrays import Array
-from chunkflow.storage.stacked import StackedArray
-from chunkflow.storage.tree import Source, parent_of
+from chunkflow.storage.attributes import Attribute
+from chunkflow.storage.forms import Values
+from chunkflow.storage.tree import Leaf, Source, parent_of
 
 EPISODE_NAMES = "episode_names"
 """The attribute by which such a column is known."""
@@ -26,9 +26,32 @@ def episode_columns(source: Source, paths: Iterable[str]) -> list[str]:
     ]
 
 
-def episode_numbers(column: Array) -> Integers:
-    """Number the episodes through all rows, though each joined store numbers its own from 0."""
-    begins = np.diff(column.values(whole(column.shape)), prepend=-1) != 0
-    if isinstance(column, StackedArray):
-        begins[[start for start in column.starts if start < len(begins)]] = True
-    return np.cumsum(begins)
+def numbered_through(leaves: Sequence[Leaf]) -> tuple[list[Array], Attribute]:
+    """Return the columns of joined stores, each going on from the last, and all their names."""
+    names = [list(leaf.attributes[EPISODE_NAMES].plain) for leaf in leaves]
+    arrays: list[Array] = [
+        _Raised(
+            path=leaf.array.path,
+            shape=leaf.array.shape,
+            form=leaf.array.form,
+            inner=leaf.array,
+            by=by,
+        )
+        for leaf, by in zip(leaves, accumulate(map(len, names), initial=0), strict=False)
+    ]
+    return arrays, Attribute.of_json(list(chain.from_iterable(names)))
+
+
+@dataclass(eq=False, kw_only=True)
+class _Raised(Array):
+    inner: Array
+    by: int
+
+    def read(self, region: Region, out: Values) -> int:
+        nbytes = self.inner.read(region, out)
+        out += self.by
+        return nbytes
+
+    @property
+    def grain(self) -> Shape:
+        return self.inner.grain

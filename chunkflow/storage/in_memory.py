@@ -37,6 +37,11 @@ def is_tensor(value: object) -> bool:
 
 def as_array(value: object) -> Values:
     """Return an array of the same numbers. NumPy lacks the smallest floats, which are widened."""
+    if isinstance(value, np.ma.MaskedArray):
+        raise ValueError("it is a masked array, whose mask would be lost")
+    dtype: Any = getattr(value, "dtype", None)
+    if hasattr(dtype, "na_value") and dtype.kind in "biu" and value.isna().any():  # type: ignore[attr-defined]
+        raise ValueError(f"it is {dtype} with missing values, for which NumPy has no type")
     if not is_tensor(value):
         return np.asarray(value)
     tensor: Any = value

@@ -11,6 +11,7 @@ from chunkflow.plans.regions import cells, clip, grow
 from chunkflow.sizes import MiB
 from chunkflow.storage.arrays import Array, same_values
 from chunkflow.storage.attributes import Attribute
+from chunkflow.storage.episodes import EPISODE_NAMES, numbered_through
 from chunkflow.storage.forms import Json, Reference
 from chunkflow.storage.stacked import StackedArray
 from chunkflow.storage.tree import (
@@ -54,12 +55,21 @@ def join(opened: Iterable[Source]) -> Source:
         kind=f"{len(sources)} joined sources",
         nodes=nodes,
         files=[file for source in sources for file in source.files],
+        outer_episodes=_outer_episodes(sources),
         handles=[handle for source in sources for handle in source.handles],
         # The old rows of shuffled stores are those of several sources, so they are plain columns.
         record={key: value for key, value in first.record.items() if key != "shuffled"}
         | {"sources": joiner.records()}
         | ({"skipped": skipped} if skipped else {}),
     )
+
+
+def _outer_episodes(sources: Sequence[Source]) -> list[Leaf]:
+    leaves = [leaf for source in sources for leaf in source.outer_episodes[:1]]
+    if len(leaves) < len(sources):
+        return []
+    arrays, _ = numbered_through(leaves)
+    return [Leaf(array=StackedArray.of(arrays, (sum(array.shape[0] for array in arrays),)))]
 
 
 class _Joiner:
@@ -100,7 +110,11 @@ class _Joiner:
         if isinstance(joined, Leaf):
             leaves = [node for node in nodes if isinstance(node, Leaf)]
             joined.is_shuffled = any(leaf.is_shuffled for leaf in leaves)
-            self._join_arrays(joined, [leaf.array for leaf in leaves])
+            arrays = [leaf.array for leaf in leaves]
+            if all(EPISODE_NAMES in leaf.attributes for leaf in leaves):
+                arrays, episodes = numbered_through(leaves)
+                joined.attributes = joined.attributes | {EPISODE_NAMES: episodes}
+            self._join_arrays(joined, arrays)
         elif joined.hdf5.get("shape") and (
             isinstance(joined, Compound) or name_of(path) in self._row_dimensions
         ):
@@ -193,7 +207,7 @@ def _differing(first: Node, other: Node) -> Json:
     return {
         name: other.attributes[name].to_json() if name in other.attributes else None
         for name in names
-        if first.attributes.get(name) != other.attributes.get(name)
+        if name != EPISODE_NAMES and first.attributes.get(name) != other.attributes.get(name)
     }
 
 

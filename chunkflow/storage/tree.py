@@ -105,6 +105,8 @@ class Source:
     """The objects that only references lead to. It grows as references are read."""
     record: Json = field(default_factory=dict)
     """What is known of the whole: the user block, and what a conversion joined or left out."""
+    outer_episodes: Sequence[Leaf] = ()
+    """For a part of a store, the columns outside it that number its episodes."""
     twin: "Source | None" = None
     """The same with its pack unpacked, or as it is stored if this is the unpacked one."""
 

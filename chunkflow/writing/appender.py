@@ -58,7 +58,9 @@ class Appender:
         """Begin columns, laid out for rows like those of the sample."""
         samples: dict[str, Array] = {n: MemoryArray.of(n, sample[n], kinds[n].form) for n in kinds}
         footprints = {
-            name: Footprint((_ENDLESS, *array.shape[1:]), array.item_nbytes, array.grain)
+            name: Footprint(
+                (_ENDLESS, *(max(1, n) for n in array.shape[1:])), array.item_nbytes, array.grain
+            )
             for name, array in samples.items()
         }
         chunks, shards = wishes(layout[0], samples, "chunks"), wishes(layout[1], samples, "shards")
@@ -76,6 +78,8 @@ class Appender:
     @classmethod
     def resumed(cls, editor: Editor, arrays: Mapping[str, DirectArray], ledger: Ledger) -> Self:
         layouts = {name: Layout(a.chunks, a.shards or a.chunks) for name, a in arrays.items()}
+        for name in arrays:
+            editor.trim(name)
         memory, held = _reserve(editor, ledger, {n: (arrays[n], layouts[n]) for n in arrays})
         columns = {
             name: GrowingColumn(a, editor.keys[name], a.key_separator, layouts[name], a.codec)

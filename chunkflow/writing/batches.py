@@ -1,6 +1,8 @@
 """From what a user appends to values as they are stored. Nothing is changed but by rounding."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,10 +25,12 @@ class Kind(NamedTuple):
     """None until the first batch tells."""
 
 
-def flattened(tree: object, argument: str) -> dict[str, Any]:
+def flattened(tree: Any, argument: str) -> dict[str, Any]:
     """Name what is in nested dicts by its path."""
     if hasattr(tree, "iloc") and hasattr(tree, "columns"):  # a DataFrame
-        tree = {name: column.to_numpy() for name, column in tree.items()}  # type: ignore[attr-defined]
+        if not tree.columns.is_unique:
+            raise UsageError(f"{argument} must name each column once.")
+        tree = dict(tree.items())
     if not isinstance(tree, Mapping) or not tree:
         raise UsageError(
             f"{argument} must be a dict with an entry for each column, not {tree!r:.60}."
@@ -104,7 +108,7 @@ def prepare(batch: object, kinds: Mapping[str, Kind]) -> tuple[dict[str, Values]
 
 
 def _column(given: object, kind: Kind | None) -> tuple[Values, Kind]:
-    values = _as_values(given, as_rows=kind is not None and isinstance(kind.form, Ragged))
+    values = _as_values(given, kind and kind.form)
     if not values.shape:
         raise ValueError("it is a single value, and a batch has a first axis of rows")
     form, row_shape = kind or Kind(_form_of_values(values), None)
@@ -117,30 +121,48 @@ def _column(given: object, kind: Kind | None) -> tuple[Values, Kind]:
     return _stored(values, form), Kind(form, values.shape[1:])
 
 
-def _as_values(given: Any, *, as_rows: bool = False) -> Values:
+def _as_values(given: Any, form: Form | None = None) -> Values:
     """Make an array, of objects if the items are text or differ in shape."""
-    if isinstance(given, np.ma.MaskedArray):
-        raise ValueError("it is a masked array, whose mask would be lost; append that as a column")
     is_list = isinstance(given, Sequence) and not isinstance(given, str | bytes)
-    if as_rows and (is_list or as_array(given).ndim):
+    if isinstance(form, Ragged) and (is_list or as_array(given).ndim):
         return objects(given, (len(given),))
     if not is_list:
         return as_array(given)
-    items = [as_array(item) if is_tensor(item) else item for item in given]
+    items, scalars, arrays = [], defaultdict[Any, list[Any]](list), list[Values]()
+    for item in given:
+        items.append(as_array(item) if is_tensor(item) else item)
+        _sort_out(items[-1], scalars, arrays)
     try:
         values = np.asarray(items)
     except ValueError:
         return objects(items, (len(items),))
-    # NumPy would make text of numbers among strings, and floats of large integers among others.
-    if values.dtype.kind in "SU":
-        return np.array(items, object)
-    if values.dtype.kind == "f" and (np.abs(values) >= 2**53).any():
-        whole = [
-            item for item in np.array(items, object).flat if isinstance(item, int | np.integer)
-        ]
-        if wrong := [item for item in whole if int(float(item)) != item]:
-            raise ValueError(f"{wrong[0]} is in a list that NumPy makes floats of; give an array")
+    parts = [*arrays, *(_of_one_type(kind, own) for kind, own in scalars.items())]
+    if values.dtype.kind in "SU":  # NumPy would make text of any numbers among them
+        is_fixed = form and all(part.dtype.kind == form.dtype.kind for part in parts)
+        return values if is_fixed else np.array(items, object)
+    if scalars.keys() == {int} and not arrays:
+        return parts[0].reshape(values.shape)
+    # NumPy has chosen one type for all items, and the column may have another.
+    wanted = [] if form is None or form.dtype.hasobject else [form.shown_dtype]
+    for part, dtype in product(parts, [] if values.dtype.hasobject else [values.dtype, *wanted]):
+        _exact(part, dtype)
     return values
+
+
+def _sort_out(item: object, scalars: dict[Any, list[Any]], arrays: list[Values]) -> None:
+    if isinstance(item, list | tuple):
+        for member in item:
+            _sort_out(member, scalars, arrays)
+    elif np.isscalar(item):
+        scalars[getattr(item, "dtype", type(item))].append(item)
+    else:
+        arrays.append(as_array(item))
+
+
+def _of_one_type(kind: Any, items: list[Any]) -> Values:
+    if kind is int:
+        return np.array(items, np.uint64 if max(items) >= 2**63 else np.int64)
+    return np.array(items)
 
 
 def _form_of_values(values: Values) -> Form:
@@ -174,7 +196,7 @@ def _stored(values: Values, form: Form) -> Values:
 
 
 def _packed(row: object, form: Ragged) -> bytes:
-    elements = _as_values(row)
+    elements = _as_values(row, form.element)
     if elements.shape == (0,):
         return b""
     if not elements.shape or elements.shape[1:] != form.shape:

@@ -104,6 +104,9 @@ class Editor:
             self._describe({parent: Group()}, {})
         top = self.keys[parent]
         key = child(top, free_key(escape(name_of(path) + tag, is_netcdf=False), self._taken[top]))
+        if isinstance(self._site, Amendment) and top not in self._uncommitted:
+            with explaining_errors(self.path):
+                self._site.begin(key)
         self._note(path, key)
         self._uncommitted.append(key)
         return key
@@ -192,31 +195,39 @@ class Editor:
     def _drop(self, keys: list[str]) -> None:
         self._forget(keys)
         with suppress(OSError, ChunkflowError):  # the next writer sweeps up what stays
-            for key in set(keys):
-                if parent_of(key) not in keys:
+            for key in (gone := set(keys)):
+                if parent_of(key) not in gone:
                     self._site.discard(key)
+
+    def trim(self, path: str) -> None:
+        """Clear away what a writer has left past an array's committed rows."""
+        if isinstance(self._site, Amendment):
+            with explaining_errors(self.path):
+                self._site.trim(self.keys[path])
 
     def commit(self) -> None:
         _name_axes(self.documents)
         with explaining_errors(self.path):
             if isinstance(self._site, Amendment):
                 self._uncommitted = []  # even a commit that fails may have happened
-                self._site.publish(self.documents)
+                obsolete, self._obsolete = self._obsolete, []
+                self._site.publish(self.documents, obsolete)
             else:
                 self._site.finish(self.documents, {})
                 self._uncommitted = []
                 self._held.close()
                 self._site = Amendment(self.path, self._held)
                 self.documents = self._site.documents
-            while self._obsolete:
-                self._site.discard(self._obsolete.pop())
 
     def close(self) -> None:
         with suppress(CancelledError), self._held:
             self._drop(self._uncommitted)
-            self._uncommitted = []
             if isinstance(self._site, Target):
                 raise CancelledError  # so that a store that was never committed is removed
+            if self._uncommitted:
+                self._uncommitted = []
+                with suppress(OSError, ChunkflowError):
+                    self._site.sweep()
 
     def __enter__(self) -> Self:
         return self

@@ -14,6 +14,7 @@ from chunkflow.errors import SourceError, TargetError, UsageError, counted, list
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.patterns import unknown_name
 from chunkflow.storage.alignment import by_length, describe_lengths
+from chunkflow.storage.episodes import episode_columns
 from chunkflow.storage.forms import Reference, Values
 from chunkflow.storage.locations import Access, Location, StorageOptions
 from chunkflow.storage.sources import Locations, open_source
@@ -89,7 +90,12 @@ class Writer:
         store = open_source(self._editor.path)
         self._editor.require_free(())
         recorded = unquoted(self._editor.record().get("columns"))
-        if arrays := _columns_of(store, list(self._kinds) or recorded):
+        if left_out := [name for name in recorded or () if self._kinds and name not in self._kinds]:
+            raise UsageError(
+                f"{store.location} also has the columns {listing(left_out)}. Declare them."
+            )
+        is_first = recorded == [] and not self._kinds.keys() & store.arrays.keys()
+        if not is_first and (arrays := _columns_of(store, list(self._kinds) or recorded)):
             for name, (form, row_shape) in self._kinds.items():
                 if form != arrays[name].form or row_shape not in (None, arrays[name].shape[1:]):
                     raise UsageError(
@@ -153,8 +159,12 @@ class Writer:
 
     def commit(self) -> None:
         """Make all that was written durable, and visible to those who open the store from now."""
+        self._commit(is_last=False)
+
+    def _commit(self, *, is_last: bool) -> None:
         with self._in_use(), self._at_stake():
-            if self._appender is None and self._kinds:
+            has_shapes = all(kind.row_shape is not None for kind in self._kinds.values())
+            if self._appender is None and self._kinds and (has_shapes or is_last):
                 kinds = {n: Kind(form, shape or ()) for n, (form, shape) in self._kinds.items()}
                 self._begin(
                     kinds, {n: k.form.blank((0, *(k.row_shape or ()))) for n, k in kinds.items()}
@@ -162,7 +172,9 @@ class Writer:
             if self._appender is not None:
                 self._appender.settle()
             if self._appender is not None or self._editor.is_new:
-                self._editor.record()["columns"] = quoted(list(self._kinds))
+                self._editor.record()["columns"] = quoted(
+                    [] if self._appender is None else list(self._kinds)
+                )
             self.attrs._apply(self._editor, "")
             self._editor.commit()
 
@@ -170,7 +182,7 @@ class Writer:
         """Commit, and let others write to the store."""
         if self._end != _CLOSED:
             try:
-                self.commit()
+                self._commit(is_last=True)
             finally:
                 self._release()
 
@@ -231,6 +243,8 @@ def _columns_of(store: Source, names: list[str] | None) -> dict[str, DirectArray
                 "to another store, and open the two as a list."
             )
         arrays[name] = array
+    if left_out := set(episode_columns(store, arrays)) - arrays.keys():
+        raise UsageError(f"New rows need their {listing(left_out)} too. Add that to the schema.")
     if len(lengths := by_length(arrays)) > 1:
         raise UsageError(
             f"The arrays of {store.location} differ in length. Name those to append to in "

@@ -75,6 +75,7 @@ class Meaning:
                 times if self.zone is None else times.tz_localize("UTC").tz_convert(self.zone)
             ).array
         if self.kind == "date":
+            values = values.view("<i4") if values.dtype.kind == "V" else values  # HDF5's time type
             return objects(map(datetime.date.fromordinal, values.tolist()), values.shape)
         if values.dtype.kind == "S":
             texts = (item.decode(self.encoding, self.errors) for item in values.tolist())

@@ -24,6 +24,7 @@ def frame_columns(source: Source, path: str) -> dict[str, Array]:
             stored = stored_at(
                 source, path, lambda array: array.form.present(array.values(whole(array.shape)))
             )
+            levels = list(map(_name, stored.levels()))
             labels, blocks = stored.labels(), stored.blocks()
             pairs = [
                 (_name(n), _column(_name(n), b, place))
@@ -36,7 +37,7 @@ def frame_columns(source: Source, path: str) -> dict[str, Array]:
         ) from None
     if len(columns := dict(pairs)) < len(pairs):
         raise SourceError(f"Columns of /{path} in {source.location} share a name. Rename them.")
-    return {name: columns[name] for name in map(_name, labels)}
+    return {name: columns[name] for name in map(_name, labels) if name not in levels}
 
 
 def _name(label: object) -> str:

@@ -17,6 +17,8 @@ from chunkflow.storage.pandas.blocks import Block, Meaning, Read, label, setting
 from chunkflow.storage.pandas.pickles import RefusedError, unpickle
 from chunkflow.storage.tree import Node, Source, child
 
+_INDEX_KINDS = ("bool", "date", "float", "integer", "object", "string", "timedelta64")
+
 
 class Stored(ABC):
     """A Series or DataFrame. Any method may raise `RefusedError`."""
@@ -37,6 +39,10 @@ class Stored(ABC):
 
     @abstractmethod
     def index(self) -> Any: ...
+
+    def levels(self) -> list[Any]:
+        """Return the columns that stand for the levels of its index."""
+        return levels if isinstance(levels := setting(self._group, "levels"), list) else []
 
     def _node(self, name: str) -> Node:
         return self._source.nodes[child(self._path, name)]
@@ -131,6 +137,11 @@ class Fixed(Stored):
             missing_text=setting(node, "nan_rep") or None,
             period=frequency if setting(node, "index_class") == "period" else None,
         )
+        if kind == "category":
+            names, is_ordered = self._index(f"{name}_categories"), bool(setting(node, "ordered"))
+            meaning = Meaning(categories=pd.CategoricalDtype(names, is_ordered))
+        elif not kind.startswith(_INDEX_KINDS):
+            raise RefusedError(f"its index is of the unknown kind {kind!r}")
         values = meaning.decode(self._values(self._stored(name)))
         return with_frequency(pd.Index(values, name=label(node, "name")), frequency)
 
@@ -190,8 +201,8 @@ class Table(Stored):
         return replace(self._text, kind=kind, zone=info.get("tz"), missing_text=missing)
 
     def value(self) -> Any:
-        frame, levels = self._frame(), setting(self._group, "levels")
-        if isinstance(levels, list):
+        frame, levels = self._frame(), self.levels()
+        if levels:
             frame = frame.set_index(levels)
             unnamed = [None if name == f"level_{n}" else name for n, name in enumerate(levels)]
             frame.index = frame.index.set_names(levels if self._is_series else unnamed)

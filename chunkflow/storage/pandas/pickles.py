@@ -126,7 +126,7 @@ class _Unpickler(pickle.Unpickler):
         for old, new in _OLD_NAMES.items():
             module = module.replace(old, new)
         call = _CALLS.get(f"{module}.{name}")
-        if (module, name) == ("pandas._libs.missing", "NA"):
+        if name == "NA" and module in ("pandas", "pandas._libs.missing"):
             return _pandas("NA")
         if module == "pandas._libs.tslibs.offsets" and name in _pandas("offsets").__all__:
             call = getattr(_pandas("offsets"), name)

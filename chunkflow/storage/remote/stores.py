@@ -80,11 +80,8 @@ class StoreService(Service):
             raise FileNotFoundError(key)
         content = found.to_bytes()
         # Nothing else would show that a whole file has come short.
-        if (
-            part is None
-            and content
-            and (await self.get(key, -_TAIL_NBYTES, None))[0] != content[-_TAIL_NBYTES:]
-        ):
+        tail = content[-_TAIL_NBYTES:]
+        if part is None and tail and (await self.get(key, -len(tail), None)).content != tail:
             raise ShortReadError("its end is missing")
         return Answer(content)
 

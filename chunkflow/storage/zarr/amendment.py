@@ -4,27 +4,34 @@ The root's document says what a store holds, so replacing it commits a change. U
 are unseen, and a last shard that has grown still begins with the rows that it had.
 """
 
+import json
 import os
+import re
 import shutil
 import uuid
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from chunkflow.errors import TargetError
 from chunkflow.patterns import lineage
+from chunkflow.storage.attributes import natural_json
 from chunkflow.storage.durability import flush, locked
 from chunkflow.storage.forms import Json
 from chunkflow.storage.remote.loops import run
 from chunkflow.storage.remote.paths import AnyPath, RemotePath
-from chunkflow.storage.zarr import format, guards, remote_guards
+from chunkflow.storage.zarr import format, remote_guards
+from chunkflow.storage.zarr.attributes import RECORD
 from chunkflow.storage.zarr.destinations import Destination, LocalDestination, RemoteDestination
 from chunkflow.storage.zarr.remote_target import delete_keys
 from chunkflow.storage.zarr.shards import PARTIAL_SUFFIX
 
 SETTLING = "settling"
 """In a root's record: the other documents may lag behind its copies of them."""
+
+_BEGUN = "begun"
+_SHARD_KEY = re.compile(rf"c[./](\d+)(?:[./]\d+)*({re.escape(PARTIAL_SUFFIX)})?")
 
 
 class Amendment:
@@ -44,15 +51,14 @@ class Amendment:
         root = format.read_document(path) or {}
         format.check_mark(path, mark := format.root_mark(root) or {})
         format.require_sound_metadata([path])
-        was_settling = mark.pop(SETTLING, False)
+        self._is_settling: bool = mark.pop(SETTLING, False)
+        self._begun: list[str] = mark.pop(_BEGUN, [])
         mark.pop("editor", None)
-        self.documents: dict[str, Json] = {
-            "": root,
-            **root.pop("consolidated_metadata")["metadata"],
-        }
-        self._published = {} if was_settling else _serialized(self.documents)
+        copies = root.pop("consolidated_metadata")["metadata"]
+        self.documents: dict[str, Json] = {"": root, **copies}
+        self._published = _serialized(self.documents)
         if isinstance(path, RemotePath):
-            run((path / format.METADATA).put(self._root(self.documents, was_settling)))
+            run((path / format.METADATA).put(self._root()))
 
     def destination(self, *, on_cluster: bool) -> Destination:
         if isinstance(self.path, RemotePath):
@@ -64,22 +70,51 @@ class Amendment:
         self._scratch.close()
         return Path(self._scratch.enter_context(TemporaryDirectory(prefix="chunkflow-")))
 
-    def publish(self, documents: Mapping[str, Json]) -> None:
+    def begin(self, key: str) -> None:
+        """Take a key that no other program has used, and note it for `sweep` after a crash."""
+        if (self.path / key).is_file() or self.keys_below(key):
+            raise TargetError(
+                f"{self.path / key} exists, and is no part of the store. Move it, or choose "
+                "another name."
+            )
+        self._begun.append(key)
+        self._write("", self._root())
+
+    def publish(self, documents: Mapping[str, Json], obsolete: Sequence[str]) -> None:
         """Commit. For other readers of Zarr, the documents of the arrays follow the root's."""
         contents = _serialized(documents)
-        changed = [key for key in contents if key and contents[key] != self._published.get(key)]
+        changed = [
+            key
+            for key in contents
+            if key and (self._is_settling or contents[key] != self._published.get(key))
+        ]
+        for key in [] if self._is_settling else self._published.keys() & changed:
+            self._adopt_attributes(key, documents[key]["attributes"])
         if isinstance(self.path, Path):
             self._flush_folders(self.path, changed)
-        self._write("", self._root(documents, is_settling=bool(changed)))
+        self._published, self._begun, self._is_settling = _serialized(documents), [*obsolete], True
+        self._write("", self._root())
         for key in changed:
-            self._write(key, contents[key])
-        if changed:
-            self._write("", self._root(documents, is_settling=False))
-        self._published = contents
+            self._write(key, self._published[key])
+        for key in obsolete:
+            self.discard(key)
+        self._begun, self._is_settling = [], False
+        self._write("", self._root())
 
-    def _root(self, documents: Mapping[str, Json], is_settling: bool) -> bytes:
-        mark = {"finished": True} | self._claim | ({SETTLING: True} if is_settling else {})
-        return format.serialize(format.root_document(documents, mark))
+    def _adopt_attributes(self, key: str, attributes: Json) -> None:
+        """Keep those that another program has set in a document that is about to be replaced."""
+        old = json.loads(self._published[key])["attributes"]
+        found = (format.read_document(self.path / key) or {}).get("attributes", {})
+        for name in found.keys() - {RECORD}:
+            if found[name] != old.get(name) == attributes.get(name):
+                attributes[name] = natural_json(found[name])
+
+    def _root(self) -> bytes:
+        documents = {key: json.loads(content) for key, content in self._published.items()}
+        mark = {"finished": True, SETTLING: self._is_settling, _BEGUN: self._begun, **self._claim}
+        return format.serialize(
+            format.root_document(documents, {k: v for k, v in mark.items() if v})
+        )
 
     def _write(self, key: str, content: bytes) -> None:
         with self.destination(on_cluster=False).create(
@@ -119,27 +154,23 @@ class Amendment:
                 (self.path / folder).rmdir()
 
     def sweep(self) -> None:
-        """Delete what a writer has left without committing it, and nothing of another program's."""
-        keys = self.keys_below("")
-        nodes = {key.rpartition("/")[0] for key in keys if key.endswith(format.METADATA)}
-        nodes |= self.documents.keys()
+        """Delete what a writer has left without committing it."""
+        for key in self._begun:
+            self.discard(key)
+        if self._begun:
+            self._begun = []
+            self._write("", self._root())
 
-        def is_left_over(key: str) -> bool:
-            owner = next(above for above in reversed(lineage(key)) if above in nodes)
-            name = key.removeprefix(owner).strip("/")
-            if (document := self.documents.get(owner)) is None:
-                return False
-            if name.endswith(PARTIAL_SUFFIX):
-                name = name.removesuffix(PARTIAL_SUFFIX)
-                return name == format.METADATA or bool(guards.SHARD_KEY.search(name))
-            if not (match := guards.SHARD_KEY.search(name)):
-                return False
-            if document["node_type"] == "group":
-                return match.start() > 0
-            rows = document["chunk_grid"]["configuration"]["chunk_shape"][:1]
-            return bool(rows) and int(match[1]) * rows[0] >= document["shape"][0]
+    def trim(self, key: str) -> None:
+        """Delete the shards that were begun past an array's committed rows."""
+        document = json.loads(self._published[key])
+        rows = document["chunk_grid"]["configuration"]["chunk_shape"][0]
 
-        self.delete(list(filter(is_left_over, keys)))
+        def is_left_over(name: str) -> bool:
+            match = _SHARD_KEY.fullmatch(name)
+            return bool(match and (match[2] or int(match[1]) * rows >= document["shape"][0]))
+
+        self.delete([f"{key}/{name}" for name in self.keys_below(key) if is_left_over(name)])
 
 
 def require_our_store(path: AnyPath) -> bool:

@@ -12,8 +12,6 @@ from chunkflow.storage.zarr.shards import PARTIAL_SUFFIX
 
 SCRATCH_NAME = "zarr.json.scratch"
 CHUNK_NAME = re.compile(r"(c|\d+)(\.\d+)*")
-SHARD_KEY = re.compile(r"(?:^|/)c[./](\d+)(?:[./]\d+)*$")
-"""The end of the key of a shard of ours, with its number along the rows."""
 LITTER = (".DS_Store", "Thumbs.db")
 
 
@@ -50,7 +48,9 @@ def holds_whole_store(path: Path, *, overwrite: bool) -> bool:
     if not format.is_zarr_node(path):
         raise taken_by_a_folder(path)
     is_begun = is_unfinished(path, overwrite=overwrite)
-    refuse_strangers(path, [each.relative_to(path) for each in _strangers(path, in_array=is_begun)])
+    refuse_strangers(
+        path, [each.relative_to(path) for each in strangers_in(path, in_array=is_begun)]
+    )
     return not is_begun
 
 
@@ -99,7 +99,7 @@ def mark_of(folder: AnyPath) -> Json | None:
         return None
 
 
-def _strangers(folder: Path, *, in_array: bool) -> Iterator[Path]:
+def strangers_in(folder: Path, *, in_array: bool) -> Iterator[Path]:
     """Yield the files that are neither metadata nor chunks of an array."""
     in_array = in_array or is_array(folder)
     for entry in folder.iterdir():
@@ -110,7 +110,7 @@ def _strangers(folder: Path, *, in_array: bool) -> Iterator[Path]:
             if _is_another_store(entry, in_array=in_array):
                 yield entry
             else:
-                yield from _strangers(entry, in_array=in_array)
+                yield from strangers_in(entry, in_array=in_array)
         elif name not in (*format.METADATA_NAMES, *LITTER) and not (
             in_array and CHUNK_NAME.fullmatch(name)
         ):

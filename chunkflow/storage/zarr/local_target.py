@@ -74,7 +74,7 @@ class LocalTarget(Target):
                 self._remove_scratch()
                 if not self._has_shards():
                     self._empty()
-                    if is_new or self.folder != self.path:
+                    if (is_new or self.folder != self.path) and not any(self.folder.iterdir()):
                         self.folder.rmdir()
                 raise
             if self.folder != self.path:
@@ -109,6 +109,11 @@ class LocalTarget(Target):
         return self._incoming if is_taken else self.path
 
     def _swap(self) -> None:
+        for stranger in list(guards.strangers_in(self.path, in_array=False)):  # put there meanwhile
+            (moved := self._incoming / stranger.relative_to(self.path)).parent.mkdir(
+                parents=True, exist_ok=True
+            )
+            stranger.rename(moved)
         self.path.rename(self._outgoing)
         self._incoming.rename(self.path)
         flush(self.path.parent)
@@ -119,7 +124,11 @@ class LocalTarget(Target):
             self._outgoing.rename(self.path)
 
     def _empty(self) -> None:
-        for entry in sorted(self.folder.iterdir(), key=lambda entry: entry.name == format.METADATA):
+        strangers = guards.strangers_in(self.folder, in_array=True)
+        kept = {self.folder / stranger.relative_to(self.folder).parts[0] for stranger in strangers}
+        for entry in sorted(
+            set(self.folder.iterdir()) - kept, key=lambda entry: entry.name == format.METADATA
+        ):
             if entry.is_dir() and not entry.is_symlink():
                 shutil.rmtree(entry)
             else:

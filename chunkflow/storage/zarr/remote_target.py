@@ -78,7 +78,12 @@ class RemoteTarget(Target):
         delete_keys(self.folder, [format.METADATA])
 
     def _keys(self) -> Iterable[str]:
-        return run(self.folder.files())
+        """Return those of a store's files, and none that was put among them meanwhile."""
+        names = {key: key.rpartition("/")[2] for key in run(self.folder.files())}
+        own = {*format.METADATA_NAMES, *guards.LITTER, _PROBE}
+        return [
+            key for key, name in names.items() if name in own or guards.CHUNK_NAME.fullmatch(name)
+        ]
 
     def discard(self, key: str) -> None:
         delete_keys(self.folder / key, run((self.folder / key).files()))

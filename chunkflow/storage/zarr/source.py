@@ -11,7 +11,9 @@ import numpy as np
 import zarr
 
 from chunkflow.errors import ChunkflowError, DeniedError, SourceError
+from chunkflow.patterns import lineage
 from chunkflow.storage.attributes import Attribute
+from chunkflow.storage.episodes import episode_columns
 from chunkflow.storage.fields import numpy_nodes
 from chunkflow.storage.forms import Json, form_of
 from chunkflow.storage.numpy_files import NPY_COLUMN
@@ -120,8 +122,13 @@ def _list(folder: Folder, path: AnyPath, mark: Json, unpack: bool) -> Source:
     if path == folder.path:
         return source
     inside = paths[_key_of(path, folder.path)]
+    columns = episode_columns(source, source.arrays.keys() & source.below(inside))
+    outer = [
+        n for p in columns if inside not in lineage(p) and isinstance(n := source.nodes[p], Leaf)
+    ]
+    source = replace(source, outer_episodes=outer)
     if inside in source.arrays:
-        return replace(source, nodes={"": Group(), NPY_COLUMN: nodes[inside]}, record={})
+        return replace(source, nodes={"": Group(), NPY_COLUMN: source.nodes[inside]}, record={})
     return replace(source, nodes=rooted_at(source, inside), record={})
 
 
