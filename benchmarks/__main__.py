@@ -178,9 +178,8 @@ def records(cases: list[Case]) -> None:
     folder, count = cases[0].folder / "records", max(20, int(1000 * cases[0].scale))
     heading("Records of 225 pandas objects", "Records", "With", "Saving, s", "Loading, s", "Files")
     for name, size in (("HDFStore", 20), ("chunkflow", 20), ("chunkflow", count)):
-        trials = [
-            in_new_process(direct.time_records, name, size, folder) for _ in range(cases[0].runs)
-        ]
+        runs = cases[0].runs if size == 20 else 1
+        trials = [in_new_process(direct.time_records, name, size, folder) for _ in range(runs)]
         saving, loading, files = zip(*trials, strict=True)
         row(f"{size:,}", name, with_range(saving, ".2f"), with_range(loading, ".2f"), max(files))
     seconds, share = in_new_process(direct.one_record, folder)

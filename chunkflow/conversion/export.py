@@ -139,9 +139,13 @@ def _write(
                         _copy(writer, name, outlines[name], regions[name], advance)
         file.close()
     except H5PY_ERRORS as error:
-        raise TargetError(
-            f"Cannot write /{name} to HDF5 ({error}). If the disk is full, free some space."
-        ) from error
+        is_of_the_data = isinstance(error, ValueError | TypeError)
+        remedy = (
+            "Convert the store without it"
+            if is_of_the_data
+            else "If the disk is full, free some space"
+        )
+        raise TargetError(f"Cannot write /{name} to HDF5 ({error}). {remedy}.") from error
     finally:
         with suppress(*H5PY_ERRORS):
             file.close()

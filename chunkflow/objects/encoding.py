@@ -5,6 +5,7 @@ import inspect
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, Protocol
 
@@ -73,7 +74,7 @@ class Encoder:
             self._open.remove(id(value))
 
     def _encode(self, value: Any) -> Spec:
-        kind, package = type(value), _package_of(value)
+        kind, package = type(value), _package_of(value.__class__)
         if kind in (np.ndarray, np.memmap, np.recarray):
             return self.array(value)
         if kind in MAPPINGS:
@@ -208,17 +209,18 @@ class Encoder:
 _SKIPPED = object()
 
 
-def _package_of(value: object) -> str:
-    """Return "torch" or "pandas" for their objects and those of subclasses."""
-    packages = (kind.__module__.partition(".")[0] for kind in type(value).__mro__)
+@lru_cache(256)
+def _package_of(kind: type) -> str:
+    """Return "torch" or "pandas" for their classes, and for subclasses of those."""
+    packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
     return next((package for package in packages if package in ("torch", "pandas")), "")
 
 
-def _is_plain_key(key: object) -> bool:
+def _is_plain_key(key: Any) -> bool:
     if isinstance(key, tuple | frozenset):
         return all(map(_is_plain_key, key))
     is_scalar = scalars.is_json(key) or type(key) is bytes or scalars.encode(key) is not None
-    return is_scalar or _package_of(key) == "pandas"
+    return is_scalar or _package_of(key.__class__) == "pandas"
 
 
 def _fields(value: Any) -> list[tuple[str, Any]]:

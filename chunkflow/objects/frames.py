@@ -55,7 +55,9 @@ def encode(value: Any, encoder: "Encoder") -> Spec:
 
 def _columns(encoder: "Encoder", frame: Any) -> list[Spec]:
     """Columns of one plain type are one array, which is far faster."""
-    dtypes = set(frame.dtypes.to_numpy())
+    # `dtypes` makes a Series, which takes a third of the time for a small frame.
+    quick = getattr(getattr(frame, "_mgr", None), "get_dtypes", None)
+    dtypes = set(quick() if quick else frame.dtypes)
     if len(dtypes) == 1 and isinstance(dtype := dtypes.pop(), np.dtype) and not dtype.hasobject:
         return [encoder.member("values", frame.to_numpy()), None]
     column = partial(_column, encoder)
