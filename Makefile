@@ -16,7 +16,7 @@ test: $(VENV)/.has-test
 	$(BIN)/python -m pytest
 
 test-all: $(ALL_VENV)/.has-frameworks $(VENV)/.has-test
-	CHUNKFLOW_OTHER_PYTHON=$(abspath $(BIN))/python $(ALL_VENV)/bin/python -m pytest --no-skips
+	CHUNKFLOW_OTHER_PYTHON=$(abspath $(BIN))/python $(ALL_VENV)/bin/python -m pytest --no-skips $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check
