@@ -134,9 +134,12 @@ def test_a_worker_s_budget_stays_clear_of_its_pause_and_is_freed_with_the_datase
     list(ds.map_partitions(len, client))
     assert all(0.1 < limit / 2**31 < 0.5 for limit in on_workers(lambda ledger: ledger.limit))
     assert all(on_workers(lambda ledger: ledger.cached))
+    client.run(gc.disable)  # as good as so, on a worker with nothing to do
+    with pytest.raises(ChunkflowError, match="ZeroDivisionError"):
+        list(ds.map_partitions(lambda _: 1 / 0, client))
     del ds
-    gc.collect()
-    until(lambda: not any(on_workers(lambda ledger: ledger.cached)))
+    until(lambda: (gc.collect(), not any(on_workers(lambda ledger: ledger.cached)))[1])
+    client.run(gc.enable)
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ class Resident:
         self._budgets: WeakKeyDictionary[object, int] = WeakKeyDictionary()
         self.most_nbytes = _room(worker)
         self._scheduler, self._loop = worker.scheduler, worker.loop
-        tidying = PeriodicCallback(self._drop_released, 1000 * _TIDY_SECONDS)
+        tidying = PeriodicCallback(self._tidy, 1000 * _TIDY_SECONDS)
         worker.periodic_callbacks["chunkflow"] = tidying  # stopped with the worker
         worker.loop.add_callback(tidying.start)
 
@@ -81,6 +81,13 @@ class Resident:
                 sync(self._loop, self._drop_released)
                 found = self.objects[parcel.key] = pickle.loads(parcel.content)()
             return found
+
+    async def _tidy(self) -> None:
+        await self._drop_released()
+        # A failed task's traceback holds its table in a cycle, and an idle worker collects none.
+        if not {id(owner) for owner in self._budgets} <= set(map(id, list(self.objects.values()))):
+            gc.collect()
+            self._fit_ledger()
 
     async def _drop_released(self) -> None:
         """Dask drops its spare copies of a parcel at any time, so only the scheduler can tell."""
