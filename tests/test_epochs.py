@@ -34,7 +34,7 @@ def batches_of(plan):
         assert 0 < len(window) <= plan.lane.window_chunks * plan.lane.chunks.most_rows
         for cut in cuts:
             assert cut.offset == len(batch)
-            batch += window.rows_of(cut).tolist()
+            batch += window.rows()[cut.start : cut.stop].tolist()
             if cut.ends_batch:
                 batches.append(batch)
                 batch = []

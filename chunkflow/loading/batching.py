@@ -37,7 +37,8 @@ class Draft:
     origins: list[tuple[Window, Cut]] = field(default_factory=list)
 
     def describe_rows(self) -> str:
-        return describe_rows(np.concatenate([window.rows_of(cut) for window, cut in self.origins]))
+        parts = [window.rows()[cut.start : cut.stop] for window, cut in self.origins]
+        return describe_rows(np.concatenate(parts))
 
 
 @dataclass(frozen=True)
@@ -69,14 +70,18 @@ class Batcher:
             yield partial(window.row_numbers, buffer[self.options.row_index])
 
     def gather(self, buffer: Batch, order: Integers | None, cut: Cut, batch: Batch) -> None:
+        """Copy from a window; or from whole columns, for which `order` has the rows' numbers."""
         span, places = self.table.span, slice(cut.offset, cut.offset + cut.stop - cut.start)
-        for name, values in buffer.items():
-            if order is None:
-                batch[name][places] = values[cut.start : cut.stop]
+        picked = None if order is None else order[cut.start : cut.stop]
+        for name, out in batch.items():
+            if name not in buffer:
+                out[places] = picked
+            elif picked is None:
+                out[places] = buffer[name][cut.start : cut.stop]
             elif span and name in self.table.columns:
-                batch[name][places] = gather_sequences(values, order[cut.start : cut.stop], span)
+                out[places] = gather_sequences(buffer[name], picked, span)
             else:  # the default mode would gather into a temporary array first
-                values.take(order[cut.start : cut.stop], 0, batch[name][places], "clip")
+                buffer[name].take(picked, 0, out[places], "clip")
 
     def complete(self, draft: Draft) -> Any:
         batch, transform = self.table.present(draft.arrays), self.options.transform

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from itertools import groupby
 from operator import itemgetter
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from chunkflow.plans.regions import Index, Region, overlaps
 from chunkflow.plans.rows import Move
 from chunkflow.plans.working_set import ReadCosts
 from chunkflow.sizes import KiB, MiB
-from chunkflow.storage.arrays import ChunkedArray, StoredChunk, StoredRegion
+from chunkflow.storage.arrays import Buffer, ChunkedArray, StoredRegion
 from chunkflow.storage.forms import Values
 
 Counts = Counter[str]
@@ -42,7 +43,7 @@ class ColumnReader:
     ) -> None:
         self._decoding = decoding
         self.column, self._ledger, self._tally = column, table.ledger, table.tally
-        is_shared = worth is Worth.EACH_PASS and column.block_rows >= 2 * table.chunk_rows
+        is_shared = worth is Worth.EACH_PASS and table.is_shared(column)
         self._worth = Worth.MANY_TIMES_A_PASS if is_shared else worth
         array = column.array
         keeps_decoded = (
@@ -51,6 +52,10 @@ class ColumnReader:
         self._chunked = array if isinstance(array, ChunkedArray) else None
         self._keeps_decoded = keeps_decoded or not self._chunked
         self._is_remote = array.is_remote
+        # Nearly all blocks of a store are one chunk each, and need no work with regions.
+        is_one_chunk = self._chunked and array.chunks == (column.block_rows, *array.shape[1:])
+        self._plain_blocks = array.shape[0] // column.block_rows if is_one_chunk else 0
+        self._across = (0,) * (len(array.shape) - 1)
         # Python is several times faster in a loop that no decoding drives out of the CPU's cache.
         copies = _COPIES_OF_A_REGION if self._is_remote and not self._chunked else 1
         self._blocks_at_once = max(1, reads.fetch_ahead // max(1, copies * column.block_nbytes))
@@ -69,14 +74,24 @@ class ColumnReader:
         return (run[start : start + step] for run in runs for start in range(0, len(run), step))
 
     def copy(self, blocks: list[Block], out: Values) -> None:
-        counts = self._tally.mine()
+        counts, all_rows = self._tally.mine(), slice(0, self.column.block_rows)
         for start in range(0, len(blocks), self._blocks_at_once):
             group = blocks[start : start + self._blocks_at_once]
             with self._turn:
                 found = self._find([block for block, _ in group], counts)
             with self._decoding:
                 for (block, moves), held in zip(group, found, strict=True):
-                    self._copy_block(block, held, moves, out, counts)
+                    if not isinstance(held, np.ndarray):
+                        source, target = moves[0]
+                        if len(moves) == 1 and isinstance(source, slice) and source == all_rows:
+                            self._decode(block, held, out[target], counts)
+                            continue
+                        held = self._decode_apart(block, held, counts)
+                    for source, target in moves:
+                        out[target] = held[source]
+
+    def count_hits(self, count: int) -> None:
+        self._tally.mine()["hits"] += count
 
     def _find(self, blocks: list[int], counts: Counts) -> list[object]:
         """Return blocks in the form that the cache keeps, or None for those still to be read."""
@@ -87,7 +102,7 @@ class ColumnReader:
         if not missing:
             return held
         entries: list[Entry] = []
-        if self._chunked and (self._is_remote or not self._keeps_decoded):
+        if self._chunked and (self._is_remote or self.column.array.compression != "none"):
             missing += self._neighbours(self._chunked, missing) if self._early_nbytes else []
             entries = self._fetch(self._chunked, missing, counts)
         elif self._is_remote:
@@ -95,8 +110,11 @@ class ColumnReader:
         fresh = {block: stored for block, stored, _ in entries}
         if self._keeps_decoded and (self._chunked or not self._is_remote):
             with self._decoding:
-                wanted = (block for block in missing if self._is_wanted(self.column.block_nbytes))
-                entries = [self._read(block, fresh.pop(block, None), counts) for block in wanted]
+                wanted = missing if self._is_wanted(self.column.block_nbytes) else []
+                entries = [
+                    self._entry(block, self._decode_apart(block, fresh.pop(block, None), counts))
+                    for block in wanted
+                ]
         if self._worth is not None:
             self._ledger.put(self.column.cache_owner, entries, self._worth)
         fresh |= {block: values for block, values, _ in entries}
@@ -128,24 +146,28 @@ class ColumnReader:
 
     def _fetch(self, array: ChunkedArray, blocks: list[int], counts: Counts) -> list[Entry]:
         try:
-            regions: Sequence[StoredChunk | StoredRegion] = array.fetch(
-                [self.column.region(block) for block in blocks]
-            )
+            found = self._stored_forms(array, blocks)
         except Exception as error:
             if len(blocks) == 1 or isinstance(error, RemoteError):
                 raise self._failure(self.column.region(blocks[0])[0], error) from error
             # One at a time, to find the rows at fault.
             return [entry for block in blocks for entry in self._fetch(array, [block], counts)]
-        sizes = [stored.nbytes for stored in regions]
+        sizes = list(map(len, found))
         counts["bytes_read"] += sum(sizes)
-        return [
-            (block, stored, nbytes + ENTRY_OVERHEAD_NBYTES * stored.count)
-            for block, stored, nbytes in zip(blocks, regions, sizes, strict=True)
-        ]
+        overhead = ENTRY_OVERHEAD_NBYTES * self.column.chunks_per_block
+        return list(zip(blocks, found, [size + overhead for size in sizes], strict=True))
 
-    def _read(self, block: int, stored: object, counts: Counts) -> Entry:
-        values = self._decode(block, stored, self.column.empty(self.column.rows_in(block)), counts)
-        return self._entry(block, values)
+    def _stored_forms(
+        self, array: ChunkedArray, blocks: list[int]
+    ) -> Sequence[Buffer | StoredRegion]:
+        region = self.column.region
+        if max(blocks) >= self._plain_blocks:
+            return array.fetch(list(map(region, blocks)))
+        chunks = array.fetch_chunks([(block, *self._across) for block in blocks])
+        return [
+            chunk or StoredRegion(array, list(overlaps(region(block), array.chunks)), [chunk])
+            for block, chunk in zip(blocks, chunks, strict=True)
+        ]
 
     def _read_together(self, blocks: list[int], counts: Counts) -> list[Entry]:
         """Read neighbours as one region."""
@@ -166,29 +188,22 @@ class ColumnReader:
     def _entry(self, block: int, values: Values) -> Entry:
         return block, values, self.column.array.true_nbytes(values) + ENTRY_OVERHEAD_NBYTES
 
-    def _copy_block(
-        self, block: int, held: object, moves: list[Move], out: Values, counts: Counts
-    ) -> None:
-        if not isinstance(held, np.ndarray):
-            rows = self.column.rows_in(block)
-            source, target = moves[0]
-            if len(moves) == 1 and isinstance(source, slice) and source == slice(0, rows):
-                self._decode(block, held, out[target], counts)
-                return
-            held = self._decode(block, held, self.column.empty(rows), counts)
-        for source, target in moves:
-            out[target] = held[source]
+    def _decode_apart(self, block: int, stored: Any, counts: Counts) -> Values:
+        values = self.column.empty(self.column.rows_in(block))
+        self._decode(block, stored, values, counts)
+        return values
 
-    def _decode(self, block: int, stored: object, out: Values, counts: Counts) -> Values:
+    def _decode(self, block: int, stored: Any, out: Values, counts: Counts) -> None:
         counts["decodes"] += 1
         try:
-            if isinstance(stored, (StoredChunk, StoredRegion)):
+            if stored is None or not self._chunked:
+                counts["bytes_read"] += self.column.array.read(self.column.region(block), out)
+            elif isinstance(stored, StoredRegion):
                 stored.decode(out)
             else:
-                counts["bytes_read"] += self.column.array.read(self.column.region(block), out)
+                self._chunked.decode_chunk((block, *self._across), stored, out)
         except Exception as error:
             raise self._failure(self.column.region(block)[0], error) from error
-        return out
 
     def _failure(self, rows: slice, error: Exception) -> ChunkflowError:
         cause = error if isinstance(error, ChunkflowError) else repr(error)

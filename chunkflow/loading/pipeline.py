@@ -17,6 +17,7 @@ from typing import Any
 from chunkflow.loading.ahead import ahead
 from chunkflow.loading.batching import Batcher, Draft
 from chunkflow.loading.reader import Reader
+from chunkflow.loading.resident import Resident
 from chunkflow.loading.table import Batch
 from chunkflow.memory.recycling import Recycler
 from chunkflow.plans.permutation import Integers
@@ -32,6 +33,8 @@ class _Load:
     window: Window
     cuts: Iterator[Cut]
     buffer: Batch
+    source: Batch
+    """Where its rows are: in the buffer, or in a resident table."""
     order: Future[Integers | None]
     """Done once the buffer is full."""
 
@@ -53,6 +56,8 @@ class Pipeline:
         self._reader = Reader(
             batcher.table, batcher.options.worth, memory.reads, reads_all=reads_all
         )
+        if batcher.options.cache:
+            Resident.admit(batcher.table)
         self._workers = Workers(memory.threads)
         self._unfinished: Draft | None = None
         self._recyclers = {
@@ -112,17 +117,20 @@ class Pipeline:
         self, window: Window, cuts: Iterator[Cut], buffer: Batch, after: Sequence[Future[Any]]
     ) -> _Load:
         window = self._batcher.as_read(window)
-        jobs = list(self._batcher.jobs(self._reader, window, buffer))
-        order = self._workers.submit(window.order)
+        if resident := Resident.find(self._batcher.table):
+            jobs = list(self._reader.filling_jobs(window.pieces, resident))
+        else:
+            jobs = list(self._batcher.jobs(self._reader, window, buffer))
+        order = self._workers.submit(window.rows if resident else window.order)
         reads = [self._workers.submit(job, after=after) for job in jobs]
         ready = self._workers.submit(order.result, after=[order, *reads], urgent=True)
-        return _Load(window, cuts, buffer, ready)
+        return _Load(window, cuts, buffer, resident.arrays if resident else buffer, ready)
 
     def _fill(self, load: _Load, work: list[tuple[Cut, Draft]]) -> deque[Any]:
         order = load.order.result()
         batches: deque[Any] = deque()
         for cut, draft in work:
-            self._batcher.gather(load.buffer, order, cut, draft.arrays)
+            self._batcher.gather(load.source, order, cut, draft.arrays)
             if cut.ends_batch:
                 batches.append(self._then(self._batcher.complete(draft)))
         return batches

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from functools import partial
 
 from chunkflow.loading.column_reader import Block, ColumnReader
+from chunkflow.loading.resident import Resident
 from chunkflow.loading.table import Batch, Table, gather_sequences
 from chunkflow.memory.cache import Worth
 from chunkflow.plans.rows import Rows, moves_by_block
@@ -28,20 +29,30 @@ class Reader:
     ) -> None:
         self._table = table
         decoding = threading.Semaphore(reads.decoders) if reads.decoders else nullcontext()
-        self._columns = [
-            ColumnReader(table, column, worth, reads, decoding, reads_all)
-            for column in table.columns.values()
-        ]
+        # Those that fill a resident table keep no blocks beside it.
+        self._columns, self._fillers = (
+            [
+                ColumnReader(table, column, kept, reads, decoding, reads_all)
+                for column in table.columns.values()
+            ]
+            for kept in (worth, None)
+        )
 
     def jobs(self, pieces: Sequence[Rows], out: Batch) -> Iterator[Job]:
         """Yield the jobs that fill `out` with the pieces, one after another."""
-        plans: dict[int, list[Block]] = {}
-        for reader in self._columns:
-            column = reader.column
-            if column.block_rows not in plans:
-                plans[column.block_rows] = list(moves_by_block(pieces, column.block_rows).items())
-            for blocks in reader.divide(plans[column.block_rows]):
-                yield partial(reader.copy, blocks, out[column.name])
+        resident = Resident.find(self._table)
+        copy = resident.copy if resident else ColumnReader.copy
+        for reader, planned in _plan(self._fillers if resident else self._columns, pieces):
+            for blocks in reader.divide(planned):
+                yield partial(copy, reader, blocks, out[reader.column.name])
+
+    def filling_jobs(self, pieces: Sequence[Rows], resident: Resident) -> Iterator[Job]:
+        """Yield the jobs after which a resident table has the pieces."""
+        for reader, planned in _plan(self._fillers, pieces):
+            missing = resident.missing(reader.column.name, planned)
+            reader.count_hits(len(planned) - len(missing))
+            for blocks in reader.divide(missing):
+                yield partial(resident.fill, reader, blocks)
 
     def start(self, rows: Rows, workers: Workers) -> Callable[[], Batch]:
         """Start reading rows into new arrays, and return the function that waits for them."""
@@ -73,6 +84,16 @@ class Reader:
             return self._table.present(out)
 
         return self.jobs([rows], out), arrays
+
+
+def _plan(
+    readers: list[ColumnReader], pieces: Sequence[Rows]
+) -> Iterator[tuple[ColumnReader, list[Block]]]:
+    plans: dict[int, list[Block]] = {}
+    for reader in readers:
+        if (rows := reader.column.block_rows) not in plans:
+            plans[rows] = list(moves_by_block(pieces, rows).items())
+        yield reader, plans[rows]
 
 
 def read_rows(table: Table, rows: Rows, worth: Worth | None, cores: int | None = None) -> Batch:

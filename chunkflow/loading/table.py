@@ -14,7 +14,7 @@ from chunkflow.memory.ledger import Ledger
 from chunkflow.patterns import unknown_name
 from chunkflow.plans.chunking import ColumnGrain, choose_chunk_rows
 from chunkflow.plans.permutation import Integers
-from chunkflow.plans.regions import Region, Shape, ceil_div, whole
+from chunkflow.plans.regions import Region, Shape, ceil_div, cell_count, whole
 from chunkflow.plans.rows import Rows, is_run
 from chunkflow.plans.working_set import ReadCosts
 from chunkflow.sizes import MiB
@@ -55,6 +55,11 @@ class Column:
     @cached_property
     def block_nbytes(self) -> int:
         return self.block_rows * self.array.row_nbytes
+
+    @cached_property
+    def chunks_per_block(self) -> int:
+        shape = (self.block_rows, *self.array.shape[1:])
+        return cell_count(shape, self.array.chunks or shape)
 
     @property
     def most_block_nbytes(self) -> int:
@@ -103,6 +108,10 @@ class Table:
     def row_nbytes(self) -> int:
         """The size of a row as it is stored."""
         return sum(array.row_nbytes for array in self.arrays.values())
+
+    def is_shared(self, column: Column) -> bool:
+        """Whether a block of the column has rows for several windows."""
+        return column.block_rows >= 2 * self.chunk_rows
 
     def column(self, name: object) -> Column:
         if not isinstance(name, str) or name not in self.columns:

@@ -25,21 +25,19 @@ class Cache:
     """Not safe for threads: the budget that owns it holds a lock."""
 
     def __init__(self) -> None:
-        self._tiers: list[OrderedDict[Key, tuple[object, int]]] = [OrderedDict() for _ in Worth]
+        self.nbytes = 0
+        self._blocks: dict[Key, object] = {}
+        self._tiers: list[OrderedDict[Key, int]] = [OrderedDict() for _ in Worth]
+        """The size of each block of each worth, the oldest first."""
         self._tier_nbytes = [0 for _ in Worth]
 
-    @property
-    def nbytes(self) -> int:
-        return sum(self._tier_nbytes)
-
-    def get(self, key: Key, worth: Worth) -> object | None:
-        """Return a block, which from now on has at least the given worth."""
-        for level, tier in enumerate(self._tiers):
-            if entry := tier.get(key):
-                if level < worth or level == Worth.RECENT:
-                    self._add(key, self._pop(level, key), worth)
-                return entry[0]
-        return None
+    def get(self, keys: list[Key], worth: Worth) -> list[object | None]:
+        """Return blocks, which from now on have at least the given worth."""
+        for level in range(max(1, worth)):
+            if tier := self._tiers[level]:
+                for key in [key for key in keys if key in tier]:
+                    self._add(key, *self._pop(level, key), worth)
+        return list(map(self._blocks.get, keys))
 
     def would_admit(self, nbytes: int, worth: Worth, capacity: int) -> bool:
         return nbytes + sum(self._tier_nbytes[max(1, worth) :]) <= capacity
@@ -49,8 +47,10 @@ class Cache:
             if not self.would_admit(nbytes, worth, capacity):
                 return
             self.shrink(capacity - nbytes)
-        if self.get(key, worth) is None:
-            self._add(key, (block, nbytes), worth)
+        if key in self._blocks:
+            self.get([key], worth)
+        else:
+            self._add(key, block, nbytes, worth)
 
     def shrink(self, capacity: int) -> None:
         for level, tier in enumerate(self._tiers):
@@ -62,11 +62,13 @@ class Cache:
             for key in [key for key in tier if key[0] in owners]:
                 self._pop(level, key)
 
-    def _add(self, key: Key, entry: tuple[object, int], level: int) -> None:
-        self._tiers[level][key] = entry
-        self._tier_nbytes[level] += entry[1]
+    def _add(self, key: Key, block: object, nbytes: int, level: int) -> None:
+        self._blocks[key], self._tiers[level][key] = block, nbytes
+        self._tier_nbytes[level] += nbytes
+        self.nbytes += nbytes
 
     def _pop(self, level: int, key: Key) -> tuple[object, int]:
-        entry = self._tiers[level].pop(key)
-        self._tier_nbytes[level] -= entry[1]
-        return entry
+        nbytes = self._tiers[level].pop(key)
+        self._tier_nbytes[level] -= nbytes
+        self.nbytes -= nbytes
+        return self._blocks.pop(key), nbytes

@@ -117,7 +117,7 @@ class Ledger:
 
     def get(self, owner: Hashable, blocks: Iterable[int], worth: Worth) -> list[object | None]:
         with self._lock:
-            return [self._cache.get((owner, block), worth) for block in blocks]
+            return self._cache.get([(owner, block) for block in blocks], worth)
 
     def would_admit(self, nbytes: int, worth: Worth) -> bool:
         with self._lock:

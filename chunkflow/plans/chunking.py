@@ -113,7 +113,8 @@ class Chunking(Chunks):
         """Return the position in `rows` at which each chunk starts; past the last, their count."""
         if self._bounds is not None:
             return self._bounds[chunks]
-        return np.clip(-((self._skipped - chunks * self.stride) // self._step), 0, len(self.rows))
+        starts = -((self._skipped - chunks * self.stride) // self._step)
+        return np.minimum(np.maximum(starts, 0), len(self.rows))
 
     def sizes(self, chunks: Integers) -> Integers:
         return self.starts(chunks + 1) - self.starts(chunks)

@@ -1,4 +1,4 @@
-"""Which parts of a remote file to ask for in one request."""
+"""Which parts of a file to ask for in one request."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -32,7 +32,7 @@ def merge_spans(spans: Sequence[tuple[int, int]]) -> list[Request]:
         if last and is_near and offset + size - last.start <= _MOST_REQUEST_NBYTES:
             spare -= gap
             last.spans.append(number)
-            requests[-1] = last._replace(stop=max(last.stop, offset + size))
+            requests[-1] = Request(last.start, max(last.stop, offset + size), last.spans)
         else:
             requests.append(Request(offset, offset + size, [number]))
     return requests

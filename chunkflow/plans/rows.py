@@ -56,25 +56,17 @@ def moves_by_block(pieces: Iterable[Rows], block_rows: int) -> dict[int, list[Mo
     moves: dict[int, list[Move]] = defaultdict(list)
     offset = 0
     for piece in pieces:
-        found = (
-            _range_moves(piece, block_rows, offset)
-            if is_run(piece)
-            else _array_moves(as_array(piece), block_rows, offset)
-        )
-        for block, move in found:
-            moves[block].append(move)
-        offset += len(piece)
+        if not is_run(piece):
+            for block, move in _array_moves(as_array(piece), block_rows, offset):
+                moves[block].append(move)
+            offset += len(piece)
+            continue
+        (block, first), left = divmod(piece.start, block_rows), len(piece)
+        while left:
+            count = min(left, block_rows - first)
+            moves[block].append((slice(first, first + count), slice(offset, offset + count)))
+            block, first, left, offset = block + 1, 0, left - count, offset + count
     return moves
-
-
-def _range_moves(rows: range, block_rows: int, offset: int) -> Iterator[tuple[int, Move]]:
-    start = rows.start
-    while start < rows.stop:
-        block, first = divmod(start, block_rows)
-        count = min(rows.stop - start, block_rows - first)
-        yield block, (slice(first, first + count), slice(offset, offset + count))
-        start += count
-        offset += count
 
 
 def _array_moves(rows: Integers, block_rows: int, offset: int) -> Iterator[tuple[int, Move]]:

@@ -15,6 +15,8 @@ from chunkflow.plans.sequences import cover
 from chunkflow.plans.shares import Share
 from chunkflow.plans.steps import Steps
 
+_CHUNKS_PLANNED_AT_ONCE = 2048
+
 
 @dataclass(frozen=True)
 class Window:
@@ -51,10 +53,11 @@ class Window:
             out[offset : offset + len(piece)] = as_array(piece)
             offset += len(piece)
 
-    def rows_of(self, cut: "Cut") -> Integers:
-        rows = np.concatenate([as_array(piece) for piece in self.pieces])
-        order = self.order()
-        return (rows if order is None else rows[order])[cut.start : cut.stop]
+    def rows(self) -> Integers:
+        """Return the rows' own numbers, in the order of delivery."""
+        rows, order = np.empty(sum(map(len, self.pieces)), np.int64), self.order()
+        self.row_numbers(rows)
+        return rows if order is None else rows.take(order)
 
 
 class Cut(NamedTuple):
@@ -83,18 +86,18 @@ class Lane:
     def window_count(self) -> int:
         return ceil_div(len(self.chunks), self.window_chunks)
 
-    def _chunks_in(self, number: int) -> Integers:
-        """Draw one chunk from each stretch of the data, so that sorted data mixes well too.
+    def _chunks_in(self, numbers: Integers) -> Integers:
+        """Return a row of chunks for each of some windows, which may name some past the last.
 
-        A stretch has one chunk for each window, and deals them out in an order of its own.
+        A window draws one from each stretch of the data, so that sorted data mixes well too. A
+        stretch has one chunk for each window, and deals them out in an order of its own.
         """
         if self.key is None:
-            chunks = number * self.window_chunks + np.arange(self.window_chunks)
-        else:
-            firsts = np.arange(0, len(self.chunks), self.window_count)
-            keys = random_keys(derive_key("chunks", self.key), len(firsts))
-            chunks = firsts + permute(np.full(len(firsts), number), self.window_count, keys)
-        return chunks[chunks < len(self.chunks)]
+            return numbers[:, None] * self.window_chunks + np.arange(self.window_chunks)
+        firsts = np.arange(0, len(self.chunks), self.window_count)
+        keys = np.tile(random_keys(derive_key("chunks", self.key), len(firsts)), len(numbers))
+        dealt = permute(numbers.repeat(len(firsts)), self.window_count, keys)
+        return firsts + dealt.reshape(len(numbers), -1)
 
     def _window(self, number: int, chunks: Integers) -> Window:
         pieces = [piece for piece in self.chunks.pieces(chunks) if len(piece)]
@@ -107,12 +110,14 @@ class Lane:
 
     def _numbered(self) -> Iterator[tuple[int, Integers, range]]:
         """Yield each window's number, its chunks, and its run of the lane's order."""
-        start = 0
-        for number in range(self.window_count):
-            chunks = self._chunks_in(number)
-            stop = start + int(self.chunks.sizes(chunks).sum())
-            yield number, chunks, range(start, stop)
-            start = stop
+        start, step = 0, ceil_div(_CHUNKS_PLANNED_AT_ONCE, self.window_chunks)
+        for first in range(0, self.window_count, step):
+            numbers = np.arange(first, min(first + step, self.window_count))
+            for number, drawn in enumerate(self._chunks_in(numbers), first):
+                chunks = drawn[drawn < len(self.chunks)]
+                stop = start + int(self.chunks.sizes(chunks).sum())
+                yield number, chunks, range(start, stop)
+                start = stop
 
     def windows(self, start: int, stop: int) -> Iterator[tuple[Window, int, range]]:
         """Yield the windows of a run of the order, with where each starts and its part in it."""

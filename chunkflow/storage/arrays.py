@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
-from itertools import groupby, islice, repeat
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
@@ -261,6 +261,12 @@ class ChunkedArray(Array):
     def decode_chunk(self, index: Index, stored: Buffer, out: Values) -> None:
         """Decode a whole chunk into a contiguous array of its shape."""
 
+    def chunk_values(self, index: Index, stored: Buffer) -> Values:
+        """Decode a whole chunk, in either byte order."""
+        values = np.empty(self.chunks, self.dtype)
+        self.decode_chunk(index, stored, values)
+        return values
+
     def read(self, region: Region, out: Values) -> int:
         nbytes, parts = 0, overlaps(region, self.chunks)
         count = self._chunks_per_fetch
@@ -270,13 +276,10 @@ class ChunkedArray(Array):
             fetched = self.fetch_chunks([index for index, _, _ in group])
             stored = StoredRegion(self, group, fetched)
             stored.decode(out)
-            nbytes += stored.nbytes
+            nbytes += len(stored)
         return nbytes
 
-    def fetch(self, regions: Sequence[Region]) -> "list[StoredChunk] | list[StoredRegion]":
-        indices = list(filter(None, map(self.exact_chunk, regions)))
-        if len(indices) == len(regions):
-            return list(map(StoredChunk, repeat(self), indices, self.fetch_chunks(indices)))
+    def fetch(self, regions: Sequence[Region]) -> "list[StoredRegion]":
         parts = [list(overlaps(region, self.chunks)) for region in regions]
         fetched = iter(self.fetch_chunks([index for part in parts for index, _, _ in part]))
         return [StoredRegion(self, part, list(islice(fetched, len(part)))) for part in parts]
@@ -317,26 +320,7 @@ class ChunkedArray(Array):
         elif out.shape == self.chunks and out.flags.c_contiguous:
             self.decode_chunk(index, stored, out)
         else:
-            chunk = np.empty(self.chunks, self.dtype)
-            self.decode_chunk(index, stored, chunk)
-            out[...] = view(chunk, part)
-
-
-@dataclass(slots=True)
-class StoredChunk:
-    """The common `StoredRegion`, without the objects that would cost time to make and to keep."""
-
-    array: ChunkedArray
-    index: Index
-    stored: Buffer | None
-    count = 1
-
-    @property
-    def nbytes(self) -> int:
-        return len(self.stored or b"")
-
-    def decode(self, out: Values) -> None:
-        self.array._place(self.index, self.stored, self.array._whole_chunk, out)
+            out[...] = view(self.chunk_values(index, stored), part)
 
 
 @dataclass(slots=True)
@@ -347,12 +331,8 @@ class StoredRegion:
     parts: list[tuple[Index, Region, Region]]
     chunks: list[Buffer | None]
 
-    @property
-    def count(self) -> int:
-        return len(self.chunks)
-
-    @property
-    def nbytes(self) -> int:
+    def __len__(self) -> int:
+        """Return its bytes, as for a single chunk."""
         return sum(map(len, filter(None, self.chunks)))
 
     def decode(self, out: Values) -> None:

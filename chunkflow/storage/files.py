@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO, Any, Protocol
 
 from chunkflow.errors import DamageError, SourceError
+from chunkflow.plans.requests import merge_spans
 from chunkflow.storage.remote.paths import AnyPath, RemotePath
 
 # A dataset may join more files than a process can have open.
@@ -95,7 +96,15 @@ class SourceFile:
         raise self._truncated(offset + len(buffer))
 
     def read_many(self, places: Sequence[Place]) -> Sequence[bytes | bytearray | memoryview]:
-        return [self.read(*place) for place in places]
+        parts: list[bytes | bytearray | memoryview] = [b""] * len(places)
+        for start, stop, numbers in merge_spans(places):
+            content = self.read(start, stop - start)
+            for number in numbers:  # each is a copy, so that keeping one does not keep all
+                offset, size = places[number]
+                parts[number] = (
+                    content[offset - start : offset - start + size] if numbers[1:] else content
+                )
+        return parts
 
     def prefetched(self, places: Iterable[Place]) -> ByteSource:
         """Return what has these parts ready, for a file that is slow to answer."""

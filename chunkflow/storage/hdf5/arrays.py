@@ -231,12 +231,14 @@ class GzipArray(ChunkedArray, IndexedArray):
         return [next(chunks) if place else b"" for place in places]
 
     def decode_chunk(self, index: Index, stored: Buffer, out: Values) -> None:
+        out[...] = self.chunk_values(index, stored)
+
+    def chunk_values(self, index: Index, stored: Buffer) -> Values:
         try:
-            filters.inflate(stored, out, shuffled=self.shuffled)
+            return filters.inflate(stored, self.chunks, self.stored_dtype, shuffled=self.shuffled)
         except (deflate.DeflateError, ValueError):
             # It was never written, is stored without its filters, or is damaged: HDF5 can tell.
             region = cell_region(index, self.chunks, self.shape)
-            self._read_with_library(region, out[whole(shape_of(region))])
-            return
-        if not self.stored_dtype.isnative:
-            out.byteswap(inplace=True)
+            values = np.empty(self.chunks, self.dtype)
+            self._read_with_library(region, values[whole(shape_of(region))])
+            return values

@@ -1,14 +1,15 @@
 """HDF5 filter pipelines, and undoing the common ones outside h5py's lock."""
 
+import math
 from typing import Any
 
 import deflate
 import numpy as np
 from h5py import h5z
 
+from chunkflow.plans.regions import Shape
 from chunkflow.storage.arrays import Buffer
 from chunkflow.storage.forms import Values
-from chunkflow.storage.raw import as_bytes
 
 GZIP, SHUFFLE = h5z.FILTER_DEFLATE, h5z.FILTER_SHUFFLE
 FAST_PIPELINES = ((GZIP,), (SHUFFLE, GZIP))
@@ -62,16 +63,19 @@ def missing_filter(filters: dict[int, str]) -> str | None:
     return None
 
 
-def inflate(stored: Buffer, out: Values, *, shuffled: bool) -> None:
-    """Decode a gzip chunk into a contiguous array."""
-    inflated = deflate.zlib_decompress(stored, out.nbytes)
-    if len(inflated) != out.nbytes:
-        raise ValueError(f"it holds {len(inflated):,} bytes instead of {out.nbytes:,}")
-    planes, target = np.frombuffer(inflated, np.uint8), np.asarray(as_bytes(out))
+def inflate(stored: Buffer, shape: Shape, dtype: np.dtype[Any], *, shuffled: bool) -> Values:
+    """Decode a gzip chunk."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    inflated = deflate.zlib_decompress(stored, nbytes)
+    if len(inflated) != nbytes:
+        raise ValueError(f"it holds {len(inflated):,} bytes instead of {nbytes:,}")
     if not shuffled:
-        target[:] = planes
-    elif out.itemsize > _NARROW_ITEM_NBYTES:
-        target.reshape(-1, out.itemsize)[...] = planes.reshape(out.itemsize, -1).T
+        return np.ndarray(shape, dtype, inflated)
+    planes = np.frombuffer(inflated, np.uint8).reshape(dtype.itemsize, -1)
+    items = np.empty(planes.shape[::-1], np.uint8)
+    if dtype.itemsize > _NARROW_ITEM_NBYTES:
+        items[...] = planes.T
     else:
-        for byte, plane in enumerate(planes.reshape(out.itemsize, -1)):
-            target[byte :: out.itemsize] = plane
+        for byte, plane in enumerate(planes):
+            items[:, byte] = plane
+    return np.ndarray(shape, dtype, items)

@@ -18,6 +18,8 @@ CHECKSUM = struct.Struct("<I")
 LITTLE_ENDIAN: Json = {"name": "bytes", "configuration": {"endian": "little"}}
 CRC32C: Json = {"name": "crc32c"}
 
+# What the crc32c of any bytes comes to, if they end with their own.
+_RESIDUE = 0x48674BC7
 _BLOSC_HEADER = struct.Struct("<4xI4xI")
 _BLOSC_LEVEL, _ZSTD_LEVEL = 5, 3
 # Each call of Blosc allocates three blocks. At its default size, those fit none of the holes that
@@ -40,9 +42,9 @@ def check(data: Buffer, expected: Buffer) -> None:
 
 def verified(stored: Buffer) -> memoryview:
     """Return the bytes before the trailing crc32c, if they match it."""
-    data = memoryview(stored)[: -CHECKSUM.size]
-    check(data, stored[-CHECKSUM.size :])
-    return data
+    if crc32.iscsi(stored) != _RESIDUE:
+        raise DamagedChunkError("its checksum does not match")
+    return memoryview(stored)[: -CHECKSUM.size]
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,8 @@ class Codec:
                 out[...] = VLenBytes().decode(self._decompress(data)).reshape(out.shape)
             elif self.compressor == "blosc":
                 # Blosc would leave the rest of a longer buffer as it was, without a word.
-                _expect_size(_blosc_size(data), out)
+                if _BLOSC_HEADER.unpack_from(data) != (out.nbytes, len(data)):
+                    _expect_size(_blosc_size(data), out)
                 blosc.decompress(data, out)
             else:
                 plain = np.frombuffer(self._decompress(data), np.uint8)

@@ -77,25 +77,23 @@ class LocalArray(DirectArray):
         if (descriptor := self.folder.open(key)) is None:
             self._check_presence(file, is_there=False)
             return [None] * len(inners)
+        checksummed = self.codec.checksummed
         try:
             self._check_presence(file, is_there=True)
-            table = self._index_of(file, descriptor)
-            return [self._fetch(file, descriptor, into, *table[inner].tolist()) for inner in inners]
+            table, chunks = self._index_of(file, descriptor), list[Buffer | None]()
+            for inner in inners:
+                offset, size = table[inner].tolist()
+                if offset == shards.ABSENT:
+                    self._require_sparse(file)
+                    chunks.append(None)
+                elif into is None:
+                    stored = shards.read_part(descriptor, offset, size)
+                    chunks.append(verified(stored) if checksummed else stored)
+                else:
+                    chunks.append(shards.read_values(descriptor, offset, size, into, checksummed))
+            return chunks
         finally:
             os.close(descriptor)
-
-    def _fetch(
-        self, file: Index, descriptor: int, into: memoryview | None, offset: int, size: int
-    ) -> Buffer | None:
-        if offset == shards.ABSENT:
-            self._require_sparse(file)
-            return None
-        if into is not None:
-            return shards.read_values(
-                descriptor, offset, size, into, checksummed=self.codec.checksummed
-            )
-        stored = shards.read_part(descriptor, offset, size)
-        return verified(stored) if self.codec.checksummed else stored
 
     def _index_of(self, file: Index, descriptor: int) -> shards.ShardIndex:
         """Return a shard's index. A file that is one chunk is a shard with only that in it."""

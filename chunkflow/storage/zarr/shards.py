@@ -69,7 +69,7 @@ def read_part(descriptor: int, offset: int, size: int) -> Buffer:
 
 
 def read_values(
-    descriptor: int, offset: int, size: int, into: memoryview, *, checksummed: bool
+    descriptor: int, offset: int, size: int, into: memoryview, checksummed: bool
 ) -> memoryview:
     """Read a chunk that is not compressed straight into place."""
     size -= CHECKSUM.size * checksummed
