@@ -20,11 +20,15 @@ import chunkflow
 import chunkflow.conversion.convert  # imported here, so that no contender is timed importing
 import chunkflow.loading.opening
 import chunkflow.storage.hdf5.source
+import chunkflow.storage.numpy_files
 import chunkflow.storage.zarr.source
-from benchmarks.contenders import BUDGET, CONVERTERS, LOADERS, parts_epoch
-from benchmarks.workloads import Columns, column_names
+from benchmarks.contenders import BUDGET, LOADERS, parts_epoch
+from benchmarks.converters import CONVERTERS
+from benchmarks.workloads import Columns, column_names, opened
 
 T = TypeVar("T")
+
+_LATER_EPOCHS = 10
 
 
 class Trial(NamedTuple):
@@ -41,16 +45,19 @@ def in_new_process(function: Callable[..., T], *arguments: object) -> T:
 def measure(work: Callable[[], object]) -> Trial:
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak of resident memory
     resident, started = _status("VmRSS"), time.perf_counter()
-    work()
-    return Trial(time.perf_counter() - started, _status("VmHWM") - resident)
+    kept = work()  # freeing it is no part of the work
+    result = Trial(time.perf_counter() - started, _status("VmHWM") - resident)
+    del kept
+    return result
 
 
 def _status(field: str) -> int:
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def _consume(batches: Iterable[object]) -> None:
+def consume(batches: Iterable[T]) -> Iterable[T]:
     deque(batches, maxlen=1)  # holds each until the next has come, as a for loop does
+    return batches
 
 
 def time_epoch(contender: str, store: Path, source: Path, size: int) -> Trial:
@@ -60,14 +67,39 @@ def time_epoch(contender: str, store: Path, source: Path, size: int) -> Trial:
 
 def time_twice(epoch: Callable[[], Iterable[object]]) -> Trial:
     """Open the data and read it once; then do both again for the time, with the process warm."""
-    first, second = (measure(lambda: _consume(epoch())) for _ in range(2))
+    first, second = (measure(lambda: consume(epoch())) for _ in range(2))
     return Trial(second.seconds, first.growth)
 
 
-def time_conversion(contender: str, source: Path, target: Path) -> Trial:
+def time_conversion(contender: str, source: Path, target: Path, model: Path | None) -> Trial:
     shutil.rmtree(target, ignore_errors=True)
     os.sync()  # what an earlier trial left unwritten is not this one's to wait for
-    return measure(lambda: CONVERTERS[contender](source, target))
+    return measure(lambda: CONVERTERS[contender](source, target, model))
+
+
+def later_epochs(
+    name: str, store: Path, source: Path, size: int, budget: int
+) -> tuple[Trial, tuple[int, int]]:
+    """Return the mean of some epochs after the first two, and the digest of one more."""
+    if name == "chunkflow":
+        epoch = chunkflow.open_dataset(store, memory_budget=budget).batches(size, True).__iter__
+    else:
+        with opened(source) as columns:
+            arrays = {name: np.array(column) for name, column in columns.items()}
+        epoch = partial(_fancy_indexing, arrays, np.random.default_rng(0), size)
+
+    def run(count: int) -> None:
+        for _ in range(count):
+            consume(epoch())
+
+    run(2)
+    return Trial(measure(lambda: run(_LATER_EPOCHS)).seconds / _LATER_EPOCHS, 0), digest(epoch())
+
+
+def _fancy_indexing(arrays: Columns, random: np.random.Generator, size: int) -> Iterable[Columns]:
+    order = random.permutation(len(next(iter(arrays.values()))))
+    for start in range(0, len(order), size):
+        yield {name: values[order[start : start + size]] for name, values in arrays.items()}
 
 
 def three_epochs(store: Path, size: int) -> tuple[Trial, int]:
@@ -78,7 +110,7 @@ def three_epochs(store: Path, size: int) -> tuple[Trial, int]:
         dataset = chunkflow.open_dataset(store, memory_budget=BUDGET)
         loader = dataset.batches(size, shuffle=True)
         for _ in range(3):
-            _consume(loader)
+            consume(loader)
             totals.append(dataset.stats.bytes_read)
 
     return measure(run), int(np.diff(totals).max())
@@ -94,7 +126,7 @@ def slow_consumer(store: Path, size: int) -> tuple[float, float, float, float]:
     def loader() -> Any:
         return chunkflow.open_dataset(store, memory_budget=BUDGET).batches(size, shuffle=True)
 
-    seconds = [measure(partial(_consume, loader())).seconds for _ in range(2)][-1]
+    seconds = [measure(partial(consume, loader())).seconds for _ in range(2)][-1]
     batches, waits = loader(), []
     step = 2 * seconds / len(batches)
     started = asked = time.perf_counter()
@@ -111,7 +143,7 @@ def two_passes_of_partitions(store: Path) -> Trial:
     def run() -> None:
         dataset = chunkflow.open_dataset(store, memory_budget=BUDGET)
         for _ in range(2):
-            _consume(part.load() for part in dataset.partitions())
+            consume(part.load() for part in dataset.partitions())
 
     return measure(run)
 

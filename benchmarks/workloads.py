@@ -1,6 +1,7 @@
 """Seeded files shaped like users' data, at any scale."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,11 @@ def table(random: np.random.Generator, rows: int) -> Columns:
     return {"x": x, "y": random.integers(0, 2, rows, np.int8)}
 
 
+def pianoroll(random: np.random.Generator, rows: int) -> Columns:
+    notes = random.random((rows, 4, 6, 84, 5), np.float32) < 0.02
+    return {"data": notes.repeat(8, axis=2)}
+
+
 @dataclass(frozen=True)
 class Workload:
     make: Callable[[np.random.Generator, int], Columns]
@@ -48,19 +54,34 @@ class Workload:
     batch_size: int
     storage: Callable[[tuple[int, ...]], dict[str, Any]] = field(default=lambda row: {})
     """h5py's options for a column with rows of this shape."""
+    suffix: str = ".h5"
 
     def write(self, path: Path, scale: float) -> None:
         rows, random = int(self.rows * scale), np.random.default_rng(0)
         step = self.rows // 8
         partial = path.with_suffix(".partial")
-        with h5py.File(partial, "w") as file:
-            for start in range(0, rows, step):
-                for name, values in self.make(random, min(step, rows - start)).items():
+        parts = ((n, self.make(random, min(step, rows - n))) for n in range(0, rows, step))
+        if self.suffix == ".npy":
+            _write_npy(partial, rows, parts)
+        else:
+            self._write_hdf5(partial, rows, parts)
+        partial.rename(path)
+
+    def _write_hdf5(self, path: Path, rows: int, parts: Iterator[tuple[int, Columns]]) -> None:
+        with h5py.File(path, "w") as file:
+            for start, columns in parts:
+                for name, values in columns.items():
                     row = values.shape[1:]
                     if name not in file:
                         file.create_dataset(name, (rows, *row), values.dtype, **self.storage(row))
                     file[name][start : start + len(values)] = values
-        partial.rename(path)
+
+
+def _write_npy(path: Path, rows: int, parts: Iterator[tuple[int, Columns]]) -> None:
+    for start, columns in parts:
+        values = columns["data"]
+        shape, mode = (rows, *values.shape[1:]), "r+" if start else "w+"
+        np.lib.format.open_memmap(path, mode, values.dtype, shape)[start:][: len(values)] = values
 
 
 WORKLOADS = {
@@ -69,6 +90,7 @@ WORKLOADS = {
         boxes, 12_000, 256, lambda row: {"chunks": (1, *row), "maxshape": (None, *row)}
     ),
     "table": Workload(table, 8_000_000, 4096),
+    "pianoroll": Workload(pianoroll, 12_000, 64, suffix=".npy"),
 }
 
 
@@ -96,8 +118,18 @@ def records(count: int) -> dict[str, dict[str, dict[str, Any]]]:
     }
 
 
-def column_names(source: Path) -> list[str]:
+@contextmanager
+def opened(source: Path) -> Iterator[dict[str, Any]]:
+    """Yield the columns of a source, as h5py's datasets or as a memory map."""
+    if source.suffix == ".npy":
+        yield {"data": np.load(source, mmap_mode="r")}
+        return
     paths: list[str] = []
     with h5py.File(source) as file:
         file.visit(paths.append)
-        return [path for path in paths if isinstance(file[path], h5py.Dataset)]
+        yield {path: file[path] for path in paths if isinstance(file[path], h5py.Dataset)}
+
+
+def column_names(source: Path) -> list[str]:
+    with opened(source) as columns:
+        return list(columns)

@@ -221,7 +221,7 @@ def test_any_source_chunks_into_any_layout(data):
 def inflated(monkeypatch):
     """A list that grows by one with each gzip chunk decoded."""
     calls, inflate = [], filters.inflate
-    monkeypatch.setattr(filters, "inflate", lambda *a, **k: calls.append(1) or inflate(*a, **k))
+    monkeypatch.setattr(filters, "inflate", lambda *a, **k: calls.extend(a[0]) or inflate(*a, **k))
     return calls
 
 

@@ -71,7 +71,7 @@ def test_records_are_decoded_once_for_all_their_fields(tmp_path, target, monkeyp
         tmp_path / "in.h5", {"t": values}, chunks=(1000,), compression="gzip", shuffle=True
     )
     calls, inflate = [], filters.inflate
-    monkeypatch.setattr(filters, "inflate", lambda *a, **k: calls.append(1) or inflate(*a, **k))
+    monkeypatch.setattr(filters, "inflate", lambda *a, **k: calls.extend(a[0]) or inflate(*a, **k))
     chunkflow.convert(source, target, compression="none")
     assert len(calls) == 60
     for name in values.dtype.names:

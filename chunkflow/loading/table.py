@@ -27,6 +27,7 @@ Batch = dict[str, Values]
 
 ENTRY_OVERHEAD_NBYTES = 800
 """What Python takes to keep one stored chunk or decoded block in the cache."""
+_NARROW_SHARE, _MOST_MULTIPLE = 64, 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +91,8 @@ class Table:
     ) -> "Table":
         length = next(iter(arrays.values())).shape[0]
         chunk_rows = choose_chunk_rows(length, list(map(_grain, arrays.values())))
-        columns = {name: _column(name, array, chunk_rows, ledger) for name, array in arrays.items()}
+        row_nbytes = sum(array.row_nbytes for array in arrays.values())
+        columns = {n: _column(n, arrays[n], chunk_rows, row_nbytes, ledger) for n in arrays}
         return cls(location, columns, chunk_rows, ledger, Tally(), span, files)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -174,8 +176,13 @@ def gather_sequences(values: Values, firsts: Integers, span: int) -> Values:
     return as_strided(values, shape, (values.strides[0], *values.strides), writeable=False)[firsts]
 
 
-def _column(name: str, array: Array, chunk_rows: int, ledger: Ledger) -> Column:
+def _column(name: str, array: Array, chunk_rows: int, row_nbytes: int, ledger: Ledger) -> Column:
     grain_rows = max(1, min(array.grain[0], array.shape[0]))
+    if not isinstance(array, ChunkedArray) and not array.is_remote:
+        # A call of a library costs more than reading a narrow column for several chunks.
+        chunk_rows *= max(
+            1, min(row_nbytes // (_NARROW_SHARE * max(1, array.row_nbytes)), _MOST_MULTIPLE)
+        )
     column = Column(name, array, grain_rows * max(1, chunk_rows // grain_rows))
     overhead = ENTRY_OVERHEAD_NBYTES * ceil_div(array.shape[0], column.block_rows)
     ledger.enrol(column.cache_owner, array.nbytes + overhead)

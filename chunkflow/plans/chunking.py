@@ -19,7 +19,7 @@ WINDOW_CHUNKS = 256
 """The default shuffle window. On sorted data it gives 99% of a full shuffle's label entropy."""
 
 _TOLERATED_REREADING = 1.25
-_MANY_CHUNKS = 4096
+_MANY_CHUNKS = 1024
 
 
 class ColumnGrain(NamedTuple):

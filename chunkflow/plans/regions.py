@@ -8,6 +8,8 @@ Shape = tuple[int, ...]
 Index = tuple[int, ...]
 Region = tuple[slice, ...]
 """One slice for each axis, with a start, a stop and no step."""
+Overlap = tuple[Index, Region, Region]
+"""A cell, and what it shares with a region: seen from the cell, and from the region."""
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
@@ -94,8 +96,8 @@ def cells(shape: Shape, cell: Shape) -> Iterator[Region]:
             yield (slice(start, min(start + cell[0], shape[0])), *rest)
 
 
-def overlaps(region: Region, cell: Shape) -> Iterator[tuple[Index, Region, Region]]:
-    """Yield each cell that meets the region, with the overlap seen from the cell and the region.
+def overlaps(region: Region, cell: Shape) -> Iterator[Overlap]:
+    """Yield each cell that meets the region.
 
     Rows 3 to 6 meet cells of 4 rows in cell 0 (its row 3, the region's row 0) and in cell 1 (its
     rows 0 to 2, the region's rows 1 to 3).
@@ -111,9 +113,7 @@ def overlaps(region: Region, cell: Shape) -> Iterator[tuple[Index, Region, Regio
 
 
 @lru_cache(8)
-def _overlaps_across(
-    bounds: tuple[tuple[int, int], ...], cell: Shape
-) -> list[tuple[Index, Region, Region]]:
+def _overlaps_across(bounds: tuple[tuple[int, int], ...], cell: Shape) -> list[Overlap]:
     return list(overlaps(tuple(slice(*axis) for axis in bounds), cell))
 
 

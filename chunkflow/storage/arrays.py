@@ -15,6 +15,7 @@ from chunkflow.plans.layout import Footprint
 from chunkflow.plans.permutation import Integers
 from chunkflow.plans.regions import (
     Index,
+    Overlap,
     Region,
     Shape,
     ceil_div,
@@ -261,11 +262,9 @@ class ChunkedArray(Array):
     def decode_chunk(self, index: Index, stored: Buffer, out: Values) -> None:
         """Decode a whole chunk into a contiguous array of its shape."""
 
-    def chunk_values(self, index: Index, stored: Buffer) -> Values:
-        """Decode a whole chunk, in either byte order."""
-        values = np.empty(self.chunks, self.dtype)
-        self.decode_chunk(index, stored, values)
-        return values
+    def decode_parts(self, parts: list[Overlap], stored: list[Buffer | None], out: Values) -> None:
+        for (index, in_chunk, in_region), chunk in zip(parts, stored, strict=True):
+            self._place(index, chunk, in_chunk, view(out, in_region))
 
     def read(self, region: Region, out: Values) -> int:
         nbytes, parts = 0, overlaps(region, self.chunks)
@@ -320,7 +319,9 @@ class ChunkedArray(Array):
         elif out.shape == self.chunks and out.flags.c_contiguous:
             self.decode_chunk(index, stored, out)
         else:
-            out[...] = view(self.chunk_values(index, stored), part)
+            chunk = np.empty(self.chunks, self.dtype)
+            self.decode_chunk(index, stored, chunk)
+            out[...] = view(chunk, part)
 
 
 @dataclass(slots=True)
@@ -328,7 +329,7 @@ class StoredRegion:
     """The chunks of a region, still compressed."""
 
     array: ChunkedArray
-    parts: list[tuple[Index, Region, Region]]
+    parts: list[Overlap]
     chunks: list[Buffer | None]
 
     def __len__(self) -> int:
@@ -336,5 +337,4 @@ class StoredRegion:
         return sum(map(len, filter(None, self.chunks)))
 
     def decode(self, out: Values) -> None:
-        for (index, in_chunk, in_region), stored in zip(self.parts, self.chunks, strict=True):
-            self.array._place(index, stored, in_chunk, view(out, in_region))
+        self.array.decode_parts(self.parts, self.chunks, out)

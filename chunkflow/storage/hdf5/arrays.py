@@ -1,11 +1,10 @@
 """HDF5 datasets as arrays. The library reads any; plain ones are read without it, in parallel."""
 
 import math
-from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any
 
 import deflate
@@ -15,11 +14,11 @@ from chunkflow.errors import DamageError
 from chunkflow.plans.coverage import Boxes
 from chunkflow.plans.regions import (
     Index,
+    Overlap,
     Region,
     Shape,
     cell_count,
     cell_region,
-    flat_index,
     grid_shape,
     grow,
     intersection,
@@ -31,7 +30,7 @@ from chunkflow.plans.regions import (
 )
 from chunkflow.storage.arrays import REMOTE_FETCH_NBYTES, Array, Buffer, ChunkedArray, view
 from chunkflow.storage.attributes import Names
-from chunkflow.storage.files import ByteSource
+from chunkflow.storage.files import ByteSource, Place
 from chunkflow.storage.forms import Values
 from chunkflow.storage.hdf5 import chunks, filters
 from chunkflow.storage.hdf5.file import Hdf5File, RemoteHdf5File
@@ -41,6 +40,7 @@ from chunkflow.storage.raw import SCRATCH_NBYTES, as_bytes, extent, raw_grain, r
 
 _INDEX_ENTRY_NBYTES = 24
 _MOST_PARTS_AT_ONCE = 1024
+_NOT_GZIP = (deflate.DeflateError, ValueError)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -169,21 +169,23 @@ class IndexedArray(ShortcutArray):
     def index_nbytes(self) -> int:
         return _INDEX_ENTRY_NBYTES * cell_count(self.shape, self.chunks)
 
-    def locate(self, index: Index) -> tuple[int, int] | None:
-        """Return a chunk's offset and size, or None to leave it to HDF5, which knows every case."""
+    def locate(self, indices: Sequence[Index]) -> list[Place | None]:
+        """Return each chunk's place, or None to leave it to HDF5, which knows every case."""
         if "_index" not in vars(self):
             vars(self)["_index"] = self._list_chunks()
-        numbers, offsets, sizes = vars(self)["_index"]
-        number = flat_index(index, self._grid)
-        entry = bisect_left(numbers, number)
-        found = entry < len(numbers) and numbers[entry] == number
-        return (offsets[entry], sizes[entry]) if found else None
+        numbers, places = vars(self)["_index"]
+        if not len(numbers) or not indices:
+            return [None] * len(indices)
+        wanted = np.ravel_multi_index(tuple(zip(*indices, strict=True)), self._grid)
+        entries = np.minimum(numbers.searchsorted(wanted), len(numbers) - 1)
+        found = zip(places[entries].tolist(), (numbers[entries] == wanted).tolist(), strict=True)
+        return [tuple(place) if is_listed else None for place, is_listed in found]
 
     @cached_property
     def _grid(self) -> Shape:
         return grid_shape(self.shape, self.chunks)
 
-    def _list_chunks(self) -> list[memoryview]:
+    def _list_chunks(self) -> tuple[Values, Values]:
         try:
             table = chunks.listed(self.file.node(self.name))
         except H5PY_ERRORS as error:
@@ -193,7 +195,7 @@ class IndexedArray(ShortcutArray):
         table = table[table[:, -1] == 0, :-1]
         numbers = np.ravel_multi_index(tuple((table[:, :-2] // self.chunks).T), self._grid)
         order = np.argsort(numbers)
-        return [column[order].data for column in (numbers, table[:, -2], table[:, -1])]
+        return numbers[order], table[order, -2:]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -203,8 +205,9 @@ class UnfilteredArray(IndexedArray):
         count = min(out.nbytes, REMOTE_FETCH_NBYTES) // self.box_nbytes(self.chunks)
         while group := list(islice(parts, max(1, min(count, _MOST_PARTS_AT_ONCE)))):
             stored = []
-            for index, in_chunk, in_region in group:
-                if place := self.locate(index):
+            places = self.locate([index for index, _, _ in group])
+            for place, (_, in_chunk, in_region) in zip(places, group, strict=True):
+                if place:
                     stored.append((place[0], in_chunk, out[in_region]))
                 else:
                     self._read_with_library(within(region, in_region), out[in_region])
@@ -225,20 +228,47 @@ class GzipArray(ChunkedArray, IndexedArray):
     shuffled: bool
 
     def fetch_chunks(self, indices: Sequence[Index]) -> list[Buffer | None]:
-        places = list(map(self.locate, indices))
+        places = self.locate(indices)
         chunks = iter(self.file.read_many(list(filter(None, places))))
         self.file.check_unchanged()
         return [next(chunks) if place else b"" for place in places]
 
     def decode_chunk(self, index: Index, stored: Buffer, out: Values) -> None:
-        out[...] = self.chunk_values(index, stored)
-
-    def chunk_values(self, index: Index, stored: Buffer) -> Values:
         try:
-            return filters.inflate(stored, self.chunks, self.stored_dtype, shuffled=self.shuffled)
-        except (deflate.DeflateError, ValueError):
+            (out[...],) = self._inflate([stored])
+        except _NOT_GZIP:
             # It was never written, is stored without its filters, or is damaged: HDF5 can tell.
             region = cell_region(index, self.chunks, self.shape)
-            values = np.empty(self.chunks, self.dtype)
-            self._read_with_library(region, values[whole(shape_of(region))])
-            return values
+            self._read_with_library(region, out[whole(shape_of(region))])
+
+    def decode_parts(self, parts: list[Overlap], stored: list[Any], out: Values) -> None:
+        """Chunks are often small and narrow, so those that lie side by side are placed as one."""
+        axis, start, step = self._inner_axis, 0, self._chunks_per_fetch
+        for _, alike in groupby([(index[:axis], in_chunk) for index, in_chunk, _ in parts]):
+            stop = start + len(list(alike))
+            for first in range(start, stop, step):
+                run = slice(first, min(first + step, stop))
+                try:
+                    self._place_run(parts[run], self._inflate(stored[run]), out)
+                except _NOT_GZIP:
+                    super().decode_parts(parts[run], stored[run], out)
+            start = stop
+
+    def _place_run(self, parts: list[Overlap], chunks: Values, out: Values) -> None:
+        axis, (_, in_chunk, first), last = self._inner_axis, parts[0], parts[-1][2]
+        source = np.moveaxis(chunks[(slice(None), *in_chunk)], 0, axis)
+        target = out[tuple(slice(a.start, b.stop) for a, b in zip(first, last, strict=True))]
+        # To split an axis never copies.
+        target.reshape(source.shape)[...] = source
+
+    def _inflate(self, stored: Sequence[Buffer]) -> Values:
+        return filters.inflate(stored, self.chunks, self.stored_dtype, shuffled=self.shuffled)
+
+    @cached_property
+    def _inner_axis(self) -> int:
+        """The last axis that has several chunks."""
+        return max((axis for axis, count in enumerate(self._grid) if count > 1), default=0)
+
+    @property
+    def scratch_nbytes(self) -> int:
+        return 3 * self._chunks_per_fetch * self.box_nbytes(self.chunks)

@@ -1,6 +1,7 @@
 """HDF5 filter pipelines, and undoing the common ones outside h5py's lock."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import deflate
@@ -63,19 +64,23 @@ def missing_filter(filters: dict[int, str]) -> str | None:
     return None
 
 
-def inflate(stored: Buffer, shape: Shape, dtype: np.dtype[Any], *, shuffled: bool) -> Values:
-    """Decode a gzip chunk."""
-    nbytes = math.prod(shape) * dtype.itemsize
-    inflated = deflate.zlib_decompress(stored, nbytes)
-    if len(inflated) != nbytes:
-        raise ValueError(f"it holds {len(inflated):,} bytes instead of {nbytes:,}")
+def inflate(
+    stored: Sequence[Buffer], shape: Shape, dtype: np.dtype[Any], *, shuffled: bool
+) -> Values:
+    """Decode gzip chunks of one shape, along a new first axis."""
+    nbytes, shape = math.prod(shape) * dtype.itemsize, (len(stored), *shape)
+    chunks = [deflate.zlib_decompress(chunk, nbytes) for chunk in stored]
+    if set(map(len, chunks)) != {nbytes}:
+        raise ValueError(f"it does not hold {nbytes:,} bytes")
+    inflated = b"".join(chunks) if chunks[1:] else chunks[0]
+    del chunks
     if not shuffled:
         return np.ndarray(shape, dtype, inflated)
-    planes = np.frombuffer(inflated, np.uint8).reshape(dtype.itemsize, -1)
-    items = np.empty(planes.shape[::-1], np.uint8)
+    planes = np.frombuffer(inflated, np.uint8).reshape(len(stored), dtype.itemsize, -1)
+    items = np.empty((len(stored), planes.shape[2], dtype.itemsize), np.uint8)
     if dtype.itemsize > _NARROW_ITEM_NBYTES:
-        items[...] = planes.T
+        items[...] = planes.swapaxes(1, 2)
     else:
-        for byte, plane in enumerate(planes):
-            items[:, byte] = plane
+        for byte in range(dtype.itemsize):
+            items[..., byte] = planes[:, byte]
     return np.ndarray(shape, dtype, items)

@@ -1,0 +1,1 @@
+"""Each suite is a function of the cases, which prints its table."""

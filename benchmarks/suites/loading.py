@@ -1,0 +1,168 @@
+"""Reading from a local disk."""
+
+import shutil
+import statistics
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+import click
+
+import chunkflow
+from benchmarks import cold, limit, picking, trial
+from benchmarks import mixing as sorted_data
+from benchmarks.cases import RACE, Case
+from benchmarks.contenders import BUDGET, ORDERED, shuffling_loaders
+from benchmarks.suites.writing import convert_once
+from benchmarks.tables import MiB, heading, row, with_range
+from benchmarks.trial import Trial, in_new_process
+from chunkflow.storage.files import folder_nbytes
+
+LIMIT = "the limit"
+_FITTING_SCALE = 0.1
+_COPIES = 11  # which makes 10 GB
+
+
+def epoch(cases: list[Case]) -> None:
+    heading(*RACE)
+    for case in cases:
+        _race_epochs(case, [*shuffling_loaders(case.source), "parts", LIMIT])
+
+
+def ordered(cases: list[Case]) -> None:
+    heading(*RACE)
+    for case in cases:
+        _race_epochs(case, ["chunkflow", "parts"], {"chunkflow": ORDERED})
+
+
+def _race_epochs(case: Case, names: list[str], loaders: dict[str, str] | None = None) -> None:
+    inputs, loaders = (case.store, case.source, case.batch_size), loaders or {}
+    for name in (name for name in names if name != LIMIT):
+        digest = in_new_process(trial.digest_epoch, loaders.get(name, name), *inputs)
+        case.check(f"The epoch of {name}", digest)
+
+    def run(name: str) -> Trial:
+        if name == LIMIT:
+            return in_new_process(limit.time_limit, *inputs)
+        return in_new_process(trial.time_epoch, loaders.get(name, name), *inputs)
+
+    case.race(names, run)
+
+
+def later(cases: list[Case]) -> None:
+    heading(*RACE)
+    for share, case in product((1, _FITTING_SCALE), cases):
+        case, budget = replace(case, scale=case.scale * share), int(BUDGET * share / _FITTING_SCALE)
+
+        def run(name: str, case: Case = case, budget: int = budget) -> Trial:
+            inputs = case.store, case.source, case.batch_size, budget
+            result, digest = in_new_process(trial.later_epochs, name, *inputs)
+            case.check(f"A later epoch of {name}", digest)
+            return result
+
+        case.race(("chunkflow", "NumPy"), run, label=f"{case.name} in {budget // MiB:,} MiB")
+
+
+def take(cases: list[Case]) -> None:
+    heading(*RACE)
+    for case in cases:
+        results = set()
+
+        def run(name: str, case: Case = case, results: set = results) -> Trial:
+            result, digest = in_new_process(picking.time_take, name, case.store, case.source)
+            results.add(digest)
+            if len(results) > 1:
+                raise click.ClickException(f"The rows of {name} differ from the others'.")
+            return result
+
+        dataset = chunkflow.open_dataset(case.source)
+        case.race(picking.takers(case.source), run, picking.ROWS * dataset.nbytes // len(dataset))
+
+
+def scale(cases: list[Case]) -> None:
+    seconds = ("First batch, s", "Cold epoch, s", "Warm epoch, s", "Disk alone, s")
+    heading("Workload", "GB", *seconds, "Against the slower", "Memory, MiB")
+    for case in cases:
+        large = _repeated(case)
+        digest = in_new_process(trial.digest_epoch, "chunkflow", large, case.source, case.batch_size)
+        case.check("The large epoch", digest, _COPIES)
+        for store in (case.store, large):
+            measure = partial(in_new_process, cold.measure_store, store, case.batch_size)
+            *times, growths = zip(*(measure() for _ in range(min(3, case.runs))), strict=True)
+            first, chilled, warm, disk = map(statistics.median, times)
+            size = chunkflow.open_dataset(store).nbytes / 1e9
+            figures = (f"{figure:.2f}" for figure in (first, chilled, warm, disk))
+            share = f"{max(warm, disk) / chilled:.0%}"
+            row(case.name, f"{size:.1f}", *figures, share, max(growths) // MiB)
+        shutil.rmtree(large.parent)
+
+
+def _repeated(case: Case) -> Path:
+    """Make a store of many copies of the source."""
+    shutil.rmtree(folder := case.folder / "large", ignore_errors=True)
+    folder.mkdir()
+    links = [folder / f"{number}{case.source.suffix}" for number in range(_COPIES)]
+    for link in links:
+        link.hardlink_to(case.source)
+    return chunkflow.convert(links, folder / "store.zarr", progress=False).target
+
+
+def memory(cases: list[Case]) -> None:
+    columns = ("Converting", "Three epochs", "Partitions", "Stored", "Read in a later epoch")
+    heading("Workload", "Scale", *columns)
+    for case in cases:
+        converting = convert_once(case, "chunkflow")
+        epochs, reread = in_new_process(trial.three_epochs, case.store, case.batch_size)
+        partitions = in_new_process(trial.two_passes_of_partitions, case.store)
+        sizes = (
+            converting.growth,
+            epochs.growth,
+            partitions.growth,
+            folder_nbytes(case.store),
+            reread,
+        )
+        row(case.name, f"{case.scale:g}", *(round(size / MiB) for size in sizes))
+
+
+def waiting(cases: list[Case]) -> None:
+    columns = ("Workload", "Step, ms", "First batch, ms", "Waiting after it", "Waiting in all")
+    heading(*columns)
+    for case in cases:
+        trials = [
+            in_new_process(trial.slow_consumer, case.store, case.batch_size)
+            for _ in range(case.runs)
+        ]
+        step, first, later, total = map(statistics.median, zip(*trials, strict=True))
+        row(case.name, f"{step * 1000:.1f}", f"{first * 1000:.0f}", f"{later:.1%}", f"{total:.1%}")
+
+
+def mixing(cases: list[Case]) -> None:
+    heading("Order", "Entropy against a full shuffle", "Accuracy")
+    scores = sorted_data.scores(cases[0].folder, cases[0].scale, cases[0].runs)
+    for name, (entropy, accuracy) in scores.items():
+        row(name, f"{entropy / scores[sorted_data.FULL][0]:.1%}", f"{accuracy:.1%}")
+
+
+def pytorch(cases: list[Case]) -> None:
+    from benchmarks import pytorch_loaders as loaders
+
+    heading("Workload", "Loader", "Rows a second (range)", "Against NumPy")
+    for case in (case for case in cases if case.name == "reviews"):
+        inputs = case.store, case.source, case.batch_size
+        for name in loaders.WHOLE_EPOCHS:
+            case.check(f"The epoch of {name}", in_new_process(loaders.digest_epoch, name, *inputs))
+        rounds = [
+            {name: in_new_process(loaders.rows_a_second, name, *inputs) for name in loaders.LOADERS}
+            for _ in range(case.runs)
+        ]
+        rates = {name: [trials[name] for trials in rounds] for name in loaders.LOADERS}
+        for name, found in rates.items():
+            median = statistics.median(found)
+            ratio = median / statistics.median(rates["NumPy batches"])
+            row(
+                case.name,
+                name,
+                with_range(found, ",.0f"),
+                f"{ratio:.2g}x",
+            )
