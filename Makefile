@@ -24,15 +24,15 @@ lint: $(VENV)/.has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(ALL_VENV)/.has-frameworks
-	$(ALL_VENV)/bin/python -m benchmarks $(ARGS)
+bench: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks $(ARGS)
 
 $(VENV)/.has-package: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.has-test $(VENV)/.has-lint: $(VENV)/.has-%: $(VENV)/.has-package
+$(VENV)/.has-test $(VENV)/.has-lint $(VENV)/.has-bench: $(VENV)/.has-%: $(VENV)/.has-package
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@
 

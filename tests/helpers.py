@@ -9,6 +9,9 @@ import numpy as np
 import pytest
 import tensorstore
 import zarr
+from click.testing import CliRunner
+
+from chunkflow.cli.main import main
 
 ROOT = Path(__file__).parent.parent
 
@@ -94,3 +97,7 @@ def smallest_budget(error):
 def run_python(*arguments, python=sys.executable, **options):
     command = [python, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=100, **options)
+
+
+def run_command(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)

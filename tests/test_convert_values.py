@@ -233,7 +233,7 @@ def test_each_source_chunk_is_decoded_once_inside_the_budget(
 ):
     values = np.arange(20_000 * 64).reshape(20_000, 64)
     source = write_hdf5(tmp_path / "in.h5", {"x": values}, chunks=chunks, compression="gzip")
-    budget = chunkflow.MemoryBudget("2MiB")
+    budget = chunkflow.MemoryBudget("4MiB")
     report = chunkflow.convert(
         source, target, memory_budget=budget, compression="none", chunks=250, shards=2500
     )

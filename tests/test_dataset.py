@@ -1,4 +1,5 @@
 import pickle
+from xml.etree import ElementTree
 
 import dask.array
 import h5py
@@ -220,3 +221,10 @@ def test_no_rows(tmp_path, target):
     )
     assert ds["x"].compute().shape == ds.take([])["x"].shape == (0, 3)
     assert [len(part) for part in ds.split([0.5, 0.5])] == [0, 0]
+
+
+def test_a_notebook_gets_a_table(ds):
+    page = ElementTree.fromstring(ds.subset(range(5))._repr_html_())
+    rows = [[cell.text for cell in row] for row in page.iter("tr")]
+    assert ["nested/tokens", "int64", "(5, 64)", "lz4"] in rows
+    assert "5 rows of 1,003" in "".join(page.itertext())

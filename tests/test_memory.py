@@ -7,7 +7,14 @@ import chunkflow
 from chunkflow import ChunkflowError, MemoryBudget
 from chunkflow.sizes import MiB, parse_size
 from chunkflow.storage.files import folder_nbytes
-from tests.helpers import smallest_budget, write_hdf5
+from tests.helpers import (
+    assert_rows,
+    assert_same,
+    joined,
+    read_with_zarr,
+    smallest_budget,
+    write_hdf5,
+)
 
 ROWS = 8000
 
@@ -122,3 +129,30 @@ def test_a_budget_too_small_names_the_smallest_that_works(tmp_path, read):
     assert read(chunkflow.open_dataset(source, memory_budget=smallest)) == 8
     with pytest.raises(ChunkflowError, match="too small"):
         read(chunkflow.open_dataset(source, memory_budget=smallest - MiB // 9))
+
+
+def test_a_table_that_fits_gives_the_batches_of_one_that_does_not(tokens):
+    """It is kept as whole arrays, which a pass may leave half filled, and the cache may drop."""
+
+    def two_epochs(ds, **options):
+        loader = ds.batches(64, shuffle=True, shuffle_window=16, row_index="row", **options)
+        return joined([next(iter(loader)), *loader, *loader])
+
+    budget = MemoryBudget("56MiB")
+    ds = chunkflow.open_dataset(tokens, memory_budget=budget)
+    expected = two_epochs(ds, cache=False)
+    found = two_epochs(ds)
+    assert ds.nbytes <= budget.cached_bytes < 1.01 * ds.nbytes
+    assert_rows(found, expected, slice(None))
+
+    ds.take([3])["x"][:] = -1
+    rows = expected["row"][:99]
+    assert_same(ds.take(rows)["x"], expected["x"][:99])
+
+    batches = iter(ds.batches(64, shuffle=True, shuffle_window=16))
+    first = next(batches)
+    next(iter(ds.batches(64, shuffle=True, shuffle_window=400)))
+    assert budget.cached_bytes < ds.nbytes
+    epoch = joined([first, *batches])
+    assert_same(epoch["x"], read_with_zarr(tokens, "x")[epoch["label"]])
+    assert sorted(epoch["label"]) == list(range(ROWS))

@@ -85,7 +85,9 @@ def scale(cases: list[Case]) -> None:
     heading("Workload", "GB", *seconds, "Against the slower", "Memory, MiB")
     for case in cases:
         large = _repeated(case)
-        digest = in_new_process(trial.digest_epoch, "chunkflow", large, case.source, case.batch_size)
+        digest = in_new_process(
+            trial.digest_epoch, "chunkflow", large, case.source, case.batch_size
+        )
         case.check("The large epoch", digest, _COPIES)
         for store in (case.store, large):
             measure = partial(in_new_process, cold.measure_store, store, case.batch_size)

@@ -1,7 +1,9 @@
 """The commands and their flags. Libraries are imported only once a command runs."""
 
 import json
+import math
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import click
@@ -40,6 +42,12 @@ def _unless_empty(
     _: click.Context, __: click.Parameter, flags: tuple[str, ...]
 ) -> tuple[str, ...] | None:
     return flags or None
+
+
+def _a_number(_: click.Context, __: click.Parameter, number: float) -> float:
+    if math.isnan(number):
+        raise click.BadParameter("Give a number.")
+    return number
 
 
 def _as_json(_: click.Context, __: click.Parameter, text: str | None) -> dict[str, Any] | None:
@@ -192,3 +200,46 @@ def info(source: str, as_json: bool, storage_options: dict[str, Any] | None) -> 
     click.echo(
         json.dumps(facts, indent=2, allow_nan=False) if as_json else printable(render(facts))
     )
+
+
+@main.command(cls=_Command)
+@click.argument("sources", nargs=-1, required=True, metavar="SOURCE...")
+@click.option("--group", metavar="PATH", help="The group to open.")
+@click.option(
+    "--columns",
+    multiple=True,
+    callback=_unless_empty,
+    metavar="PATH",
+    help="Read only this column, group or glob. Repeatable.",
+)
+@_memory_budget
+@click.option("--batch-size", default=256, show_default=True, help="The rows in a batch.")
+@click.option("--shuffle/--no-shuffle", default=True, show_default=True, help="Shuffle each epoch.")
+@click.option("--shuffle-window", type=int, help="The chunks that are mixed at a time.")
+@click.option("--epochs", type=click.IntRange(2), default=3, show_default=True, help="How many.")
+@click.option(
+    "--step-ms",
+    type=click.FloatRange(0, 60_000),
+    callback=_a_number,
+    default=0,
+    help="Pause this long after each batch, as your training step would.",
+)
+@click.option("--label", metavar="COLUMN", help="Score how well batches mix this column.")
+@click.option(
+    "--plot",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Try several budgets, and draw them in this .png, .svg or .pdf file.",
+)
+@_storage_options
+@_progress
+def bench(sources: tuple[str, ...], step_ms: float, **options: Any) -> None:
+    """Time a few epochs of SOURCE, and say what bounds them."""
+    from chunkflow.cli.bench.report import bench
+    from chunkflow.cli.bench.trials import Setup
+
+    opening = {name: options[name] for name in ("group", "columns", "storage_options")}
+    batching = ("batch_size", "shuffle", "shuffle_window", "progress")
+    setup = Setup(opening | {"source": sources}, {n: options[n] for n in batching}, step_ms / 1000)
+    choices = (options[name] for name in ("memory_budget", "epochs", "label", "plot"))
+    for line in bench(setup, *choices):
+        click.echo(line)

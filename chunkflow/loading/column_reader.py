@@ -46,11 +46,9 @@ class ColumnReader:
         is_shared = worth is Worth.EACH_PASS and table.is_shared(column)
         self._worth = Worth.MANY_TIMES_A_PASS if is_shared else worth
         array = column.array
-        keeps_decoded = (
-            is_shared or table.ledger.has_room_for_decoded or array.compression == "none"
-        )
         self._chunked = array if isinstance(array, ChunkedArray) else None
-        self._keeps_decoded = keeps_decoded or not self._chunked
+        all_fits = table.ledger.has_room_for_decoded
+        self._keeps_decoded = table.keeps_decoded(column, all_fits=all_fits)
         self._is_remote = array.is_remote
         # Nearly all blocks of a store are one chunk each, and need no work with regions.
         is_one_chunk = self._chunked and array.chunks == (column.block_rows, *array.shape[1:])

@@ -23,6 +23,7 @@ from chunkflow.loading.reader import read_rows
 from chunkflow.loading.row_values import RowValues, labels_of, weights_of
 from chunkflow.loading.schedule import Schedule
 from chunkflow.loading.stats import Stats
+from chunkflow.loading.summary import Summary
 from chunkflow.loading.table import Batch, Table
 from chunkflow.memory.cache import Worth
 from chunkflow.plans.partitions import PartitionPlan
@@ -31,9 +32,8 @@ from chunkflow.plans.rows import Rows, as_array, pick, positions_of
 from chunkflow.plans.sequences import sequence_starts
 from chunkflow.plans.splits import split_by_chunk, split_by_group, split_by_row
 from chunkflow.plans.working_set import default_partition_nbytes
-from chunkflow.sizes import MiB, format_size, parse_size
+from chunkflow.sizes import MiB, parse_size
 from chunkflow.storage.arrays import Array
-from chunkflow.text import aligned, printable
 
 if TYPE_CHECKING:
     import dask.array
@@ -43,7 +43,6 @@ if TYPE_CHECKING:
 
 R = TypeVar("R")
 
-_COLUMNS_SHOWN = 20
 # Enough to share among many workers, and small enough for any.
 _MAPPED_PARTS, _MAPPED_NBYTES = 32, 32 * MiB
 
@@ -88,22 +87,10 @@ class Dataset:
         return self._table.tally.stats(self._table.ledger.peak)
 
     def __repr__(self) -> str:
-        table = self._table
-        rows = counted(len(self), "row") + (
-            f" of {table.length:,}" if len(self) != table.length else ""
-        )
-        if table.span:
-            rows = f"{counted(len(self), 'sequence')} of {counted(table.span, 'row')}"
-        arrays = list(table.arrays.items())
-        cells = [
-            [name, a.form.name, str(table.shown_shape(name, len(self)))]
-            for name, a in arrays[:_COLUMNS_SHOWN]
-        ]
-        more = [f"and {len(arrays) - len(cells):,} more"] if len(arrays) > len(cells) else []
-        chunks, budget = counted(table.chunk_rows, "row"), format_size(table.ledger.limit)
-        lines = [*aligned(cells), *more, f"chunks of {chunks}; memory budget {budget}"]
-        title = f"<chunkflow dataset: {rows}, {format_size(self.nbytes)}, in {table.location}>"
-        return printable("\n  ".join([title, *lines]))
+        return Summary.of(self._table, self._rows).as_text()
+
+    def _repr_html_(self) -> str:
+        return Summary.of(self._table, self._rows).as_html(self.attrs)
 
     def __contains__(self, column: object) -> bool:
         return column in self._table.columns
@@ -294,6 +281,7 @@ class Dataset:
         weights: RowValues | None = None,
         balance: RowValues | None = None,
         client: ClientChoice = None,
+        progress: bool | None = False,
     ) -> Loader:
         """Return a loader of dicts of NumPy arrays, which are the caller's to keep or change.
 
@@ -325,6 +313,8 @@ class Dataset:
             comes equally often. Each is a column, or an array of a value for each row.
         client
             A Dask client, or a scheduler's address, whose workers make the very same batches.
+        progress
+            Show a bar for each epoch, on the first rank. None shows one only on a terminal.
         """
         if transform is not None and not callable(transform):
             raise UsageError(f"transform must be a function of a batch, not {transform!r}.")
@@ -350,7 +340,7 @@ class Dataset:
             connection=connection_of(client),
         )
         order = whole_number("seed", seed, 0) if shuffle else None
-        return Loader(schedule, order, given_rank(rank, world_size))
+        return Loader(schedule, order, given_rank(rank, world_size), progress)
 
     def to_torch(self, *, dtypes: DTypeLike | Mapping[str, DTypeLike] | None = None) -> "TorchRows":
         """Return a map-style PyTorch dataset, for a `DataLoader` with a sampler of your own.

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from chunkflow.arguments import whole_number
 from chunkflow.errors import counted
+from chunkflow.loading.forecast import Forecast
 from chunkflow.loading.progress import Progress
 from chunkflow.loading.ranks import Rank, detect_rank
 from chunkflow.loading.schedule import Schedule
@@ -13,6 +14,7 @@ from chunkflow.loading.state import Bookmark, State, load_state, save_state
 from chunkflow.plans.epoch import Position
 from chunkflow.plans.steps import rank_steps
 from chunkflow.plans.windows import PassPlan
+from chunkflow.progress import progress_bar
 
 if TYPE_CHECKING:
     from chunkflow.loading.frameworks.pytorch import TorchBatches
@@ -24,8 +26,10 @@ class Loader:
     It holds no memory and no threads between passes.
     """
 
-    def __init__(self, schedule: Schedule, seed: int | None, rank: Rank | None) -> None:
-        self._schedule, self._given_rank = schedule, rank
+    def __init__(
+        self, schedule: Schedule, seed: int | None, rank: Rank | None, shows_bar: bool | None
+    ) -> None:
+        self._schedule, self._given_rank, self._shows_bar = schedule, rank, shows_bar
         self._progress = Progress(Position(seed))
         schedule.check(self._laid_out(self._progress.upcoming))
 
@@ -52,6 +56,12 @@ class Loader:
         facts += [f"at epoch {position.epoch}"]
         facts += [f"after {counted(position.steps, 'step')}"] if position.steps else []
         return f"<chunkflow loader: {', '.join(facts)}>"
+
+    def explain(self) -> Forecast:
+        """Say how the budget will divide and what the cache will spare, without reading a row."""
+        position = self._laid_out(self._progress.upcoming.at_epoch(self.epoch))
+        plan = self._schedule.plan(position, self._rank.number, turn=0)
+        return self._schedule.forecast(plan, position.stages[-1])
 
     @property
     def epoch(self) -> int:
@@ -102,11 +112,18 @@ class Loader:
         progress, start = self._progress, self._progress.upcoming
         position, plan = self._next_pass()
         begun, following = Bookmark(position), position.at_epoch(position.epoch + 1)
-        with closing(self._schedule.run(plan, position.stages[-1], then)) as batches:
+        shows_bar = self._rank.number == 0 and self._shows_bar
+        with (
+            closing(self._schedule.run(plan, position.stages[-1], then)) as batches,
+            progress_bar(
+                f"Epoch {position.epoch}", len(plan.given), shows_bar, "batches"
+            ) as advance,
+        ):
             for steps, batch in enumerate(batches, 1):
                 if steps == 1:
                     progress.count_pass(start, following)
                 progress.reach(begun, steps)
                 yield batch
+                advance(1)
         progress.count_pass(start, following)
         progress.reach(Bookmark(progress.upcoming))

@@ -19,8 +19,7 @@ RowValues = str | ArrayLike
 
 
 def labels_of(table: Table, rows: Rows, choice: RowValues, argument: str) -> Integers:
-    """Number the distinct values from 0. A row with several, as in one-hot labels, is one value."""
-    return _numbered(_values(table, rows, choice, argument), argument)
+    return numbered(_values(table, rows, choice, argument), argument)
 
 
 def weights_of(
@@ -72,7 +71,7 @@ def _column_values(table: Table, rows: Rows, name: str, argument: str) -> Values
         return read_rows(alone, rows, None)[name]
     stored_rows, firsts = cover(rows, table.span)
     values = read_rows(alone, stored_rows, None)[name]
-    runs = np.append(0, np.cumsum(np.diff(_numbered(values, argument)) != 0))
+    runs = np.append(0, np.cumsum(np.diff(numbered(values, argument)) != 0))
     if (runs[firsts] != runs[firsts + table.span - 1]).any():
         raise UsageError(
             f"{name!r} changes within a sequence, so it cannot serve as {argument}. Make the "
@@ -86,7 +85,8 @@ def _ranks(values: Values) -> Integers:
     return np.searchsorted(np.unique(values), values)
 
 
-def _numbered(values: Values, argument: str) -> Integers:
+def numbered(values: Values, argument: str) -> Integers:
+    """Number the distinct values from 0. A row with several, as in one-hot labels, is one value."""
     labels = np.zeros(len(values), np.int64)
     try:
         for number, field in enumerate(values.reshape(len(values), -1).T if values.size else ()):

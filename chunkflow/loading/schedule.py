@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from chunkflow.errors import UsageError, counted
 from chunkflow.loading.batching import Batcher, BatchOptions
 from chunkflow.loading.casts import casts_nbytes
 from chunkflow.loading.fingerprint import fingerprint
+from chunkflow.loading.forecast import Forecast, forecast
 from chunkflow.loading.pipeline import Pipeline
 from chunkflow.loading.table import Table
 from chunkflow.plans.chunking import Chunking, Chunks
@@ -111,15 +112,8 @@ class Schedule:
     ) -> Generator[Any, None, None]:
         """Yield the batches of a pass. `then` is applied to each, though not by the caller."""
         least = self._require(stage, len(plan.lane.chunks))
-        cores, batcher = max(1, core_count() // stage.workers), Batcher(self.table, self.options)
-        then = then or (lambda batch: batch)
-
-        def fit(room: int) -> WorkingSet:
-            # What a transform returns has no known size, so as few as possible wait.
-            group = self.options.transform is None
-            return widen(least, plan.lane.window_count, room, cores, group_batches=group)
-
-        with self.table.ledger.reserve(fit) as memory:
+        batcher, then = Batcher(self.table, self.options), then or (lambda batch: batch)
+        with self.table.ledger.reserve(partial(self._widen, least, plan, stage)) as memory:
             if self._connection:
                 from chunkflow.loading.cluster_batches import cluster_batches
 
@@ -129,6 +123,17 @@ class Schedule:
                 rows = min(rows, plan.lane.chunks.row_count * (self.table.span or 1))
                 reads_all = self.shuffles and plan.lane.chunks.row_count >= self.table.length
                 yield from Pipeline(batcher, plan, memory, then, rows, reads_all).batches()
+
+    def forecast(self, plan: PassPlan, stage: Stage) -> Forecast:
+        least = self._require(stage, len(plan.lane.chunks))
+        memory = self._widen(least, plan, stage, self.table.ledger.offer)
+        on_cluster = self._connection is not None
+        return forecast(self.table, plan, memory, caches=self.options.cache, on_cluster=on_cluster)
+
+    def _widen(self, least: WorkingSet, plan: PassPlan, stage: Stage, room: int) -> WorkingSet:
+        # What a transform returns has no known size, so as few as possible wait.
+        cores, group = max(1, core_count() // stage.workers), self.options.transform is None
+        return widen(least, plan.lane.window_count, room, cores, group_batches=group)
 
     def _require(self, stage: Stage, lane_chunks: int) -> WorkingSet:
         window = max(1, min(stage.window_chunks, lane_chunks))

@@ -115,6 +115,12 @@ class Table:
         """Whether a block of the column has rows for several windows."""
         return column.block_rows >= 2 * self.chunk_rows
 
+    def keeps_decoded(self, column: Column, *, all_fits: bool) -> bool:
+        """Whether the cache has a column's values, or else its chunks as they are stored."""
+        array = column.array
+        is_compressed = isinstance(array, ChunkedArray) and array.compression != "none"
+        return all_fits or not is_compressed or self.is_shared(column)
+
     def column(self, name: object) -> Column:
         if not isinstance(name, str) or name not in self.columns:
             raise unknown_name(name, self.columns, "column")

@@ -80,12 +80,14 @@ class Ledger:
                 f"smallest that works is {smallest}.{remedy}"
             )
 
+    @property
+    def offer(self) -> int:
+        """One job is offered half the budget. Later ones leave a quarter for a third."""
+        return min(self.limit // 2, self.limit * 3 // 4 - self.reserved)
+
     @contextmanager
     def reserve(self, fit: Callable[[int], D]) -> Iterator[D]:
-        """Hold the memory of `fit(room)`, which exceeds `room` only where it cannot do with less.
-
-        One job is offered half the budget. Later ones leave a quarter for a third.
-        """
+        """Hold the memory of `fit(offer)`, which exceeds that only where it cannot do with less."""
         token = object()
         try:
             if (demand := self._try_reserve(token, fit)) is None:
@@ -106,7 +108,7 @@ class Ledger:
 
     def _try_reserve(self, token: object, fit: Callable[[int], D]) -> D | None:
         with self._lock:
-            demand = fit(min(self.limit // 2, self.limit * 3 // 4 - self.reserved))
+            demand = fit(self.offer)
             if self.reserved + demand.nbytes > self.limit:
                 return None
             self._reservations[token] = demand.nbytes
@@ -134,9 +136,13 @@ class Ledger:
         self._decoded_sizes[owner] = decoded_nbytes
 
     @property
+    def decoded_nbytes(self) -> int:
+        """What all the data of all the cache's owners takes without compression."""
+        return sum(self._decoded_sizes.copy().values())
+
+    @property
     def has_room_for_decoded(self) -> bool:
-        """Whether the cache could hold all the data of all its owners without compression."""
-        return sum(self._decoded_sizes.copy().values()) <= self._capacity
+        return self.decoded_nbytes <= self._capacity
 
     def forget(self, owner: Hashable) -> None:
         """Drop an owner's blocks soon. This takes no lock, so a finalizer may call it."""

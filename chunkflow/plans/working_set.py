@@ -68,10 +68,13 @@ class WorkingSet:
         return self.window_chunks * self.chunk_nbytes
 
     @property
+    def queue_nbytes(self) -> int:
+        return self.queued_tasks * self.batches_per_task * self.batch_nbytes
+
+    @property
     def nbytes(self) -> int:
         windows = self.windows * self.window_nbytes
-        queue = self.queued_tasks * self.batches_per_task * self.batch_nbytes
-        return self.reads.total(self.threads) + windows + queue
+        return self.reads.total(self.threads) + windows + self.queue_nbytes
 
 
 def default_window(least: WorkingSet, chunk_count: int, budget: int, *, mixes: bool) -> int:
