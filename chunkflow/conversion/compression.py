@@ -14,6 +14,7 @@ COMPRESSIONS = ("auto", "lz4", "zstd", "none")
 
 _SAMPLE_NBYTES = 64 * KiB
 _LARGEST_SAMPLED_GRAIN = 16 * MiB
+_MOST_SAMPLED_CHUNKS = 256
 _TOO_SMALL_TO_COMPRESS = KiB // 4
 # Less than this saving is not worth decoding in every epoch.
 _WORTHWHILE_RATIO = 1.15
@@ -39,6 +40,7 @@ def choose_codec(array: Array, compression: str, budget: int) -> Codec:
     if array.nbytes < _SAMPLE_NBYTES or array.dtype.hasobject or not (is_cheap or array.is_stream):
         return candidates[0]
     items = max(1, _SAMPLE_NBYTES // array.item_nbytes)
+    items = min(items, _MOST_SAMPLED_CHUNKS * math.prod(array.chunks or array.shape))
     places = 16 if array.nbytes > 256 * max(MiB, grain_nbytes) else 3
     if field := first_field(array):  # all fields take their sample from one band of records
         items, places = min(items, math.prod(field.band)), 1

@@ -74,6 +74,9 @@ class Copier:
                 self.damaged = outcome.damaged | self.damaged
                 self.reused += outcome.reused
                 self._show_progress(outcome.unreported_nbytes)
+                # This thread is idle, and what it flushes now need not be waited for at the end.
+                for key in outcome.large_shards:
+                    self._destination.flush(key)
 
     def _tasks(self, bundles: list[Bundle]) -> Iterator[list[Step]]:
         def steps(number: int) -> Iterator[Step]:

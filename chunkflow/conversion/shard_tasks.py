@@ -17,11 +17,14 @@ from chunkflow.errors import DamageError
 from chunkflow.plans.coverage import join_rows
 from chunkflow.plans.regions import Index, Region, Shape, cells, shape_of
 from chunkflow.progress import Advance
+from chunkflow.sizes import MiB
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.fields import sharing
 from chunkflow.storage.forms import Values
 from chunkflow.storage.zarr.destinations import Destination
 from chunkflow.storage.zarr.shards import ShardWriter
+
+_LARGE_NBYTES = 8 * MiB
 
 
 class Step(NamedTuple):
@@ -35,6 +38,7 @@ class Outcome:
     reused: int = 0
     unreported_nbytes: int = 0
     damaged: dict[str, str] = field(default_factory=dict)
+    large_shards: list[str] = field(default_factory=list)
 
     def advance(self, nbytes: int) -> None:
         self.unreported_nbytes += nbytes
@@ -71,6 +75,12 @@ class ShardJob:
         with ExitStack() as stack:
             writers = [stack.enter_context(closing(self._writer(*job, outcome))) for job in jobs]
             deque(heapq.merge(*writers), maxlen=0)  # always the one that is furthest behind
+        outcome.large_shards += [
+            plan.shard_key(index)
+            for plan, own in zip(bundle.arrays, shards, strict=True)
+            for index, regions in own.items()
+            if plan.nbytes_of(regions) >= _LARGE_NBYTES
+        ]
 
     def _writer(
         self, plan: ArrayPlan, array: Array, shards: Shards, outcome: Outcome

@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 from chunkflow.errors import TargetError
 from chunkflow.plans.regions import Shape
 from chunkflow.storage.arrays import Buffer
+from chunkflow.storage.durability import flush
 from chunkflow.storage.forms import Json
 from chunkflow.storage.remote.loops import run
 from chunkflow.storage.remote.paths import RemotePath
@@ -26,6 +27,9 @@ class Destination(Protocol):
         """Whether an earlier run has written this shard."""
 
     def chunks(self, key: str, grid: Shape) -> Generator[Buffer, None, None]: ...
+
+    def flush(self, key: str) -> None:
+        """Wait for a file to reach the disk, if this machine has yet to see to that."""
 
 
 class LocalDestination(NamedTuple):
@@ -52,6 +56,10 @@ class LocalDestination(NamedTuple):
         with (self.folder / key).open("rb") as stream:
             yield from chunks_in(stream, grid)
 
+    def flush(self, key: str) -> None:
+        if not self.flushes and not self.drafts:
+            flush(self.folder / key)
+
 
 class RemoteDestination(NamedTuple):
     folder: RemotePath
@@ -71,6 +79,9 @@ class RemoteDestination(NamedTuple):
 
     def chunks(self, key: str, grid: Shape) -> Generator[Buffer, None, None]:
         return chunks_in(io.BytesIO((self.folder / key).read_bytes()), grid)
+
+    def flush(self, key: str) -> None:
+        return
 
     def require_ownership(self) -> None:
         """Object stores have no locks, so a later run takes over, and this one stops."""
