@@ -88,6 +88,13 @@ class ColumnReader:
                     for source, target in moves:
                         out[target] = held[source]
 
+    def expect(self, blocks: list[Block]) -> None:
+        if self._chunked:
+            numbers = [number for number, _ in blocks if number < self._plain_blocks]
+            held = self._ledger.get(self.column.cache_owner, numbers, Worth.RECENT)
+            pairs = zip(numbers, held, strict=True)
+            self._chunked.expect([(n, *self._across) for n, block in pairs if block is None])
+
     def count_hits(self, count: int) -> None:
         self._tally.mine()["hits"] += count
 

@@ -43,6 +43,8 @@ class Reader:
         resident = Resident.find(self._table)
         copy = resident.copy if resident else ColumnReader.copy
         for reader, planned in _plan(self._fillers if resident else self._columns, pieces):
+            if not resident and len(planned) > 1 and not self._table.is_shared(reader.column):
+                yield partial(reader.expect, planned)
             for blocks in reader.divide(planned):
                 yield partial(copy, reader, blocks, out[reader.column.name])
 

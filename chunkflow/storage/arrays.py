@@ -287,6 +287,10 @@ class ChunkedArray(Array):
         """Return the bytes that fetching each chunk would take, if that is cheap to tell."""
         return None
 
+    def expect(self, indices: Sequence[Index]) -> None:
+        """Hear of chunks that will soon be fetched."""
+        return
+
     def exact_chunk(self, region: Region) -> Index | None:
         """Return the index of the chunk that is just this region, in the layout for training."""
         if not region or region[1:] != self._whole_chunk[1:]:

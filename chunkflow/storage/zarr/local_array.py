@@ -1,7 +1,8 @@
 """Zarr arrays with common codecs on a local disk."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import groupby
 from operator import itemgetter
@@ -10,10 +11,8 @@ from typing import Any
 import numpy as np
 
 from chunkflow.errors import SourceError
-from chunkflow.plans.regions import (
-    Index,
-    Region,
-)
+from chunkflow.plans.regions import Index, Region
+from chunkflow.sizes import KiB
 from chunkflow.storage.arrays import Buffer
 from chunkflow.storage.files import identity
 from chunkflow.storage.forms import Values
@@ -22,6 +21,9 @@ from chunkflow.storage.zarr import shards
 from chunkflow.storage.zarr.codecs import DamagedChunkError, verified
 from chunkflow.storage.zarr.direct import DirectArray
 from chunkflow.storage.zarr.folder import LocalFolder
+
+# For smaller chunks, the calls cost more than the disk makes the threads wait.
+_WORTH_EXPECTING_NBYTES = 128 * KiB
 
 
 @dataclass(eq=False, kw_only=True)
@@ -54,17 +56,37 @@ class LocalArray(DirectArray):
                 raise self._explain(key, error) from error
         return chunks
 
-    def _held(self, file: Index) -> Values:
-        key = self._file_key(file)
+    def expect(self, indices: Sequence[Index]) -> None:
+        """Have the system read them while the threads decode others."""
+        if not hasattr(os, "posix_fadvise"):
+            return
+        for file, places in groupby(map(self._locate, indices), key=itemgetter(0)):
+            # Fetching will report any fault.
+            with (
+                suppress(SourceError, DamagedChunkError, OSError),
+                self._opened(file) as descriptor,
+            ):
+                table = self._index_of(file, descriptor)
+                for offset, size in (table[inner].tolist() for _, inner in places):
+                    if max(offset, size) >= 2**63 or size < _WORTH_EXPECTING_NBYTES:
+                        return
+                    os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)
+
+    @contextmanager
+    def _opened(self, file: Index) -> Iterator[int]:
+        if (descriptor := self.folder.open(key := self._file_key(file))) is None:
+            raise self._missing(key)
         try:
-            if (descriptor := self.folder.open(key)) is None:
-                raise self._missing(key)
-            try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    def _held(self, file: Index) -> Values:
+        try:
+            with self._opened(file) as descriptor:
                 return np.asarray(self._index_of(file, descriptor)[..., 0] != shards.ABSENT)
-            finally:
-                os.close(descriptor)
         except (DamagedChunkError, OSError) as error:
-            raise self._explain(key, error) from error
+            raise self._explain(self._file_key(file), error) from error
 
     def _explain(self, key: str, error: DamagedChunkError | OSError) -> SourceError:
         if isinstance(error, OSError):
