@@ -54,7 +54,7 @@ def main(
         click.echo(f"\n## {suite}")
         tables.said.clear()
         SUITES[suite](cases)
-        if publish:
+        if publish and tables.said:
             tables.publish(suite)
     if publish:
         from benchmarks import chart

@@ -102,14 +102,14 @@ def _fancy_indexing(arrays: Columns, random: np.random.Generator, size: int) -> 
         yield {name: values[order[start : start + size]] for name, values in arrays.items()}
 
 
-def three_epochs(store: Path, size: int) -> tuple[Trial, int]:
+def many_epochs(store: Path, size: int) -> tuple[Trial, int]:
     """Return the trial, and the most that an epoch after the first read from the store."""
     totals = []
 
     def run() -> None:
         dataset = chunkflow.open_dataset(store, memory_budget=BUDGET)
         loader = dataset.batches(size, shuffle=True)
-        for _ in range(3):
+        for _ in range(_LATER_EPOCHS):
             consume(loader)
             totals.append(dataset.stats.bytes_read)
 

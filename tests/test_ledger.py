@@ -119,10 +119,10 @@ def test_a_reservation_that_others_leave_no_room_for_is_refused():
 
 def test_memory_is_recycled_only_once_its_last_view_is_gone():
     recycler = Recycler((512, 512), np.dtype(float), spare=2)
-    first = recycler.empty()
+    first = recycler.empty(512)
     address, view = first.ctypes.data, first[3:].T[0]
     del first
-    second = recycler.empty()
+    second = recycler.empty(512)
     assert second.ctypes.data != address
     del view
-    assert recycler.empty().ctypes.data == address
+    assert recycler.empty(512).ctypes.data == address

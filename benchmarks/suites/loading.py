@@ -4,6 +4,7 @@ import shutil
 import statistics
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 
@@ -111,11 +112,11 @@ def _repeated(case: Case) -> Path:
 
 
 def memory(cases: list[Case]) -> None:
-    columns = ("Converting", "Three epochs", "Partitions", "Stored", "Read in a later epoch")
-    heading("Workload", "Scale", *columns)
+    columns = ("Converting", "Ten epochs", "Partitions", "Stored", "Read in a later epoch")
+    heading("Workload", *columns)
     for case in cases:
         converting = convert_once(case, "chunkflow")
-        epochs, reread = in_new_process(trial.three_epochs, case.store, case.batch_size)
+        epochs, reread = in_new_process(trial.many_epochs, case.store, case.batch_size)
         partitions = in_new_process(trial.two_passes_of_partitions, case.store)
         sizes = (
             converting.growth,
@@ -124,7 +125,7 @@ def memory(cases: list[Case]) -> None:
             folder_nbytes(case.store),
             reread,
         )
-        row(case.name, f"{case.scale:g}", *(round(size / MiB) for size in sizes))
+        row(case.name, *(round(size / MiB) for size in sizes))
 
 
 def waiting(cases: list[Case]) -> None:
@@ -147,6 +148,9 @@ def mixing(cases: list[Case]) -> None:
 
 
 def pytorch(cases: list[Case]) -> None:
+    if not find_spec("torch"):
+        click.echo("Left out, as torch is not installed.")
+        return
     from benchmarks import pytorch_loaders as loaders
 
     heading("Workload", "Loader", "Rows a second (range)", "Against NumPy")

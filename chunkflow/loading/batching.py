@@ -12,6 +12,7 @@ from chunkflow.loading.casts import Casts, apply_casts
 from chunkflow.loading.reader import Job, Reader
 from chunkflow.loading.table import Batch, Table, gather_sequences
 from chunkflow.memory.cache import Worth
+from chunkflow.memory.recycling import mapped
 from chunkflow.plans.permutation import Integers
 from chunkflow.plans.rows import describe_rows
 from chunkflow.plans.windows import Cut, Window
@@ -47,7 +48,10 @@ class Batcher:
     options: BatchOptions
 
     def empty_window(self, rows: int) -> Batch:
-        return self._with_row_index(self.table.empty(rows), rows)
+        arrays = self.table.arrays.items()
+        return self._with_row_index(
+            {n: mapped((rows, *a.shape[1:]), a.dtype) for n, a in arrays}, rows
+        )
 
     def empty_batch(self, rows: int) -> Batch:
         shape, arrays = self.table.shown_shape, self.table.arrays

@@ -60,10 +60,9 @@ class Pipeline:
             Resident.admit(batcher.table)
         self._workers = Workers(memory.threads)
         self._unfinished: Draft | None = None
+        queued = memory.queued_tasks * memory.batches_per_task
         self._recyclers = {
-            name: Recycler(
-                (plan.steps.batch_rows, *values.shape[1:]), values.dtype, memory.batches_per_task
-            )
+            name: Recycler((plan.steps.batch_rows, *values.shape[1:]), values.dtype, queued)
             for name, values in batcher.empty_batch(0).items()
         }
 
@@ -109,9 +108,7 @@ class Pipeline:
         return draft
 
     def _empty_batch(self, rows: int) -> Batch:
-        if rows < self._plan.steps.batch_rows:
-            return self._batcher.empty_batch(rows)
-        return {name: recycler.empty() for name, recycler in self._recyclers.items()}
+        return {name: recycler.empty(rows) for name, recycler in self._recyclers.items()}
 
     def _load(
         self, window: Window, cuts: Iterator[Cut], buffer: Batch, after: Sequence[Future[Any]]
