@@ -3,9 +3,15 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from chunkflow.text import as_lines, one_line
+
 
 class ChunkflowError(Exception):
     """Base of every error that a user or a file can cause."""
+
+    def __str__(self) -> str:
+        """A message may quote names from a stranger's file."""
+        return as_lines(Exception.__str__(self).split("\n"))
 
 
 class UsageError(ChunkflowError, ValueError):
@@ -14,9 +20,6 @@ class UsageError(ChunkflowError, ValueError):
 
 class UnknownNameError(ChunkflowError, KeyError):
     """A column, group or pattern names nothing in the data."""
-
-    # KeyError would put the message in quotes.
-    __str__ = ChunkflowError.__str__
 
 
 class RowError(ChunkflowError, IndexError):
@@ -70,7 +73,7 @@ def needing(feature: str, package: str) -> Iterator[None]:
 
 def listing(items: Iterable[object], most: int = 12) -> str:
     """Join items for a message, counting those past the first `most`."""
-    words = [str(item) for item in items]
+    words = [one_line(str(item)) for item in items]
     rest = f" and {len(words) - most:,} more" if len(words) > most else ""
     return ", ".join(words[:most]) + rest
 

@@ -38,10 +38,10 @@ def select(paths: Collection[str], pattern: str, noun: str) -> list[str]:
     return found
 
 
-def natural_order(name: object) -> tuple[list[str | int], str]:
+def natural_order(name: object) -> tuple[list[tuple[int, str]], str]:
     """Put "part2" before "part10"."""
-    pieces = re.split(r"([0-9]+)", str(name))
-    return [int(piece) if odd % 2 else piece for odd, piece in enumerate(pieces)], str(name)
+    pieces = re.split(r"0*([0-9]+)", str(name))
+    return [(len(piece) * (odd % 2), piece) for odd, piece in enumerate(pieces)], str(name)
 
 
 def free_name(name: str, taken: Collection[str]) -> str:

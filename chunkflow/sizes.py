@@ -2,6 +2,7 @@
 
 import math
 import re
+from contextlib import suppress
 from fractions import Fraction
 from numbers import Real
 
@@ -9,6 +10,7 @@ from chunkflow.errors import UsageError
 
 KiB, MiB, GiB = 2**10, 2**20, 2**30
 
+_MOST_NBYTES = 2**60
 _PREFIXES = "kmgtp"
 _SIZE = re.compile(
     r"(?P<number>(\d+(_\d+)*\.?\d*|\.\d+)(e\+?\d\d?)?)\s*"
@@ -21,13 +23,15 @@ def parse_size(size: object, name: str) -> int:
     nbytes = 0
     if isinstance(size, str) and (match := _SIZE.fullmatch(size.strip().lower())):
         power = _PREFIXES.index(match["prefix"]) + 1 if match["prefix"] else 0
-        nbytes = int(Fraction(match["number"]) * (1024 if match["binary"] else 1000) ** power)
-    elif isinstance(size, Real) and not isinstance(size, bool) and math.isfinite(size):
-        nbytes = int(float(size))
-    if nbytes < 1:
+        with suppress(ValueError):  # it has thousands of digits
+            nbytes = int(Fraction(match["number"]) * (1024 if match["binary"] else 1000) ** power)
+    elif isinstance(size, Real) and not isinstance(size, bool):
+        with suppress(OverflowError, ValueError):
+            nbytes = int(float(size))
+    if not 1 <= nbytes <= _MOST_NBYTES:
         comma = " Use a point for decimals, and no commas." if "," in str(size) else ""
         raise UsageError(
-            f"{name} is {size!r}, which is not a positive size. "
+            f"{name} is {size!r:.40}, which is not a positive size that a machine could have. "
             f"Write it like 512MiB or 1.5GB, or as a number of bytes.{comma}"
         )
     return nbytes

@@ -1,7 +1,7 @@
 """Plain text for the terminal."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 # Those that move a terminal's cursor, begin its commands, or turn text around.
 _CONTROLS = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -28,8 +28,8 @@ def one_line(text: str) -> str:
     return _CONTROLS.sub(_spelled, text)
 
 
-def plain_lines(text: str) -> str:
-    return "\n".join(map(one_line, text.split("\n")))
+def as_lines(lines: Iterable[str]) -> str:
+    return "\n".join(map(one_line, lines))
 
 
 def _spelled(match: re.Match[str]) -> str:

@@ -1,6 +1,8 @@
+import json
 import re
 import subprocess
 import sys
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import zarr
 from click.testing import CliRunner
 
 from chunkflow.cli.main import main
+from chunkflow.storage.zarr.format import metadata_checksum
 
 ROOT = Path(__file__).parent.parent
 
@@ -100,4 +103,23 @@ def run_python(*arguments, python=sys.executable, **options):
 
 
 def run_command(*arguments):
-    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False, color=True)
+
+
+def spelled(value):
+    """Make what `load` gives comparable with ==."""
+    if isinstance(value, dict):
+        return {key: spelled(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray | np.generic):
+        items = list(map(spelled, value.flat)) if value.dtype.hasobject else value.tobytes()
+        return value.shape, value.dtype.kind, items
+    return value.to_dict() if hasattr(value, "to_dict") else value
+
+
+def reseal(store, change):
+    """Change a store's root document, and give it the checksum that goes with that."""
+    root = json.loads((store / "zarr.json").read_text())
+    change(root)
+    with suppress(KeyError, TypeError):
+        root["attributes"]["chunkflow"]["checksum"] = metadata_checksum(root)
+    (store / "zarr.json").write_text(json.dumps(root))

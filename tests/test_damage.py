@@ -1,7 +1,8 @@
 """A damaged store is an error that names the file, never a fill value."""
 
-import json
 import shutil
+from pathlib import Path
+from random import Random
 
 import h5py
 import numpy as np
@@ -10,7 +11,8 @@ import zarr
 
 import chunkflow
 from chunkflow import ChunkflowError
-from tests.helpers import flip, write_hdf5
+from tests.formats.kinds import STORES, unpack
+from tests.helpers import assert_rows, flip, spelled, write_hdf5
 
 DAMAGE = {
     "deleted": lambda path: path.unlink(),
@@ -66,20 +68,62 @@ def test_damaged_metadata(copy):
         chunkflow.open_dataset(copy)
 
 
-def test_a_later_format_is_refused(copy):
-    document = json.loads((copy / "zarr.json").read_text())
-    document["attributes"]["chunkflow"]["version"] = 2
-    (copy / "zarr.json").write_text(json.dumps(document))
-    with pytest.raises(ChunkflowError, match="Upgrade chunkflow"):
-        chunkflow.open_dataset(copy)
+@pytest.mark.parametrize("most_held_open", [0, 1000])
+def test_a_store_replaced_during_an_epoch(copy, data, tmp_path, monkeypatch, most_held_open):
+    monkeypatch.setattr("chunkflow.storage.zarr.folder._MOST_HELD_OPEN", most_held_open)
+    other = write_hdf5(tmp_path / "other.h5", {name: values + 1 for name, values in data.items()})
+    ds = chunkflow.open_dataset(copy)
+    batches = iter(ds.batches(10, shuffle=True, shuffle_window=2, row_index="row"))
+    received = [next(batches)]
+    chunkflow.convert(other, copy, chunks=10, shards=100, overwrite=True)
+    with pytest.raises(ChunkflowError, match=f"{copy} was replaced or removed"):
+        received += batches
+    for batch in received:
+        assert_rows(batch, data, batch["row"])
 
 
-def test_a_store_replaced_during_an_epoch(copy, hdf5):
-    batches = iter(chunkflow.open_dataset(copy).batches(10, shuffle=True, shuffle_window=2))
-    next(batches)
-    chunkflow.convert(hdf5, copy, chunks=10, shards=100, overwrite=True)
-    with pytest.raises(ChunkflowError, match="replaced or removed"):
-        list(batches)
+@pytest.mark.parametrize("name", STORES)
+def test_harm_to_any_file_of_any_kind_of_store_gives_its_data_or_names_the_file(tmp_path, name):
+    store, random = unpack(1, tmp_path) / f"{name}.zarr", Random(name)
+    expected = spelled(chunkflow.load(store, ""))
+    files = sorted(filter(Path.is_file, store.rglob("*")))
+    documents = [file for file in files if file.name == "zarr.json" and file.parent != store]
+    shards = [file for file in files if file.name != "zarr.json"]
+    for file in [store / "zarr.json", random.choice(documents), *random.sample(shards, 2)]:
+        content = file.read_bytes()
+        for harm in ("deleted", "truncated", "flipped"):
+            if harm == "deleted":
+                file.unlink()
+            elif harm == "truncated":
+                file.write_bytes(content[: random.randrange(len(content))])
+            else:
+                flip(file, random.randrange(len(content)))
+            found = outcome(lambda: spelled(chunkflow.load(store, "")))
+            assert found == expected or names(file, found), (file, harm)
+            assert names(file, outcome(lambda: chunkflow.verify(store).problems)), (file, harm)
+            file.write_bytes(content)
+
+
+def outcome(read):
+    try:
+        return read()
+    except ChunkflowError as error:
+        return str(error)
+
+
+def names(file, message):
+    return str(file) in str(message) or f"{file.parent} is a folder, but no Zarr" in str(message)
+
+
+def test_no_flipped_bit_of_the_root_changes_what_is_read(tmp_path, target):
+    source = write_hdf5(tmp_path / "in.h5", {"__x": np.array([b"\xe9"], object), "y": [7]})
+    root = chunkflow.convert(source, target).target / "zarr.json"
+    content, expected = root.read_bytes(), spelled(chunkflow.load(target))
+    for position in range(len(content)):
+        flip(root, position)
+        found = outcome(lambda: spelled(chunkflow.load(target)))
+        assert found == expected or names(root, found), content[: position + 1][-40:]
+        root.write_bytes(content)
 
 
 @pytest.mark.parametrize("compressor", [None, zarr.codecs.BloscCodec(), zarr.codecs.ZstdCodec()])

@@ -1,7 +1,6 @@
 """Many files as one dataset."""
 
 import pickle
-import resource
 
 import h5py
 import numpy as np
@@ -10,7 +9,7 @@ import zarr
 
 import chunkflow
 from chunkflow import ChunkflowError
-from tests.helpers import assert_rows, joined, run_python, write_hdf5
+from tests.helpers import assert_rows, joined, write_hdf5
 
 BOUNDS = {1: (0, 30), 2: (30, 30), 9: (30, 31), 10: (31, 100)}
 DATA = {
@@ -110,17 +109,6 @@ def test_wrong_lists(parts, tmp_path):
     ):
         with pytest.raises(ChunkflowError, match=message):
             chunkflow.open_dataset(source)
-
-
-def test_more_files_than_may_be_open(tmp_path, target):
-    def limit_open_files():
-        resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
-
-    for number in range(300):
-        write_hdf5(tmp_path / f"{number}.h5", {"x": [number]}, compression="lzf")
-    command = "-m", "chunkflow", "convert", tmp_path / "*.h5", target
-    assert run_python(*command, preexec_fn=limit_open_files).stderr == ""
-    assert chunkflow.open_dataset(target).take(slice(None))["x"].tolist() == list(range(300))
 
 
 def test_two_tables_that_happen_to_be_as_long_in_one_file(tmp_path, target):

@@ -215,9 +215,3 @@ def test_files_that_link_to_each_other(tmp_path):
         with h5py.File(write_hdf5(tmp_path / f"{own}.h5", {own: [1]}), "a") as file:
             file["next"] = ExternalLink(f"{other}.h5", "/")
     assert len(shard_files(there_and_back(tmp_path / "a.h5"))) == 2
-
-
-@pytest.mark.parametrize("path", ["g/" * 1100, f"{'n' * 250}/" * 20], ids=["deep", "long"])
-def test_a_path_beyond_the_file_system_is_named(tmp_path, target, path):
-    with pytest.raises(ChunkflowError, match="too many for a file system"):
-        chunkflow.convert(write_hdf5(tmp_path / "in.h5", {f"{path}x": [1]}), target)

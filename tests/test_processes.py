@@ -130,3 +130,29 @@ def test_a_missing_framework_is_named_with_its_install_command(store, package):
         f"chunkflow.open_dataset(sys.argv[1]).batches(1).to_{package}()"
     )
     assert run_python("-c", script, store).stderr.endswith(f"Run `pip install {package}`.\n")
+
+
+def test_nothing_needs_what_only_linux_has(hdf5, tmp_path):
+    script = """if True:
+        import os, sys, mmap, multiprocessing, h5py, zarr
+        for name in "fork register_at_fork pread preadv posix_fadvise sched_getaffinity".split():
+            delattr(os, name)
+        del mmap.MADV_HUGEPAGE
+        os.supports_dir_fd.clear()
+
+        def refuse_proc(event, arguments):
+            assert event != "open" or not str(arguments[0]).startswith("/proc")
+
+        sys.addaudithook(refuse_proc)
+        import chunkflow
+        source, store = sys.argv[1:]
+        for compression in ("none", "lz4"):
+            chunkflow.convert(source, store, chunks=10, compression=compression, overwrite=True)
+            assert chunkflow.verify(store, source)
+            for path in (source, store):
+                print(sum(b["id"].sum() for b in chunkflow.open_dataset(path).batches(9, True)))
+        chunkflow.save({"x": 1}, store, "saved")
+        print(chunkflow.load(store, "saved/x"))
+    """
+    result = run_python("-c", script, hdf5, tmp_path / "out.zarr")
+    assert (result.stderr, result.stdout.split()) == ("", ["502503"] * 4 + ["1"])

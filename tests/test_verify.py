@@ -118,7 +118,7 @@ def test_an_edit_of_the_roots_attributes_is_found(source, target):
     document["attributes"]["new"] = 1
     (target / "zarr.json").write_text(json.dumps(document))
     assert "edited" in str(chunkflow.verify(target))
-    for job in (chunkflow.export, chunkflow.convert):
+    for job in (chunkflow.export, chunkflow.convert, lambda store, _: chunkflow.load(store)):
         with pytest.raises(ChunkflowError, match=r'edited.*delete "checksum"'):
             job(target, target.with_name("copy"))
     del document["attributes"]["chunkflow"]["checksum"]

@@ -8,13 +8,13 @@ from chunkflow.sizes import format_size
 from chunkflow.storage.locations import Access, StorageOptions
 from chunkflow.storage.sources import open_source
 from chunkflow.storage.tree import Bare, Leaf, Link, Node, name_of
-from chunkflow.text import aligned, format_shape
+from chunkflow.text import aligned, as_lines, format_shape
 
 Facts = dict[str, Any]
 
 
-def describe(location: str, storage_options: StorageOptions) -> Facts:
-    source = open_source(location, Access.of(storage_options))
+def describe(location: str, storage_options: StorageOptions, allow_outside: bool) -> Facts:
+    source = open_source(location, Access.of(storage_options, allow_outside=allow_outside))
     unreadable, dangling = find_unreadable(source), source.dangling
     arrays = {
         path: _describe_array(node)
@@ -80,4 +80,4 @@ def render(facts: Facts) -> str:
         f"The arrays as long as /{path} are shuffled (seed {seed}), and it has their old rows."
         for path, seed in facts["shuffled"].items()
     ]
-    return "\n".join([title, *aligned(rows), *notes])
+    return as_lines([title, *aligned(rows), *notes])

@@ -11,7 +11,7 @@ from chunkflow.conversion.compression import check_compression
 from chunkflow.conversion.copy import Copier
 from chunkflow.conversion.options import ExtentChoice, wishes
 from chunkflow.conversion.plan import ConversionPlan, plan_conversion
-from chunkflow.conversion.report import ConversionReport
+from chunkflow.conversion.report import ConversionReport, report_of
 from chunkflow.conversion.selection import (
     Patterns,
     choose,
@@ -28,14 +28,12 @@ from chunkflow.memory.ledger import Ledger
 from chunkflow.progress import progress_bar
 from chunkflow.storage.locations import Access, Location, StorageOptions
 from chunkflow.storage.packs import packed
-from chunkflow.storage.remote.paths import AnyPath, RemotePath
+from chunkflow.storage.remote.paths import RemotePath
 from chunkflow.storage.sources import Locations, open_source
 from chunkflow.storage.tree import Source
 from chunkflow.storage.zarr.documents import documents
-from chunkflow.storage.zarr.format import require_sound_metadata
-from chunkflow.storage.zarr.local_target import LocalTarget
-from chunkflow.storage.zarr.remote_target import RemoteTarget
 from chunkflow.storage.zarr.target import Target
+from chunkflow.storage.zarr.targets import new_target
 from chunkflow.workers import Executor, Workers
 
 
@@ -60,6 +58,7 @@ def convert(
     dry_run: bool = False,
     progress: bool | None = None,
     client: ClientChoice = None,
+    allow_outside: bool = False,
     storage_options: StorageOptions = None,
 ) -> ConversionReport:
     """Copy an HDF5, `.npy` or `.npz` file, or a Zarr store, into a sharded Zarr v3 store.
@@ -97,19 +96,21 @@ def convert(
         Show a progress bar; by default, only on a terminal.
     client
         A Dask client, or a scheduler's address, whose workers write the shards.
+    allow_outside
+        Let an HDF5 file's links and virtual or external data lead outside its folder.
     storage_options
         For a source or target that is a URL, as fsspec takes it.
     """
     started = time.perf_counter()
     ledger, compression = ledger_of(memory_budget), check_compression(compression)
-    connection, access = connection_of(client), Access.of(storage_options)
+    connection = connection_of(client)
+    access = Access.of(storage_options, allow_outside=allow_outside)
     shuffle, seed = shuffle or shuffle_columns is not None, whole_number("seed", seed, 0)
     if seed and not shuffle:
         raise UsageError("seed has no effect on rows in order. Add shuffle=True or --shuffle.")
     with closing(open_source(source, access)) as opened:
-        require_sound_metadata(opened.files)
         chosen = gather_groups(choose(opened, include, exclude), gather, gather_as)
-        store = _target(access.locate(target), chosen, overwrite)
+        store = new_target(access.locate(target), chosen.files, overwrite=overwrite)
         if (unreadable := find_unreadable(chosen, packs=pack)) and not skip_unreadable:
             raise refusal(chosen, unreadable)
         readable = without(chosen, unreadable)
@@ -127,18 +128,12 @@ def convert(
             shard_wishes,
             compression,
             ledger,
-            uploads=isinstance(store, RemoteTarget),
+            uploads=isinstance(store.path, RemotePath),
         )
         if dry_run:
-            return ConversionReport.of_plan(plan, readable, chosen, store.path)
+            return report_of(plan, readable, chosen, store.path)
         report = _carry_out(plan, chosen, store, ledger, skip_unreadable, progress, connection)
     return replace(report, seconds=time.perf_counter() - started)
-
-
-def _target(path: AnyPath, source: Source, overwrite: bool) -> Target:
-    if isinstance(path, RemotePath):
-        return RemoteTarget(path, source.files, overwrite=overwrite)
-    return LocalTarget(path.resolve(), source.files, overwrite=overwrite)
 
 
 def _carry_out(
@@ -168,7 +163,7 @@ def _carry_out(
         storage = {e.path: copier.storage(e) for e in plan.arrays if e.path in copied.nodes}
         stored = store.finish(documents(copied, plan.keys, storage), copied.record)
     return replace(
-        ConversionReport.of_plan(plan, copied, chosen, store.path),
+        report_of(plan, copied, chosen, store.path),
         stored_bytes=stored,
         reused_shards=copier.reused,
         started_over=store.started_over,

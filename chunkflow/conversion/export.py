@@ -31,8 +31,8 @@ from chunkflow.storage.remote.paths import AnyPath
 from chunkflow.storage.reordered import readable, spill_nbytes
 from chunkflow.storage.sources import is_folder, open_source
 from chunkflow.storage.tree import Leaf, Link, Source
-from chunkflow.storage.zarr.format import require_sound_metadata
-from chunkflow.text import printable
+from chunkflow.storage.zarr.records import refusing_malformed
+from chunkflow.text import as_lines
 from chunkflow.workers import Workers
 
 _SPARSE_CALL_ITEMS = 4096
@@ -52,7 +52,7 @@ class ExportReport:
     def __repr__(self) -> str:
         data = f"{counted(self.datasets, 'dataset')} to {self.target}"
         summary = f"Exported {data} ({format_size(self.stored_bytes)}) in {self.seconds:.1f} s."
-        return printable("\n".join([summary, *self.omissions]))
+        return as_lines([summary, *self.omissions])
 
 
 def export(
@@ -87,7 +87,6 @@ def export(
             f"{folder} is a file. Name the Zarr store first, and the new file second."
         )
     source = open_source(folder)
-    require_sound_metadata(source.files)
     check_target(path, overwrite)
     source = unshuffled(source, ledger.limit)
     reading = ReadCosts(
@@ -95,8 +94,7 @@ def export(
         max((array.scratch_nbytes for array in source.arrays.values()), default=0),
     )
     room = max(0, ledger.limit - reading.total(1)) // BLOCK_COPIES
-    found = {name: outline_of(source, name, room) for name in objects_of(source)}
-    outlines = {name: outline for name, outline in found.items() if outline}
+    outlines = dict(_outlines(source, room))
     largest = max((outline.block_nbytes for outline in outlines.values()), default=0)
     spilling = spill_nbytes(source.arrays.values())
     costs = reading._replace(thread=max(spilling, reading.thread + BLOCK_COPIES * largest))
@@ -115,6 +113,14 @@ def export(
         )
     seconds = time.perf_counter() - started
     return ExportReport(path, len(outlines), nbytes, [*omissions(source), *notes], seconds)
+
+
+def _outlines(source: Source, room: int) -> Iterator[tuple[str, Outline]]:
+    for name in objects_of(source):
+        with refusing_malformed(source.location, name):
+            outline = outline_of(source, name, room)
+        if outline:
+            yield name, outline
 
 
 def _write(

@@ -10,7 +10,7 @@ from chunkflow.errors import SourceError, UsageError, listing
 from chunkflow.patterns import free_name, natural_order, unknown_name
 from chunkflow.plans.permutation import Integers
 from chunkflow.plans.regions import Region, Shape
-from chunkflow.storage.arrays import Array
+from chunkflow.storage.arrays import Array, DerivedArray
 from chunkflow.storage.attributes import Attribute
 from chunkflow.storage.episodes import EPISODE_NAMES
 from chunkflow.storage.forms import Values, form_of
@@ -126,33 +126,13 @@ def _as_row(node: Node) -> Node:
 
 
 @dataclass(eq=False, kw_only=True)
-class _OneRow(Array):
-    inner: Array
-
+class _OneRow(DerivedArray):
     def read(self, region: Region, out: Values) -> int:
         return self.inner.read(region[1:], out[0, ...]) if out.size else 0
-
-    def through_library(self) -> Array:
-        return replace(self, inner=self.inner.independent)
-
-    def check(self) -> None:
-        self.inner.check()
-
-    @property
-    def is_remote(self) -> bool:
-        return self.inner.is_remote
 
     @property
     def grain(self) -> Shape:
         return (1, *self.inner.grain)
-
-    @property
-    def scratch_nbytes(self) -> int:
-        return self.inner.scratch_nbytes
-
-    @property
-    def index_nbytes(self) -> int:
-        return self.inner.index_nbytes
 
 
 @dataclass(eq=False, kw_only=True)

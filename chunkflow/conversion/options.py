@@ -15,7 +15,7 @@ from chunkflow.storage.arrays import Array
 Extent = int | str | Sequence[int]
 ExtentChoice = Extent | Mapping[str, Extent] | None
 
-_NUMBERS = re.compile(r"\(?\s*(\d+(\s*[,x]\s*\d+)*)\s*,?\s*\)?")
+_NUMBERS = re.compile(r"\(?\s*(\d{1,18}(\s*[,x]\s*\d{1,18})*)\s*,?\s*\)?")
 _THOUSANDS = re.compile(r",\s*0\d")
 
 

@@ -11,7 +11,7 @@ from chunkflow.storage.packs import SMALL_NBYTES
 from chunkflow.storage.remote.paths import AnyPath
 from chunkflow.storage.reordered import ReorderedArray
 from chunkflow.storage.tree import Source
-from chunkflow.text import aligned, format_shape, printable
+from chunkflow.text import aligned, as_lines, format_shape
 
 _MANY_SMALL_ARRAYS = 500
 
@@ -56,47 +56,6 @@ class ConversionReport:
     """Whether the shards of a stopped run were of no use, as the source or the options differ."""
     seconds: float = 0.0
 
-    @classmethod
-    def of_plan(
-        cls, plan: ConversionPlan, copied: Source, chosen: Source, target: AnyPath
-    ) -> "ConversionReport":
-        plans = [each for each in plan.arrays if each.path in copied.nodes]
-        arrays = {
-            each.path: ArrayReport(
-                each.array.shape,
-                each.array.form.name,
-                *each.layout,
-                each.codec.name,
-                each.array.nbytes,
-            )
-            for each in plans
-        }
-        files = len(copied.groups) + sum(1 + each.file_count for each in plans)
-        scratch = max((each.scratch_nbytes for each in plans), default=0)
-        whole = copied
-        if "pack" in copied.record and copied.twin:
-            gone = plan.source.nodes.keys() - copied.nodes.keys()
-            nodes = {path: node for path, node in copied.twin.nodes.items() if path not in gone}
-            whole = replace(copied, nodes=nodes)
-        earlier = chosen.record.get("skipped", {})
-        skipped = {
-            k: why for k, why in copied.record.get("skipped", {}).items() if k not in earlier
-        }
-        return cls(
-            target,
-            arrays,
-            files,
-            plan.threads,
-            plan.nbytes,
-            scratch,
-            skipped,
-            whole.dangling,
-            list(losses(whole)),
-            len(copied.record.get("sources", [None])),
-            [each.path for each in plans if isinstance(each.array, ReorderedArray)],
-            len(whole.arrays.keys() - copied.arrays.keys()),
-        )
-
     @property
     def nbytes(self) -> int:
         """The size of the arrays in memory."""
@@ -111,7 +70,7 @@ class ConversionReport:
             )
         if self.shuffled:
             lines.append(f"In a random order: {listing(self.shuffled)}.")
-        return printable("\n".join([*lines, *self.omissions]))
+        return as_lines([*lines, *self.omissions])
 
     @property
     def _data(self) -> str:
@@ -138,3 +97,42 @@ class ConversionReport:
         if self.scratch_bytes:
             needs += f" Scratch space: {format_size(self.scratch_bytes)}."
         return [*aligned(rows), outcome, needs]
+
+
+def report_of(
+    plan: ConversionPlan, copied: Source, chosen: Source, target: AnyPath
+) -> ConversionReport:
+    plans = [each for each in plan.arrays if each.path in copied.nodes]
+    arrays = {
+        each.path: ArrayReport(
+            each.array.shape,
+            each.array.form.name,
+            *each.layout,
+            each.codec.name,
+            each.array.nbytes,
+        )
+        for each in plans
+    }
+    files = len(copied.groups) + sum(1 + each.file_count for each in plans)
+    scratch = max((each.scratch_nbytes for each in plans), default=0)
+    whole = copied
+    if "pack" in copied.record and copied.twin:
+        gone = plan.source.nodes.keys() - copied.nodes.keys()
+        nodes = {path: node for path, node in copied.twin.nodes.items() if path not in gone}
+        whole = replace(copied, nodes=nodes)
+    earlier = chosen.record.get("skipped", {})
+    skipped = {k: why for k, why in copied.record.get("skipped", {}).items() if k not in earlier}
+    return ConversionReport(
+        target,
+        arrays,
+        files,
+        plan.threads,
+        plan.nbytes,
+        scratch,
+        skipped,
+        whole.dangling,
+        list(losses(whole)),
+        len(copied.record.get("sources", [None])),
+        [each.path for each in plans if isinstance(each.array, ReorderedArray)],
+        len(whole.arrays.keys() - copied.arrays.keys()),
+    )

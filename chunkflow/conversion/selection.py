@@ -6,21 +6,19 @@ from dataclasses import replace
 
 from chunkflow.conversion.gathering import gathered
 from chunkflow.errors import DamageError, SourceError, UnknownNameError, UsageError
+from chunkflow.limits import path_refusal
 from chunkflow.patterns import as_patterns, lineage, select
 from chunkflow.plans.regions import whole
 from chunkflow.storage.alignment import misaligned
 from chunkflow.storage.episodes import episode_columns
-from chunkflow.storage.forms import encode
 from chunkflow.storage.packs import small_arrays
 from chunkflow.storage.pruning import pruned
 from chunkflow.storage.tree import Compound, Link, Source, Unreadable, parent_of
+from chunkflow.text import as_lines
 
 Patterns = str | Iterable[str] | None
 Selection = Mapping[str, list[str]]
 """The patterns under "include" and "exclude"; or the arguments "gather" and "gather_as"."""
-
-# Python's own functions for folders recurse, and Linux takes paths of up to 4,096 bytes.
-_MOST_DEPTH, _LONGEST_PATH_NBYTES = 200, 3000
 
 
 def choose(source: Source, include: Patterns, exclude: Patterns) -> Source:
@@ -86,11 +84,8 @@ def find_unreadable(source: Source, *, packs: bool = False) -> dict[str, str]:
     reasons = source.unreadable
     reasons |= {f"/{path}": why for path, why in misaligned(source.arrays).items()}
     for path in source.nodes:
-        if _is_too_long(path) and not _is_too_long(parent_of(path)):
-            reasons[f"/{path}"] = (
-                f"its path has over {_MOST_DEPTH} names or {_LONGEST_PATH_NBYTES:,} bytes, too "
-                "many for a file system"
-            )
+        if (reason := path_refusal(path)) and not path_refusal(parent_of(path)):
+            reasons[f"/{path}"] = reason
     for path, array in source.arrays.items():
         try:
             array.survey()
@@ -109,12 +104,6 @@ def _damage_in_small_arrays(source: Source, known: Mapping[str, str]) -> dict[st
         except DamageError as error:
             reasons[f"/{dataset_of(source, path)}"] = str(error)
     return reasons
-
-
-def _is_too_long(path: str) -> bool:
-    names = encode(path).split(b"/")
-    nbytes = sum(1 + min(255, len(name)) for name in names)  # a longer name is cut short
-    return len(names) > _MOST_DEPTH or nbytes > _LONGEST_PATH_NBYTES
 
 
 def dataset_of(source: Source, path: str) -> str:
@@ -146,8 +135,8 @@ def without(source: Source, reasons: Mapping[str, str]) -> Source:
 
 
 def refusal(source: Source, reasons: Mapping[str, str]) -> SourceError:
-    lines = "".join(f"  {label}: {reason}\n" for label, reason in reasons.items())
+    lines = as_lines(f"  {label}: {reason}" for label, reason in reasons.items())
     return SourceError(
-        f"These parts of {source.location} cannot be converted:\n{lines}"
+        f"These parts of {source.location} cannot be converted:\n{lines}\n"
         "To convert the rest, use skip_unreadable=True or --skip-unreadable."
     )

@@ -18,7 +18,8 @@ from chunkflow.plans.regions import Index, Region, overlaps
 from chunkflow.plans.rows import Move
 from chunkflow.plans.working_set import ReadCosts
 from chunkflow.sizes import KiB, MiB
-from chunkflow.storage.arrays import Buffer, ChunkedArray, StoredRegion
+from chunkflow.storage.arrays import Buffer
+from chunkflow.storage.chunked import ChunkedArray, StoredRegion
 from chunkflow.storage.forms import Values
 
 Counts = Counter[str]

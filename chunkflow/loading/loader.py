@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from chunkflow.arguments import whole_number
 from chunkflow.errors import counted
 from chunkflow.loading.forecast import Forecast
-from chunkflow.loading.progress import Progress
 from chunkflow.loading.ranks import Rank, detect_rank
 from chunkflow.loading.schedule import Schedule
 from chunkflow.loading.state import Bookmark, State, load_state, save_state
+from chunkflow.loading.tracking import Progress
 from chunkflow.plans.epoch import Position
 from chunkflow.plans.steps import rank_steps
 from chunkflow.plans.windows import PassPlan

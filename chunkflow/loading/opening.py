@@ -1,5 +1,6 @@
 """Opening a source as a dataset or a tree."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from os import PathLike
 from typing import TYPE_CHECKING
@@ -18,6 +19,7 @@ from chunkflow.storage.locations import DEFAULT_CACHE_SIZE, Access, StorageOptio
 from chunkflow.storage.pandas import is_of_pandas
 from chunkflow.storage.sources import Locations, open_source
 from chunkflow.storage.tree import Group, Leaf, Link, Node, Source, Unreadable, child, name_of
+from chunkflow.text import one_line
 
 if TYPE_CHECKING:
     import xarray
@@ -31,6 +33,7 @@ def open_dataset(
     columns: str | Iterable[str] | None = None,
     memory_budget: int | str | MemoryBudget = DEFAULT_BUDGET,
     *,
+    allow_outside: bool = False,
     storage_options: StorageOptions = None,
     cache_dir: str | PathLike[str] | None = None,
     cache_size: int | str = DEFAULT_CACHE_SIZE,
@@ -49,13 +52,16 @@ def open_dataset(
         rows; their lengths must then agree.
     memory_budget
         The most to hold for the cache, shuffle windows and prefetch together.
+    allow_outside
+        Let an HDF5 file's links and virtual or external data lead outside its folder.
     storage_options
         For a source that is a URL, as fsspec takes it.
     cache_dir, cache_size
         A local folder that keeps chunks of remote sources for all runs, and the most to keep there.
     """
     ledger = ledger_of(memory_budget)
-    opened = open_source(source, Access.of(storage_options, cache_dir, cache_size))
+    access = Access.of(storage_options, cache_dir, cache_size, allow_outside=allow_outside)
+    opened = open_source(source, access)
     path = _find_group(opened, group)
     leaves = _frame_columns(opened, path, columns) or _choose_columns(opened, path, columns)
     arrays = {name: leaf.array for name, leaf in leaves.items()}
@@ -65,6 +71,10 @@ def open_dataset(
     table = Table.of(opened.location, arrays, ledger, files=opened.files)
     column_attrs = {name: variable_attributes(leaf) for name, leaf in leaves.items()}
     attrs = values_of(opened.nodes[path].attributes)
+    for name, reason in opened.nodes[path].lost_attributes.items():
+        warnings.warn(
+            one_line(f"attrs lacks {name!r} of {opened.location}: {reason}."), stacklevel=2
+        )
     is_shuffled = any(leaf.is_shuffled for leaf in leaves.values())
     own = set(leaves.values())
     chosen = [path for path, node in opened.nodes.items() if node in own]
@@ -78,12 +88,14 @@ def open_dataset(
 def open_datatree(
     source: Locations,
     *,
+    allow_outside: bool = False,
     storage_options: StorageOptions = None,
     cache_dir: str | PathLike[str] | None = None,
     cache_size: int | str = DEFAULT_CACHE_SIZE,
 ) -> "xarray.DataTree":
     """Open a whole hierarchy as lazy Dask arrays, with their values as they are stored."""
-    opened = open_source(source, Access.of(storage_options, cache_dir, cache_size))
+    access = Access.of(storage_options, cache_dir, cache_size, allow_outside=allow_outside)
+    opened = open_source(source, access)
     nodes = {path: node for path, node in opened.nodes.items() if isinstance(node, Unreadable)}
     _check_readable(opened, nodes, "Convert it with skip_unreadable=True to leave them out.")
     return to_datatree(opened)

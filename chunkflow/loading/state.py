@@ -1,5 +1,6 @@
 """A loader's position as JSON. docs/format.md specifies it."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from chunkflow.plans.epoch import Position, Stage
 State = dict[str, Any]
 
 STATE_VERSION = 1
-_MOST_RANKS = 2**24
+_MOST_RANKS = 2**20
 
 
 class Bookmark(NamedTuple):
@@ -31,7 +32,7 @@ class Bookmark(NamedTuple):
     @classmethod
     def from_json(cls, state: Mapping[str, Any]) -> "Bookmark":
         stages = tuple(_stage(**entry) for entry in state["stages"])
-        seed = None if state["seed"] is None else _count(state["seed"])
+        seed = None if state["seed"] is None else _count(state["seed"], most=math.inf)
         return cls(Position(seed, _count(state["epoch"]), stages), _count(state["next_worker"]))
 
 
@@ -42,8 +43,8 @@ def _stage(drop_last: object, steps: object, **sizes: object) -> Stage:
     return Stage(drop_last=drop_last, steps=_count(steps), **counts)
 
 
-def _count(value: object, least: int = 0) -> int:
-    if type(value) is not int or value < least:
+def _count(value: object, least: int = 0, most: float = 2**62) -> int:
+    if type(value) is not int or not least <= value <= most:
         raise ValueError
     return value
 

@@ -18,7 +18,8 @@ from chunkflow.plans.regions import Region, Shape, ceil_div, cell_count, whole
 from chunkflow.plans.rows import Rows, is_run
 from chunkflow.plans.working_set import ReadCosts
 from chunkflow.sizes import MiB
-from chunkflow.storage.arrays import Array, ChunkedArray
+from chunkflow.storage.arrays import Array
+from chunkflow.storage.chunked import ChunkedArray
 from chunkflow.storage.forms import Values
 from chunkflow.storage.remote.paths import AnyPath
 from chunkflow.workers import core_count

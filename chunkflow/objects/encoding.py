@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from chunkflow.errors import UsageError
+from chunkflow.limits import MOST_NESTING
 from chunkflow.objects import scalars, tensors
 from chunkflow.objects.scalars import Spec, UnsupportedError
 from chunkflow.sizes import KiB, MiB
@@ -30,7 +31,6 @@ FACTORIES = {kind.__name__: kind for kind in (dict, float, int, list, set, str)}
 # Past the first size, a container's members that have the second get rows of their own.
 _ROW_NBYTES, _OWN_ROW_NBYTES = 2 * MiB, KiB
 _SPEC_NBYTES = 16
-_MOST_DEPTH = 100
 _IS_HEAP_TYPE, _IS_IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
@@ -65,8 +65,8 @@ class Encoder:
             return value
         if id(value) in self._open:
             raise UnsupportedError("it contains itself")
-        if len(self._way) > _MOST_DEPTH:
-            raise UnsupportedError(f"it is nested over {_MOST_DEPTH} deep")
+        if len(self._way) >= MOST_NESTING:
+            raise UnsupportedError(f"it is nested over {MOST_NESTING} deep")
         self._open.add(id(value))
         try:
             return self._encode(value)

@@ -19,6 +19,7 @@ def load(
     into: Any = None,
     *,
     memory_budget: int | str | MemoryBudget = DEFAULT_BUDGET,
+    allow_outside: bool = False,
     storage_options: StorageOptions = None,
 ) -> Any:
     """Return what `save` was given, or any source as dicts of arrays and DataFrames.
@@ -33,9 +34,12 @@ def load(
         identity, device and type.
     memory_budget
         The most to hold beside the result.
+    allow_outside, storage_options
+        As for `open_dataset`.
     """
     reads = Reads(ledger_of(memory_budget), Counter())
-    with closing(Parts(source, Access.of(storage_options))) as parts:
+    access = Access.of(storage_options, allow_outside=allow_outside)
+    with closing(Parts(source, access)) as parts:
         value = find_place(parts, root, reads).value(reads, dict if into is None else GroupValue)
     if into is None:
         return value

@@ -20,7 +20,7 @@ from chunkflow.plans.permutation import derive_key, permutation
 from chunkflow.storage.locations import DEFAULT_CACHE_SIZE, Access, StorageOptions
 from chunkflow.storage.parts import Parts
 from chunkflow.storage.sources import Locations
-from chunkflow.text import printable
+from chunkflow.text import one_line
 
 
 def open_mapping(
@@ -28,6 +28,7 @@ def open_mapping(
     root: str | None = None,
     memory_budget: int | str | MemoryBudget = DEFAULT_BUDGET,
     *,
+    allow_outside: bool = False,
     storage_options: StorageOptions = None,
     cache_dir: str | os.PathLike[str] | None = None,
     cache_size: int | str = DEFAULT_CACHE_SIZE,
@@ -40,13 +41,11 @@ def open_mapping(
         As for `load`.
     memory_budget
         The most to keep of records that have been read.
-    storage_options, cache_dir, cache_size
+    allow_outside, storage_options, cache_dir, cache_size
         As for `open_dataset`.
     """
-    ledger, parts = (
-        ledger_of(memory_budget),
-        Parts(source, Access.of(storage_options, cache_dir, cache_size)),
-    )
+    access = Access.of(storage_options, cache_dir, cache_size, allow_outside=allow_outside)
+    ledger, parts = ledger_of(memory_budget), Parts(source, access)
     return Records(find_place(parts, root, Reads(ledger, Counter())), ledger)
 
 
@@ -79,7 +78,7 @@ class Records(Mapping[Any, Any]):
         return key in self._members
 
     def __repr__(self) -> str:
-        return printable(f"<chunkflow mapping: {counted(len(self), 'record')} in {self._place}>")
+        return one_line(f"<chunkflow mapping: {counted(len(self), 'record')} in {self._place}>")
 
     @property
     def stats(self) -> Stats:

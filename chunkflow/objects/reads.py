@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from chunkflow.errors import BudgetError
 from chunkflow.memory.cache import Worth
 from chunkflow.memory.ledger import Ledger
 from chunkflow.plans.regions import Region, cells, shape_of, whole
 from chunkflow.plans.working_set import ReadCosts, fit_reads
-from chunkflow.sizes import KiB, MiB
+from chunkflow.sizes import KiB, MiB, format_size
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.blocks import fitting_block
 from chunkflow.storage.forms import Values
@@ -53,7 +54,14 @@ class Reads:
         key = array, *(axis.start for axis in region), *shape_of(region)
         if (values := self.kept.get(key)) is not None:
             return np.array(values)
-        values = np.empty(shape_of(region), array.dtype)
+        self._ledger.require(array.index_nbytes + array.scratch_nbytes, f"reading {array.path!r}")
+        try:
+            values = np.empty(shape_of(region), array.dtype)
+        except (MemoryError, ValueError):
+            raise BudgetError(
+                f"{array.path!r} takes {format_size(array.nbytes)}, too much to load at once. Read "
+                "it in parts, with open_dataset."
+            ) from None
         if values.nbytes <= _THREAD_NBYTES or array.is_stream:
             self._counts["bytes_read"] += array.read(region, values) if values.size else 0
         else:
@@ -64,7 +72,6 @@ class Reads:
 
     def _read_on_threads(self, array: Array, out: Values) -> int:
         costs = ReadCosts(array.index_nbytes, array.scratch_nbytes, is_remote=array.is_remote)
-        self._ledger.require(costs.total(1), f"reading {array.path!r}")
         regions = cells(array.shape, fitting_block([array], [array.grain], _THREAD_NBYTES))
         with (
             self._ledger.reserve(partial(fit_reads, costs, cores=core_count())) as reads,

@@ -98,7 +98,7 @@ def save(
         editor.commit()
     if encoder.skipped:
         what = f"{counted(len(encoder.skipped), 'value')} of {name!r}"
-        warnings.warn(printable(f"Left out {what}: {listing(encoder.skipped)}."), stacklevel=2)
+        warnings.warn(f"Left out {what}: {listing(encoder.skipped)}.", stacklevel=2)
     saved = SavedRoot(name)
     saved.skipped = encoder.skipped
     return saved

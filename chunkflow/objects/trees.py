@@ -11,6 +11,7 @@ from chunkflow.objects.rows import is_saved_root
 from chunkflow.storage.attributes import structured
 from chunkflow.storage.pandas import is_of_pandas
 from chunkflow.storage.tree import Bare, Compound, Group, Leaf, Source, Unreadable, child, name_of
+from chunkflow.text import one_line
 
 
 class TreeReader:
@@ -74,8 +75,10 @@ class TreeReader:
                 value = stored.value()
         except RefusedError as error:
             warnings.warn(
-                f"/{path} in {source.location} is given as its stored arrays, with pickles as "
-                f"bytes, as {error}.",
+                one_line(
+                    f"/{path} in {source.location} is given as its stored arrays, with pickles "
+                    f"as bytes, as {error}."
+                ),
                 stacklevel=1,
             )
             parts = self._members(path, above)

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from chunkflow.errors import UsageError
+from chunkflow.limits import MOST_WRITTEN_CHUNK_NBYTES
 from chunkflow.plans.chunking import CHUNK_NBYTES
 from chunkflow.plans.regions import Shape, ceil_div, clip, grid_shape, grow, round_up
 from chunkflow.plans.row_sizes import RowSizes
-from chunkflow.sizes import KiB, MiB
+from chunkflow.sizes import KiB, MiB, format_size
 
 SHARD_NBYTES = 32 * MiB
 _MOST_CHUNKS_PER_SHARD = 4096
@@ -130,6 +131,11 @@ def _layout(
     wished_shard = _wished_shape(path, array, shard_wish, "shards")
     if wished_chunk:
         chunk = clip(wished_chunk, array.shape)
+    if chunk_wish and (size := math.prod(chunk) * array.item_nbytes) > MOST_WRITTEN_CHUNK_NBYTES:
+        raise UsageError(
+            f"Those chunks of {path!r} would take {format_size(size)} each, and the limit is "
+            f"{format_size(MOST_WRITTEN_CHUNK_NBYTES)}. Choose smaller ones."
+        )
     if not wished_shard:
         nbytes = shard_wish.value if isinstance(shard_wish, Nbytes) else None
         return Layout(chunk, _shard(array, chunk, nbytes))

@@ -6,7 +6,7 @@ from itertools import accumulate, chain
 
 from chunkflow.patterns import lineage
 from chunkflow.plans.regions import Region, Shape
-from chunkflow.storage.arrays import Array
+from chunkflow.storage.arrays import Array, DerivedArray
 from chunkflow.storage.attributes import Attribute
 from chunkflow.storage.forms import Values
 from chunkflow.storage.tree import Leaf, Source, parent_of
@@ -43,8 +43,7 @@ def numbered_through(leaves: Sequence[Leaf]) -> tuple[list[Array], Attribute]:
 
 
 @dataclass(eq=False, kw_only=True)
-class _Raised(Array):
-    inner: Array
+class _Raised(DerivedArray):
     by: int
 
     def read(self, region: Region, out: Values) -> int:

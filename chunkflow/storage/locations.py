@@ -36,10 +36,12 @@ _PACKAGES = {
 
 @dataclass(frozen=True)
 class Access:
-    """How a job reaches remote storage."""
+    """How a job reaches its sources and targets."""
 
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     cache: DiskCache | None = None
+    allows_outside: bool = False
+    """Whether an HDF5 file may draw on files outside its folder."""
 
     @classmethod
     def of(
@@ -47,15 +49,19 @@ class Access:
         options: StorageOptions,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_size: int | str = DEFAULT_CACHE_SIZE,
+        *,
+        allow_outside: bool = False,
     ) -> Self:
         if options is not None and not isinstance(options, Mapping):
             raise UsageError(f"storage_options must be a dict, not a {type(options).__name__}.")
+        if not isinstance(allow_outside, bool):
+            raise UsageError(f"allow_outside must be True or False, not {allow_outside!r}.")
         limit = parse_size(cache_size, "cache_size")
         if cache_dir is None:
-            return cls(options or {})
+            return cls(options or {}, None, allow_outside)
         if not isinstance(folder := cls().locate(cache_dir), Path):
             raise UsageError(f"cache_dir must be a folder on this machine, not {folder}.")
-        return cls(options or {}, DiskCache(folder, limit))
+        return cls(options or {}, DiskCache(folder, limit), allow_outside)
 
     def locate(self, location: object) -> AnyPath:
         if isinstance(location, RemotePath):  # the target of a report

@@ -9,6 +9,7 @@ from chunkflow.storage.tree import Link, Source
 class Parts:
     def __init__(self, location: object, access: Access) -> None:
         self._top = open_source(location, access, lazy=True)
+        self._allows_outside = access.allows_outside
         self._pack = Pack(self._top) if "pack" in self._top.record else None
         self._unpacked: tuple[str | None, Source] | None = None
         self.location = self._top.location
@@ -21,9 +22,7 @@ class Parts:
     def around(self, path: str, *, deep: bool) -> Source:
         """Return a source that has a path, and all below it, or else only its members' names."""
         if self._top.kind == "HDF5":
-            from chunkflow.storage.hdf5.source import open_part
-
-            return open_part(self._top, path, deep=deep)
+            return self._hdf5_part(path, deep)
         if self._pack is None:
             return self._top
         if (member := path.partition("/")[0]) not in self._pack.members:
@@ -33,3 +32,13 @@ class Parts:
             has_links = any(isinstance(source.nodes[p], Link) for p in source.below(member))
             last = self._unpacked = (None, self._pack.unpacked()) if has_links else (member, source)
         return last[1]
+
+    def _hdf5_part(self, path: str, deep: bool) -> Source:
+        from chunkflow.storage.hdf5.file import Hdf5File
+        from chunkflow.storage.hdf5.links import Scope
+        from chunkflow.storage.hdf5.source import open_hdf5
+
+        file = self._top.handles[0]
+        assert isinstance(file, Hdf5File)
+        file.check_unchanged()
+        return open_hdf5(file, Scope(path, deep), allows_outside=self._allows_outside)

@@ -47,8 +47,8 @@ def open_source(location: object, access: Access = _PLAIN_ACCESS, *, lazy: bool 
     """
     paths = _expand(location, access)
     if len(paths) == 1:
-        return _open_one(paths[0], lazy)
-    return join(map(_open_one, paths))
+        return _open_one(paths[0], access, lazy)
+    return join(_open_one(path, access, lazy=False) for path in paths)
 
 
 def _expand(location: object, access: Access) -> list[AnyPath]:
@@ -87,9 +87,9 @@ def _matches(item: object, access: Access) -> Sequence[AnyPath]:
     return paths
 
 
-def _open_one(path: AnyPath, lazy: bool = False) -> Source:
+def _open_one(path: AnyPath, access: Access, lazy: bool) -> Source:
     try:
-        return _open(path, lazy)
+        return _open(path, access, lazy)
     except FileNotFoundError as error:
         found = "does not exist" if isinstance(path, Path) else "is neither a file nor a Zarr store"
         raise SourceError(f"{path} {found}. Check the path.") from error
@@ -97,7 +97,7 @@ def _open_one(path: AnyPath, lazy: bool = False) -> Source:
         raise SourceError(f"Cannot read {path}: {error.strerror or error}.") from error
 
 
-def _open(path: AnyPath, lazy: bool) -> Source:
+def _open(path: AnyPath, access: Access, lazy: bool) -> Source:
     # Each library is imported only for a source that needs it.
     document = run(_document_below(path)) if isinstance(path, RemotePath) else None
     if document or is_folder(path):
@@ -113,10 +113,12 @@ def _open(path: AnyPath, lazy: bool) -> Source:
 
         return open_npz(file) if start.startswith(b"PK") else open_npy(file)
     if has_hdf5_signature(file):
+        from chunkflow.storage.hdf5.file import hdf5_file
         from chunkflow.storage.hdf5.links import Scope
         from chunkflow.storage.hdf5.source import open_hdf5
 
-        return open_hdf5(path, Scope("", deep=False) if lazy else None)
+        scope = Scope("", deep=False) if lazy else None
+        return open_hdf5(hdf5_file(path), scope, allows_outside=access.allows_outside)
     raise SourceError(f"{path} is {_describe(start)}.")
 
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
+from chunkflow.errors import SourceError
+from chunkflow.limits import require_few_objects
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.attributes import Attribute
 from chunkflow.storage.files import SourceFile
@@ -111,8 +113,14 @@ class Source:
     """The same with its pack unpacked, or as it is stored if this is the unpacked one."""
 
     def __post_init__(self) -> None:
+        require_few_objects(len(self.nodes), self.location)
         self.members: dict[str, list[str]] = {path: [] for path in self.nodes}
         for path in filter(None, self.nodes):
+            # Whatever was written below a link would land where that leads.
+            if not isinstance(self.nodes.get(parent_of(path)), Group):
+                raise SourceError(
+                    f"{self.location} is damaged: {path!r} is in no group. Restore it from a copy."
+                )
             self.members[parent_of(path)].append(path)
         for path, node in self.nodes.items():
             if isinstance(node, Group):

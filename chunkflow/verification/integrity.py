@@ -18,10 +18,10 @@ def check_metadata(store: Source) -> Iterator[str]:
     """The root's checksum covers its copy of every document, and each must equal that copy."""
     (folder,) = store.files
     root = format.read_document(folder) or {}
-    if (format.root_mark(root) or {}).get("checksum") != format.metadata_checksum(root):
-        yield f"{folder / format.METADATA} was damaged or edited after the conversion."
+    if "checksum" not in (mark := format.root_mark(root) or {}):  # opening has tested it
+        yield f"{folder / format.METADATA} was damaged or edited: it has lost its checksum."
         return
-    if SETTLING in (format.root_mark(root) or {}):
+    if SETTLING in mark:
         return  # a writer was stopped in a commit, and the next one will complete it
     for key, copy in root["consolidated_metadata"]["metadata"].items():
         file = folder / key / format.METADATA

@@ -18,7 +18,7 @@ from chunkflow.storage.remote.paths import AnyPath
 from chunkflow.storage.sources import Locations, exists, is_folder, open_source
 from chunkflow.storage.tree import Source
 from chunkflow.storage.zarr.source import OUR_KIND
-from chunkflow.text import printable
+from chunkflow.text import as_lines
 from chunkflow.verification.integrity import check_files, check_metadata
 from chunkflow.verification.means import Means
 from chunkflow.verification.metadata import comparable_arrays, compare_metadata
@@ -54,7 +54,7 @@ class VerificationReport:
             lines += [f"  {problem}" for problem in self.problems[:_PROBLEMS_SHOWN]]
         if len(self.problems) > _PROBLEMS_SHOWN:
             lines.append(f"  and {len(self.problems) - _PROBLEMS_SHOWN:,} more")
-        return printable("\n".join([*lines, *self.omissions]))
+        return as_lines([*lines, *self.omissions])
 
 
 def verify(
@@ -64,6 +64,7 @@ def verify(
     memory_budget: int | str | MemoryBudget = DEFAULT_BUDGET,
     progress: bool | None = None,
     client: ClientChoice = None,
+    allow_outside: bool = False,
     storage_options: StorageOptions = None,
 ) -> VerificationReport:
     """Test that a store has all its files, and that every checksum holds.
@@ -79,10 +80,12 @@ def verify(
         Show a progress bar; by default, only on a terminal.
     client
         A Dask client, or a scheduler's address, whose workers read the values.
+    allow_outside
+        Let an HDF5 file's links and virtual or external data lead outside its folder.
     storage_options
         For a store or source that is a URL, as fsspec takes it.
     """
-    started, access = time.perf_counter(), Access.of(storage_options)
+    started, access = time.perf_counter(), Access.of(storage_options, allow_outside=allow_outside)
     means, path = (
         Means(ledger_of(memory_budget), progress, connection_of(client)),
         access.locate(store),

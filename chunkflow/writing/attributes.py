@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from chunkflow.errors import TargetError, UsageError
+from chunkflow.limits import nesting_refusal
 from chunkflow.patterns import unknown_name
 from chunkflow.storage.attributes import Attribute
 from chunkflow.storage.forms import Bytes, Text, encode, form_of, objects
@@ -62,7 +63,9 @@ def _attribute(value: object) -> Attribute:
     if isinstance(value, bytes):
         return Attribute.of(Bytes(), objects([bytes(value)], ()))
     if not isinstance(value, np.ndarray | np.generic | float | complex) and not is_tensor(value):
-        return Attribute.of_json(_as_json(value))
+        if reason := nesting_refusal(plain := _as_json(value)):
+            raise ValueError(reason)
+        return Attribute.of_json(plain)
     values = as_array(value)
     if values.dtype.kind in "OT":
         items = values.reshape(-1).tolist()

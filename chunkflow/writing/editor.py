@@ -22,10 +22,10 @@ from chunkflow.storage.zarr.attributes import RECORD, encode_attributes
 from chunkflow.storage.zarr.destinations import Destination
 from chunkflow.storage.zarr.documents import Storage, documents
 from chunkflow.storage.zarr.format import group_document
-from chunkflow.storage.zarr.local_target import LocalTarget
+from chunkflow.storage.zarr.local_target import undo_broken_swap
 from chunkflow.storage.zarr.names import escape, folded, free_key, quoted, unquoted
-from chunkflow.storage.zarr.remote_target import RemoteTarget
 from chunkflow.storage.zarr.target import Job, Target
+from chunkflow.storage.zarr.targets import new_target
 from chunkflow.workers import Workers
 
 
@@ -38,6 +38,8 @@ class Editor:
         self._obsolete: list[str] = []
         self._site: Target | Amendment
         with explaining_errors(path), ExitStack() as self._held:
+            if extends and not isinstance(self.path, RemotePath):
+                undo_broken_swap(self.path)
             self.is_new = not (extends and require_our_store(self.path))
             if self.is_new:
                 self._begin(overwrite)
@@ -49,10 +51,7 @@ class Editor:
             self._held = self._held.pop_all()
 
     def _begin(self, overwrite: bool) -> None:
-        if isinstance(self.path, RemotePath):
-            self._site = RemoteTarget(self.path, (), overwrite=overwrite)
-        else:
-            self._site = LocalTarget(self.path, (), overwrite=overwrite)
+        self._site = new_target(self.path, (), overwrite=overwrite)
         # What another writer has left uncommitted counts as stale, and is cleared away.
         self._held.enter_context(self._site.building(Job("writer", uuid.uuid4().hex, "")))
         self.documents = {"": group_document({})}

@@ -20,7 +20,6 @@ from chunkflow.storage.locations import Access, Location, StorageOptions
 from chunkflow.storage.sources import Locations, open_source
 from chunkflow.storage.tree import Compound, Group, Leaf, Source
 from chunkflow.storage.zarr.direct import DirectArray
-from chunkflow.storage.zarr.format import require_sound_metadata
 from chunkflow.storage.zarr.names import quoted, unquoted
 from chunkflow.writing.appender import Appender
 from chunkflow.writing.attributes import Attributes
@@ -137,7 +136,14 @@ class Writer:
         self._kinds = kinds
         return self._appender
 
-    def copy(self, source: Locations, array: str | None = None, name: str | None = None) -> None:
+    def copy(
+        self,
+        source: Locations,
+        array: str | None = None,
+        name: str | None = None,
+        *,
+        allow_outside: bool = False,
+    ) -> None:
         """Copy a whole array, with its attributes, from anything that `open_dataset` opens.
 
         Parameters
@@ -146,9 +152,11 @@ class Writer:
             Its path in the source, unless that has only one.
         name
             Its path here; by default, the same.
+        allow_outside
+            As for `open_dataset`.
         """
-        with self._in_use(), closing(open_source(source, self._access)) as opened:
-            require_sound_metadata(opened.files)
+        access = Access.of(self._access.options, allow_outside=allow_outside)
+        with self._in_use(), closing(open_source(source, access)) as opened:
             path = _array_in(opened, array)
             name = checked_path(name or array or path)
             if name in self._kinds:

@@ -9,9 +9,9 @@ from torch.utils.data import get_worker_info
 
 from chunkflow.errors import ChunkflowError
 from chunkflow.loading.frameworks.board import Board, Note
-from chunkflow.loading.progress import Progress
 from chunkflow.loading.ranks import Rank, detect_rank
 from chunkflow.loading.state import Bookmark, furthest
+from chunkflow.loading.tracking import Progress
 from chunkflow.plans.epoch import Position
 
 _WORKERS_KNOW = (

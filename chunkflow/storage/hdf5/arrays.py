@@ -28,8 +28,9 @@ from chunkflow.plans.regions import (
     whole,
     within,
 )
-from chunkflow.storage.arrays import REMOTE_FETCH_NBYTES, Array, Buffer, ChunkedArray, view
+from chunkflow.storage.arrays import Array, Buffer, view
 from chunkflow.storage.attributes import Names
+from chunkflow.storage.chunked import REMOTE_FETCH_NBYTES, ChunkedArray
 from chunkflow.storage.files import ByteSource, Place
 from chunkflow.storage.forms import Values
 from chunkflow.storage.hdf5 import chunks, filters

@@ -2,13 +2,16 @@
 
 import base64
 import ctypes
+import math
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from h5py import h5, h5a, h5i, h5p
 
+from chunkflow.limits import attribute_refusal
 from chunkflow.plans.regions import Shape
 from chunkflow.storage.attributes import Attribute, Typed
 from chunkflow.storage.forms import Json, Values, decode
@@ -17,6 +20,10 @@ from chunkflow.storage.hdf5.references import ReferenceReader, address_of
 from chunkflow.storage.hdf5.types import Fields, Type, parse
 from chunkflow.storage.hdf5.usual_types import is_usual
 from chunkflow.storage.tree import Node
+
+
+class _TooLargeError(Exception):
+    pass
 
 
 def read_attributes(node: Node, item: Any, references: ReferenceReader) -> None:
@@ -28,6 +35,8 @@ def read_attributes(node: Node, item: Any, references: ReferenceReader) -> None:
     for name in names if is_ordered else sorted(names):
         try:
             node.attributes[decode(name)] = _read(h5a.open(item, name), references)
+        except _TooLargeError as error:
+            node.lost_attributes[decode(name)] = str(error)
         except H5PY_ERRORS as error:
             node.lost_attributes[decode(name)] = f"HDF5 cannot read it ({error})"
     if is_ordered:
@@ -50,13 +59,21 @@ def _read(attribute: Any, references: ReferenceReader) -> Attribute:
     if shape is None:
         result = Attribute.null(next(iter(memory.fields.values())).form)
     else:
+        _require_small(math.prod(shape) * memory.layout.itemsize)
         fields = read_items(
             memory, shape, references, lambda out: call("H5Aread", attribute, memory.memory, out)
         )
+        variable = (values.flat for values in fields.values() if values.dtype.hasobject)
+        _require_small(sum(map(len, chain.from_iterable(variable))))
         result = as_attribute(memory, fields, shape)
     if not (record := type_record(stored, references)):
         return result
     return replace(result, note={**result.note, **record})
+
+
+def _require_small(nbytes: int) -> None:
+    if reason := attribute_refusal(nbytes):
+        raise _TooLargeError(reason)
 
 
 def read_items(

@@ -46,8 +46,9 @@ class Dataset:
         return bool(properties.get_external_count() or properties.get_layout() == h5d.VIRTUAL)
 
     def refusal(self) -> str | None:
-        reason = filters.missing_filter(self._pipeline)
-        return reason if reason and self._needs_missing_filter() else None
+        if (reason := filters.missing_filter(self._pipeline)) and self._needs_missing_filter():
+            return reason
+        return filters.oversized(self._properties, self._stored)
 
     def _needs_missing_filter(self) -> bool:
         """A writer that lacked an optional filter has stored its chunks without it."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from h5py import h5d, h5f, h5s, h5t
 
+from chunkflow.errors import SourceError
 from chunkflow.storage.hdf5 import filters
 from chunkflow.storage.hdf5.file import external_folder
 from chunkflow.storage.hdf5.links import Files, Place
@@ -26,7 +27,7 @@ def missing_data(place: Place, files: Files, seen: tuple[Place, ...] = ()) -> st
     if not isinstance(path := place.file.path, Path):
         return "it is virtual or stored externally, which HDF5 reads only from a local disk"
     if properties.get_external_count():
-        return _missing_storage(path, dataset, properties, files)
+        return _missing_storage(path, dataset, properties, files, is_virtual_source=bool(seen))
     if place in seen:
         return "it is a virtual dataset that draws on itself"
     known = len(files.hdf5)
@@ -41,7 +42,9 @@ def missing_data(place: Place, files: Files, seen: tuple[Place, ...] = ()) -> st
     return None
 
 
-def _missing_storage(file: Path, dataset: Any, properties: Any, files: Files) -> str | None:
+def _missing_storage(
+    file: Path, dataset: Any, properties: Any, files: Files, *, is_virtual_source: bool
+) -> str | None:
     folder = external_folder(file, properties)
     left = dataset.get_space().get_simple_extent_npoints() * dataset.get_type().get_size()
     for number in range(properties.get_external_count()):
@@ -51,6 +54,9 @@ def _missing_storage(file: Path, dataset: Any, properties: Any, files: Files) ->
             continue
         if not path.is_file():
             return f"its external storage {path} is missing"
+        files.require_inside(path)
+        if is_virtual_source and Path(os.fsdecode(name)).resolve() != path.resolve():
+            return f"HDF5 looks for its external storage in the working directory; work in {folder}"
         if path.stat().st_size < offset + size:
             return f"its external storage {path} is truncated: it needs {offset + size:,} bytes"
         files.raw.add(path)
@@ -65,6 +71,11 @@ def _missing_source(
 
     def find(file_name: str, name: str) -> Place | None:
         path = place.file.path if file_name == "." else place.file.beside(file_name)
+        if isinstance(path, Path) and file_name != "." and _is_shadowed(path, place, file_name):
+            raise SourceError(
+                f"HDF5 would take the working directory's {file_name} for its virtual source; "
+                "work in another folder"
+            )
         source = path and files.follow(Place(files.open(path), ""), name)
         return source if source and isinstance(source.open(), h5d.DatasetID) else None
 
@@ -75,12 +86,22 @@ def _missing_source(
             is_end = block and not any(starmap(find, islice(series, _LOOKED_PAST_A_GAP)))
             return None if is_end else f"its virtual source {name} in {file_name} is missing"
         dataset = source.open()
-        pipeline = filters.pipeline(dataset.get_create_plist())
-        if reason := filters.missing_filter(pipeline) or missing_data(source, files, seen):
+        own = dataset.get_create_plist()
+        reason = filters.missing_filter(filters.pipeline(own))
+        reason = reason or filters.oversized(own, dataset.get_type())
+        if reason := reason or missing_data(source, files, seen):
             return f"of its virtual source {name} in {file_name}, {reason}"
         if _is_too_small(dataset, properties, number):
             return f"its virtual source {name} in {file_name} is smaller than it was"
     return None
+
+
+def _is_shadowed(found: Path, place: Place, name: str) -> bool:
+    """HDF5 looks beside a symbolic link, then in the working directory, then beside its target."""
+    wanted = Path(name)
+    tail = Path(wanted.name) if wanted.is_absolute() else wanted
+    is_found_first = found == wanted or Path(str(place.file.path.parent), tail).is_file()
+    return not is_found_first and tail.is_file() and not tail.samefile(found)
 
 
 def _numbered(names: tuple[str, str]) -> Iterator[list[str]]:

@@ -8,6 +8,7 @@ import deflate
 import numpy as np
 from h5py import h5z
 
+from chunkflow.limits import chunk_refusal
 from chunkflow.plans.regions import Shape
 from chunkflow.storage.arrays import Buffer
 from chunkflow.storage.forms import Values
@@ -62,6 +63,13 @@ def missing_filter(filters: dict[int, str]) -> str | None:
             home = _HOMES.get(number, _ANY_HOME)
             return f"it needs the filter {name} ({number}), which is not installed; {home}"
     return None
+
+
+def oversized(properties: Any, stored_type: Any) -> str | None:
+    """Refuse chunks past the limit, unless they have no filter and so can be read in parts."""
+    if not properties.get_nfilters():
+        return None
+    return chunk_refusal(math.prod(properties.get_chunk()) * stored_type.get_size())
 
 
 def inflate(

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 from h5py import h5, h5g, h5l, h5p
 
 from chunkflow.errors import SourceError
+from chunkflow.limits import path_refusal, require_few_objects
 from chunkflow.patterns import lineage
 from chunkflow.storage.forms import decode, encode
 from chunkflow.storage.hdf5.file import Hdf5File, hdf5_file
 from chunkflow.storage.hdf5.library import H5PY_ERRORS
 from chunkflow.storage.hdf5.references import ReferenceReader, address_of
-from chunkflow.storage.remote.paths import AnyPath
+from chunkflow.storage.remote.paths import AnyPath, lies_in
 from chunkflow.storage.tree import (
     MOST_LINK_HOPS,
     Group,
@@ -35,17 +36,33 @@ class Place(NamedTuple):
         return self.file.node(self.name)
 
 
+class OutsideError(SourceError):
+    """A source names a file that it may not draw on."""
+
+
 class Files:
     """The files that one source draws on, each opened once."""
 
-    def __init__(self) -> None:
-        self.hdf5: dict[AnyPath, Hdf5File] = {}
+    def __init__(self, main: Hdf5File, *, allows_outside: bool) -> None:
+        self.main, real = main, main.path.resolve()
+        self.hdf5: dict[AnyPath, Hdf5File] = {real: main}
         self.raw: set[Path] = set()
+        self._folders = None if allows_outside else (main.path.parent.resolve(), real.parent)
 
     def open(self, path: AnyPath) -> Hdf5File:
         if (real := path.resolve()) not in self.hdf5:
+            self.require_inside(real)
             self.hdf5[real] = hdf5_file(path)
         return self.hdf5[real]
+
+    def require_inside(self, path: AnyPath) -> None:
+        """A stranger's file could otherwise have any file of this machine copied into a store."""
+        real = path.resolve()
+        if self._folders and not any(lies_in(real, folder) for folder in self._folders):
+            raise OutsideError(
+                f"{real} lies outside the source's folder; if you trust the source, use "
+                "allow_outside=True or --allow-outside"
+            )
 
     def follow(self, start: Place, path: str) -> Place | None:
         """Return the object at a path from a group, or None if it leads nowhere."""
@@ -93,15 +110,13 @@ class Scope(NamedTuple):
 class Walk:
     """Finds the groups and links of a file, and the place of every object."""
 
-    def __init__(
-        self, path: AnyPath, scope: Scope | None = None, files: Files | None = None
-    ) -> None:
-        self.files, self._scope = files or Files(), scope
-        self.main = self.files.open(path)
+    def __init__(self, files: Files, scope: Scope | None) -> None:
+        self.files, self._scope, self.main = files, scope, files.main
         self.nodes: dict[str, Node] = {}
         self.places: dict[str, Place] = {}
         self.unlinked: set[object] = set()
         self._references: dict[Hdf5File, ReferenceReader] = {}
+        self._count = 0
         self._groups: deque[str] = deque()
         self._external: deque[tuple[str, Link]] = deque()
         self._soft: deque[tuple[str, Link]] = deque()
@@ -122,6 +137,9 @@ class Walk:
         return self._references[file]
 
     def _add(self, path: str, place: Place, address: int, near: Any, name: bytes) -> None:
+        if reason := path_refusal(path):
+            self.nodes[path] = Unreadable(reason=reason)
+            return
         first = self.references(place.file).paths.setdefault(address, path)
         if first != path:
             self.nodes[path] = Link(kind="hard", target=f"/{first}")
@@ -143,6 +161,8 @@ class Walk:
             if scope and path in lineage(scope.path)[:-1]:
                 members = _member(group, scope.path[len(path) :].lstrip("/").partition("/")[0])
             else:
+                self._count += group.get_num_objs()
+                require_few_objects(self._count, self.main.path)
                 members = _members(group, h5.INDEX_CRT_ORDER if is_ordered else h5.INDEX_NAME)
         except H5PY_ERRORS as error:
             if not path:

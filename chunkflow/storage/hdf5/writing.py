@@ -161,7 +161,9 @@ def create_file(path: Path, source: Source) -> h5py.File:
     track_order(properties, source.nodes[""])
     # The oldest format that holds attributes of any size. Newer ones are used only where needed.
     access.set_libver_bounds(h5py.h5f.LIBVER_V18, h5py.h5f.LIBVER_LATEST)
+    # HDF5 crashes after it has failed to flush a dataset in closing it, so none keeps any values.
     access.set_cache(0, 1, 0, 1.0)
+    access.set_sieve_buf_size(0)
     access.set_file_locking(False, True)  # the caller holds the lock
     return h5py.File(h5py.h5f.create(bytes(path), h5py.h5f.ACC_TRUNC, properties, access))
 

@@ -9,7 +9,7 @@ import pandas as pd
 
 from chunkflow.errors import SourceError
 from chunkflow.plans.regions import Region, Shape, whole
-from chunkflow.storage.arrays import Array
+from chunkflow.storage.arrays import Array, DerivedArray
 from chunkflow.storage.forms import Form, Values
 from chunkflow.storage.in_memory import MemoryArray
 from chunkflow.storage.pandas.blocks import Block, Meaning
@@ -60,7 +60,7 @@ def _column(name: str, block: Block, place: int) -> Array:
         shape=values.shape[:1],
         form=form,
         chunks=values.chunks and values.chunks[:1],
-        block=values,
+        inner=values,
         place=place,
     )
 
@@ -97,23 +97,19 @@ class _Decoded(Form):
 
 
 @dataclass(eq=False, kw_only=True)
-class _Column(Array):
-    block: Array
+class _Column(DerivedArray):
     place: int
 
     def read(self, region: Region, out: Values) -> int:
-        if len(self.block.shape) == 1:
-            return self.block.read(region, out)
-        return self.block.read((*region, slice(self.place, self.place + 1)), out[:, None])
-
-    @property
-    def is_remote(self) -> bool:
-        return self.block.is_remote
+        if len(self.inner.shape) == 1:
+            return self.inner.read(region, out)
+        return self.inner.read((*region, slice(self.place, self.place + 1)), out[:, None])
 
     @property
     def grain(self) -> Shape:
-        return self.block.grain[:1]
+        return self.inner.grain[:1]
 
     @property
-    def scratch_nbytes(self) -> int:
-        return self.block.scratch_nbytes
+    def index_nbytes(self) -> int:
+        """The columns of a block share its index."""
+        return 0 if self.place else self.inner.index_nbytes

@@ -6,7 +6,7 @@ NumPy's own way to unpickle trusts what it is told of a type, so arrays are rebu
 import datetime
 import io
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 from zoneinfo import ZoneInfo
@@ -14,6 +14,10 @@ from zoneinfo import ZoneInfo
 import numpy as np
 
 from chunkflow.storage.forms import objects
+from chunkflow.storage.pandas.opcodes import check_opcodes
+from chunkflow.text import one_line
+
+_MOST_ITEMS_PER_BYTE = 64
 
 
 class RefusedError(Exception):
@@ -52,7 +56,7 @@ class _Array:
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         shape, kind, is_fortran, content = state[-4:]
         if kind.dtype.hasobject:
-            self.values = objects(map(_resolved, content), tuple(shape))
+            self.values = objects(list.copy(content), tuple(shape))
         else:
             self.values = _from_buffer(content, kind, shape, "F" if is_fortran else "C")
 
@@ -62,12 +66,19 @@ def _from_buffer(content: Any, kind: _Dtype, shape: Any = (), order: Any = "C") 
     return np.frombuffer(content, kind.dtype).reshape(shape, order=order).copy()[()]
 
 
-def _resolved(value: Any) -> Any:
+def _resolved(value: Any, fuel: Iterator[int]) -> Any:
+    """Lists that hold each other many times would grow without bound, so each item takes fuel."""
+    if next(fuel, None) is None:
+        raise ValueError("it unfolds to far more than its size")
     if type(value) in (list, tuple):
-        return type(value)(map(_resolved, value))
+        return type(value)([_resolved(item, fuel) for item in value])
     if type(value) is dict:
-        return {key: _resolved(item) for key, item in value.items()}
-    return value.values if isinstance(value, _Array) else value
+        return {key: _resolved(item, fuel) for key, item in value.items()}
+    if not isinstance(value, _Array):
+        return value
+    if not value.values.dtype.hasobject:
+        return value.values
+    return objects([_resolved(item, fuel) for item in value.values.flat], value.values.shape)
 
 
 def _zone(key: str, *_: object) -> ZoneInfo:
@@ -131,7 +142,7 @@ class _Unpickler(pickle.Unpickler):
         if module == "pandas._libs.tslibs.offsets" and name in _pandas("offsets").__all__:
             call = getattr(_pandas("offsets"), name)
         if call is None:
-            self.refused.append(f"{module}.{name}")
+            self.refused.append(one_line(f"{module}.{name}"))
             return type("Refused", (Refused,), {})
         return partial(call)  # a pickle can change the object that it gets, so it gets its own
 
@@ -140,7 +151,8 @@ def unpickle(content: bytes, *, in_part: bool = False) -> Any:
     """Return a pickle's value. `in_part`, it may have `Refused` in place of some objects."""
     unpickler = _Unpickler(content)
     try:
-        value = _resolved(unpickler.load())
+        check_opcodes(content)
+        value = _resolved(unpickler.load(), iter(range(_MOST_ITEMS_PER_BYTE * len(content))))
     except Exception as error:  # whatever the calls raise
         if not unpickler.refused:
             raise RefusedError(f"a pickle cannot be read ({error!r})") from None

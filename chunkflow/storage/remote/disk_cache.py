@@ -18,6 +18,7 @@ from typing import IO
 from fastcrc import crc32
 
 from chunkflow.errors import UsageError
+from chunkflow.plans.regions import round_up
 
 _DISK_BLOCK_NBYTES = 4096
 _CHECKSUM_NBYTES = 4
@@ -134,4 +135,4 @@ def _hashed(name: str) -> str:
 
 
 def _on_disk(nbytes: int) -> int:
-    return -(-nbytes // _DISK_BLOCK_NBYTES) * _DISK_BLOCK_NBYTES
+    return round_up(nbytes, _DISK_BLOCK_NBYTES)

@@ -30,7 +30,6 @@ from chunkflow.storage.zarr.shards import PARTIAL_SUFFIX
 SETTLING = "settling"
 """In a root's record: the other documents may lag behind its copies of them."""
 
-_BEGUN = "begun"
 _SHARD_KEY = re.compile(rf"c[./](\d+)(?:[./]\d+)*({re.escape(PARTIAL_SUFFIX)})?")
 
 
@@ -49,16 +48,18 @@ class Amendment:
         else:
             held.enter_context(locked(path, path))
         root = format.read_document(path) or {}
-        format.check_mark(path, mark := format.root_mark(root) or {})
-        format.require_sound_metadata([path])
+        if (mark := format.sound_mark(path, root)) is None:
+            raise TargetError(f"{path} was replaced or removed just now. Try again.")
         self._is_settling: bool = mark.pop(SETTLING, False)
-        self._begun: list[str] = mark.pop(_BEGUN, [])
+        self._begun: list[str] = mark.pop(format.BEGUN, [])
         mark.pop("editor", None)
         copies = root.pop("consolidated_metadata")["metadata"]
         self.documents: dict[str, Json] = {"": root, **copies}
         self._published = _serialized(self.documents)
         if isinstance(path, RemotePath):
             run((path / format.METADATA).put(self._root()))
+        else:
+            _refuse_symbolic_links(path)
 
     def destination(self, *, on_cluster: bool) -> Destination:
         if isinstance(self.path, RemotePath):
@@ -111,7 +112,12 @@ class Amendment:
 
     def _root(self) -> bytes:
         documents = {key: json.loads(content) for key, content in self._published.items()}
-        mark = {"finished": True, SETTLING: self._is_settling, _BEGUN: self._begun, **self._claim}
+        mark = {
+            "finished": True,
+            SETTLING: self._is_settling,
+            format.BEGUN: self._begun,
+            **self._claim,
+        }
         return format.serialize(
             format.root_document(documents, {k: v for k, v in mark.items() if v})
         )
@@ -176,12 +182,25 @@ class Amendment:
 def require_our_store(path: AnyPath) -> bool:
     """Say whether a finished chunkflow store is there, and refuse any other store."""
     mark = format.read_root_mark(path)
-    if mark is None and format.is_zarr_node(path):
+    if mark:
+        format.require_our_format(path, mark)
+    elif format.is_zarr_node(path):
         raise TargetError(
             f"{path} is not the root of a store that chunkflow wrote, so nothing can be added to "
             "it. Convert it first."
         )
     return bool(mark and mark.get("finished"))
+
+
+def _refuse_symbolic_links(top: Path) -> None:
+    """In a stranger's store, one could lead a write or a deletion to any file."""
+    for folder, folders, files in os.walk(top):
+        for path in (Path(folder, name) for name in (*folders, *files)):
+            if path.is_symlink():
+                raise TargetError(
+                    f"{path} is a symbolic link, so nothing is written to this store. Replace the "
+                    "link by what it leads to, or convert the store to a new one."
+                )
 
 
 def _serialized(documents: Mapping[str, Json]) -> dict[str, bytes]:

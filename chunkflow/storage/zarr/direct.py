@@ -21,7 +21,8 @@ from chunkflow.plans.regions import (
     grid_shape,
 )
 from chunkflow.sizes import MiB
-from chunkflow.storage.arrays import Array, Buffer, ChunkedArray
+from chunkflow.storage.arrays import Array, Buffer
+from chunkflow.storage.chunked import ChunkedArray
 from chunkflow.storage.forms import Values
 from chunkflow.storage.remote.paths import AnyPath
 from chunkflow.storage.zarr import shards

@@ -4,6 +4,7 @@ import os
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,10 @@ from chunkflow.errors import SourceError
 from chunkflow.storage.files import folder_nbytes, identity, open_for_reading
 from chunkflow.storage.remote.paths import AnyPath
 from chunkflow.storage.zarr.format import METADATA, read_root_mark
+
+# A dataset may join more stores than a process can have open. The others are looked at more often.
+_MOST_HELD_OPEN = 32
+_held_open: "weakref.WeakSet[LocalFolder]" = weakref.WeakSet()
 
 
 class Folder(ABC):
@@ -59,6 +64,7 @@ class LocalFolder(Folder):
         super().__init__(path, store_id)
         self._descriptor: int | None = None
         self._is_pinned = False
+        self._status: os.stat_result | None = None
         self._root_status: object = None
 
     def for_zarr(self) -> Store:
@@ -74,27 +80,35 @@ class LocalFolder(Folder):
     def open(self, key: str) -> int | None:
         """Return a descriptor for the caller to close, or None if there is no such file."""
         self.pin()
-        try:
-            return open_for_reading(
-                self.path / key if self._descriptor is None else key, self._descriptor
-            )
-        except FileNotFoundError:
+        if self._descriptor is not None:
+            with suppress(FileNotFoundError):
+                return open_for_reading(key, self._descriptor)
             self.check_still_there()
             return None
+        with ExitStack() as on_failure:
+            descriptor = None
+            with suppress(FileNotFoundError):
+                on_failure.callback(os.close, descriptor := open_for_reading(self.path / key))
+            self.check_still_there()  # after opening, so that the file was this store's
+            on_failure.pop_all()
+        return descriptor
 
     def pin(self) -> None:
         if self._is_pinned:
             return
-        if os.open in os.supports_dir_fd and self.path.is_dir():
-            self._descriptor = os.open(self.path, os.O_RDONLY)
-            weakref.finalize(self, os.close, self._descriptor)
+        with suppress(FileNotFoundError, NotADirectoryError):
+            if os.open in os.supports_dir_fd and len(_held_open) < _MOST_HELD_OPEN:
+                self._descriptor = os.open(self.path, os.O_RDONLY)
+                weakref.finalize(self, os.close, self._descriptor)
+                _held_open.add(self)
+            self._status = os.fstat(self._descriptor) if self._descriptor else self.path.stat()
         self.check_still_there()
         self._is_pinned = True
 
     def check_still_there(self) -> None:
         is_there = self.path.is_dir()
-        if is_there and self._descriptor is not None:
-            is_there = os.path.samestat(os.fstat(self._descriptor), self.path.stat())
+        if is_there and self._status is not None:
+            is_there = os.path.samestat(self._status, self.path.stat())
         if is_there and self.store_id:
             is_there = self._has_our_mark()
         if not is_there:

@@ -2,16 +2,19 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from chunkflow.errors import SourceError
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.forms import Json
 from chunkflow.storage.remote.paths import AnyPath
 from chunkflow.storage.zarr.attributes import RECORD
+from chunkflow.storage.zarr.names import is_key
 
 FORMAT_VERSION = 1
 METADATA = "zarr.json"
+BEGUN = "begun"
+"""In a root's record: the keys below which a writer has left files that the store does not use."""
 _MANY_ARRAYS = 256
 NODE_NAMES = frozenset({METADATA, ".zarray", ".zgroup"})
 METADATA_NAMES = NODE_NAMES | {".zattrs", ".zmetadata"}
@@ -62,19 +65,6 @@ def metadata_checksum(root: Json) -> str:
     return digest({**root, "attributes": {**root["attributes"], RECORD: record}})
 
 
-def require_sound_metadata(sources: Iterable[AnyPath]) -> None:
-    """Refuse to pass on the metadata of a store if it is not what its conversion wrote."""
-    for folder in (source for source in sources if not source.is_file()):
-        root = read_document(folder) or {}
-        if "checksum" in (mark := root_mark(root) or {}) and mark["checksum"] != metadata_checksum(
-            root
-        ):
-            raise SourceError(
-                f"{folder / METADATA} was damaged or edited after the conversion. Restore it. If "
-                'the edit is yours, delete "checksum" from its chunkflow attribute.'
-            )
-
-
 def digest(facts: object) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
 
@@ -94,12 +84,10 @@ def read_document(folder: AnyPath) -> Json | None:
 def parse_document(content: bytes, folder: AnyPath) -> Json:
     try:
         document = json.loads(content)
-    except ValueError:
+    except (ValueError, RecursionError):
         document = None
     if not isinstance(document, dict) or not isinstance(document.get("attributes", {}), dict):
-        raise SourceError(
-            f"{folder / METADATA} is damaged. Restore it, or convert the source again."
-        )
+        raise damaged_document(folder)
     return document
 
 
@@ -109,17 +97,54 @@ def root_mark(document: Json | None) -> Json | None:
     return record if isinstance(record, dict) and "version" in record else None
 
 
-def check_mark(root: AnyPath, mark: Json) -> None:
-    if mark["version"] != FORMAT_VERSION:
+def sound_mark(folder: AnyPath, document: Json | None) -> Json | None:
+    """Return that record, and refuse a root that is damaged, unfinished or of a later format."""
+    file, mark = folder / METADATA, root_mark(document)
+    if document is None or mark is None:
+        # A flipped bit must not make it pass for another program's store, which has no checks.
+        if _has_a_torn_mark(document or {}):
+            raise damaged_document(folder)
+        return None
+    require_our_format(folder, mark)
+    if mark.get("finished") is False:
         raise SourceError(
-            f"{root} has store format {mark['version']}, and this chunkflow reads format "
-            f"{FORMAT_VERSION}. Upgrade chunkflow."
-        )
-    if mark.get("finished") is not True:
-        raise SourceError(
-            f"{root} is unfinished: it is still being written, or that was stopped. "
+            f"{folder} is unfinished: it is still being written, or that was stopped. "
             "Wait for it, or run it again."
         )
+    if not _is_well_formed(document, mark):
+        raise damaged_document(folder)
+    if "checksum" in mark and mark["checksum"] != metadata_checksum(document):
+        raise SourceError(
+            f"{file} was damaged or edited after it was written. Restore it. If the edit is "
+            'yours, delete "checksum" from its chunkflow attribute.'
+        )
+    return mark
+
+
+def require_our_format(folder: AnyPath, mark: Json) -> None:
+    if mark["version"] != FORMAT_VERSION:
+        raise SourceError(
+            f"{folder / METADATA} says store format {mark['version']!r:.20}, and this chunkflow "
+            f"reads format {FORMAT_VERSION}. Upgrade chunkflow."
+        )
+
+
+def _has_a_torn_mark(document: Json) -> bool:
+    values = [*document.values(), *document.get("attributes", {}).values()]
+    records = [*values, *(value.get(RECORD) for value in values if isinstance(value, dict))]
+    return any(isinstance(r, dict) and r.keys() >= {"id", "finished", "job"} for r in records)
+
+
+def _is_well_formed(root: Json, mark: Json) -> bool:
+    """Files are written and deleted by these keys, so none may lead out of the store."""
+    match root.get("consolidated_metadata"), mark.get(BEGUN, []), mark.get("id"):
+        case {"metadata": dict(copies)}, list(begun), str():
+            return mark.get("finished") is True and all(map(is_key, [*copies, *begun]))
+    return False
+
+
+def damaged_document(folder: AnyPath) -> SourceError:
+    return SourceError(f"{folder / METADATA} is damaged. Restore it, or convert the source again.")
 
 
 def read_root_mark(folder: AnyPath) -> Json | None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from chunkflow.errors import SourceError, TargetError, listing
 from chunkflow.storage.forms import Json
-from chunkflow.storage.remote.paths import AnyPath, RemotePath
+from chunkflow.storage.remote.paths import AnyPath, lies_in
 from chunkflow.storage.zarr import format
 from chunkflow.storage.zarr.shards import PARTIAL_SUFFIX
 
@@ -18,21 +18,15 @@ LITTER = (".DS_Store", "Thumbs.db")
 def check_apart(path: AnyPath, sources: Sequence[AnyPath], leftovers: Sequence[Path]) -> None:
     """Refuse a target whose writing could touch a source."""
     for source in (spelling for each in sources for spelling in (each, each.resolve())):
-        if _lies_in(source, path) or _lies_in(path, source):
+        if lies_in(source, path) or lies_in(path, source):
             relation = (
-                "is" if path == source else "lies in" if _lies_in(path, source) else "contains"
+                "is" if path == source else "lies in" if lies_in(path, source) else "contains"
             )
             raise TargetError(
                 f"The target {path} {relation} the source {source}. Choose another target."
             )
-        if any(_lies_in(source, leftover) for leftover in leftovers):
+        if any(lies_in(source, leftover) for leftover in leftovers):
             raise TargetError(f"{source} is left from replacing {path}. Rename it first.")
-
-
-def _lies_in(path: AnyPath, other: AnyPath) -> bool:
-    if isinstance(path, RemotePath):
-        return path.is_relative_to(other)
-    return isinstance(other, Path) and path.is_relative_to(other)
 
 
 def holds_whole_store(path: Path, *, overwrite: bool) -> bool:

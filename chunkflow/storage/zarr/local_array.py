@@ -68,7 +68,7 @@ class LocalArray(DirectArray):
             ):
                 table = self._index_of(file, descriptor)
                 for offset, size in (table[inner].tolist() for _, inner in places):
-                    if max(offset, size) >= 2**63 or size < _WORTH_EXPECTING_NBYTES:
+                    if offset == shards.ABSENT or size < _WORTH_EXPECTING_NBYTES:
                         return
                     os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)
 

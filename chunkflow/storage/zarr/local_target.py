@@ -26,8 +26,7 @@ class LocalTarget(Target):
 
     def __init__(self, path: Path, sources: Sequence[AnyPath], *, overwrite: bool) -> None:
         super().__init__(path, overwrite)
-        self._incoming = path.parent / f".{path.name}.chunkflow-new"
-        self._outgoing = path.parent / f".{path.name}.chunkflow-old"
+        self._incoming, self._outgoing = _stand_ins(path)
         guards.check_apart(path, sources, (self._incoming, self._outgoing))
         with explaining_errors(path):
             self.folder = self._choose_folder()
@@ -48,6 +47,8 @@ class LocalTarget(Target):
 
     def _remove_scratch(self) -> None:
         scratch = self.folder / guards.SCRATCH_NAME
+        if scratch.is_symlink():  # in a stranger's store, it may lead to anything
+            scratch.unlink()
         for folder in list(scratch.glob("*/")):  # shuts out the tasks that still run on a cluster
             folder.rename(scratch / uuid.uuid4().hex)
         _remove(scratch)
@@ -55,7 +56,7 @@ class LocalTarget(Target):
     @contextmanager
     def building(self, job: Job) -> Iterator[None]:
         with explaining_errors(self.path), ExitStack() as locks:
-            self._undo_broken_swap()
+            undo_broken_swap(self.path)
             is_new = not self.path.exists()
             self.path.mkdir(parents=True, exist_ok=True)
             locks.enter_context(locked(self.path, self.path))
@@ -119,10 +120,6 @@ class LocalTarget(Target):
         flush(self.path.parent)
         _remove(self._outgoing)
 
-    def _undo_broken_swap(self) -> None:
-        if self._outgoing.exists() and self._incoming.exists() and not self.path.exists():
-            self._outgoing.rename(self.path)
-
     def _empty(self) -> None:
         strangers = guards.strangers_in(self.folder, in_array=True)
         kept = {self.folder / stranger.relative_to(self.folder).parts[0] for stranger in strangers}
@@ -133,6 +130,17 @@ class LocalTarget(Target):
                 shutil.rmtree(entry)
             else:
                 entry.unlink()
+
+
+def undo_broken_swap(path: Path) -> None:
+    """Put back the old store, if its replacement was killed between the two renames."""
+    incoming, outgoing = _stand_ins(path)
+    if outgoing.exists() and incoming.exists() and not path.exists():
+        outgoing.rename(path)
+
+
+def _stand_ins(path: Path) -> tuple[Path, Path]:
+    return path.parent / f".{path.name}.chunkflow-new", path.parent / f".{path.name}.chunkflow-old"
 
 
 def _remove(folder: Path) -> None:

@@ -2,9 +2,11 @@
 
 import hashlib
 import re
+import sys
 import unicodedata
 from collections.abc import Callable, Container
 from itertools import chain, count
+from pathlib import PurePath
 from typing import Any
 from urllib.parse import unquote
 
@@ -18,6 +20,10 @@ _IN_KEYS = re.compile(
     # Zarr reserves these beginnings, and zarr-python takes a backslash for a slash.
     rf"^(?:\.(?=\.*\Z|z(?:array|group|attrs|metadata)\Z)|z(?=arr\.json))|[\\\0{_NOT_UTF8}]",
     re.IGNORECASE,
+)
+# Windows takes "c:x" for another drive, drops a last dot or space, and has devices in every folder.
+_ON_WINDOWS = re.compile(
+    r'[<>:"|?*\x01-\x1f]|[. ]\Z|^(?=(?:aux|con|nul|prn|com\d|lpt\d) *(?:\.|\Z)).', re.IGNORECASE
 )
 _IN_RECORDS = re.compile(f"[%{_NOT_UTF8}]")
 
@@ -45,12 +51,20 @@ def free_key(wanted: str, taken: Container[str]) -> str:
 
 def escape(name: str, *, is_netcdf: bool) -> str:
     key = _IN_KEYS.sub(_percent, name.removeprefix(NON_COORDINATE_PREFIX) or name)
+    key = _ON_WINDOWS.sub(_percent, key) if sys.platform == "win32" else key
     # Zarr reserves this too, but xarray writes such names to netCDF and Zarr, and looks for them.
     if key.startswith("__") and not is_netcdf:
         key = f"%5F{key[1:]}"
     if len(raw := key.encode()) <= _LONGEST_KEY:
         return key
     return _ending_in(key, hashlib.sha256(raw).hexdigest()[:8])
+
+
+def is_key(key: object) -> bool:
+    """Whether this names a place inside a store."""
+    if not isinstance(key, str) or re.search(r"[\\\0\ud800-\udfff]", key) or PurePath(key).drive:
+        return False
+    return all(step.strip(".") for step in key.split("/"))
 
 
 def _ending_in(key: str, tag: object) -> str:

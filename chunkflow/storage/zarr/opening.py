@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import zarr
 
+from chunkflow.plans.regions import Shape, cell_count
 from chunkflow.plans.row_sizes import RowSizes
 from chunkflow.storage.forms import Bytes, Form, Json, Text, form_from_json, form_of
 from chunkflow.storage.zarr.arrays import ZarrArray
@@ -13,6 +14,8 @@ from chunkflow.storage.zarr.codecs import Codec
 from chunkflow.storage.zarr.folder import Folder, LocalFolder
 from chunkflow.storage.zarr.local_array import LocalArray
 from chunkflow.storage.zarr.remote_array import RemoteArray
+
+_MOST_FILES = 2**32
 
 
 def open_array(folder: Folder, path: str, array: "zarr.Array[Any]", record: Json) -> ZarrArray:
@@ -22,6 +25,8 @@ def open_array(folder: Folder, path: str, array: "zarr.Array[Any]", record: Json
     form = form_from_json(record["dtype"]) if "dtype" in record else _form(array.dtype)
     has_byte_axis = "dtype" in record and form.dtype.kind == "V"
     shape = array.shape[:-1] if has_byte_axis or record.get("scalar") else array.shape
+    if folder.store_id:
+        _check_record(array, form, shape, record)
     fill_value, sizes = array.fill_value, record.get("sizes")
     if form.dtype.hasobject and not isinstance(fill_value, bytes):
         fill_value = fill_value.encode() if isinstance(fill_value, str) else None
@@ -51,6 +56,26 @@ def open_array(folder: Folder, path: str, array: "zarr.Array[Any]", record: Json
         reader = LocalArray if isinstance(folder, LocalFolder) else RemoteArray
         return reader(**common, **arguments, key_suffix=("0",) * has_byte_axis)
     return ZarrArray(**common)
+
+
+def _check_record(array: "zarr.Array[Any]", form: Form, shape: Shape, record: Json) -> None:
+    own = _form(array.dtype).dtype
+    if "dtype" in record and form.dtype.kind == "V":
+        fits = own == np.uint8 and array.shape[-1:] == array.chunks[-1:] == (form.dtype.itemsize,)
+    else:
+        fits = own == form.dtype
+    if not fits or (record.get("scalar") and array.shape != (1,)):
+        raise ValueError("it gives another type than the array has")
+    shards = cell_count(shape, (array.shards or array.chunks)[: len(shape)])
+    marks = [mark for run in record.get("written", [(0, shards)]) for mark in run]
+    files = sum(marks[1::2]) - sum(marks[::2])
+    if marks != sorted(marks) or max(marks, default=0) > shards or files > _MOST_FILES:
+        raise ValueError("it lists shards that the array cannot have")
+    if sizes := record.get("sizes"):
+        rows, totals = sizes["rows"], sizes["totals"]
+        is_ascending = rows == sorted(rows) and totals == sorted(totals)
+        if not is_ascending or len(rows) != len(totals) or rows[-1] != (*shape, 1)[0]:
+            raise ValueError("its sizes are not those of the array's rows")
 
 
 def _form(dtype: np.dtype[Any]) -> Form:

@@ -41,21 +41,27 @@ def index_nbytes(grid: Shape) -> int:
 def read_index(descriptor: int, grid: Shape) -> ShardIndex:
     """Return the offset and size of each chunk, along a last axis."""
     size = index_nbytes(grid)
-    return parse_index(read_part(descriptor, os.fstat(descriptor).st_size - size, size), grid)
+    start = os.fstat(descriptor).st_size - size
+    return parse_index(read_part(descriptor, start, size), grid, start)
 
 
-def parse_index(stored: Buffer, grid: Shape) -> ShardIndex:
+def parse_index(stored: Buffer, grid: Shape, start: int = 2**62) -> ShardIndex:
+    """`start` is where the index lies in its file, if that is known."""
     if len(stored) != index_nbytes(grid):
         raise DamagedChunkError("it is truncated")
-    return np.frombuffer(verified(stored), "<u8").reshape(*grid, 2)
+    index = np.frombuffer(verified(stored), "<u8").reshape(-1, 2)
+    offsets, sizes = index[(index != ABSENT).any(axis=1)].T
+    if np.any((offsets > start) | (sizes > start - offsets) | (sizes == 0)):
+        raise DamagedChunkError("its index names bytes that it does not have")
+    return index.reshape(*grid, 2)
 
 
 def chunks_in(file: IO[bytes], grid: Shape) -> Generator[Buffer, None, None]:
     """Yield each chunk of one of our files, having tested its checksum. A scalar has no grid."""
     places = np.array([0, size := file.seek(0, os.SEEK_END)], np.uint64)
     if grid:
-        file.seek(max(0, size - index_nbytes(grid)))
-        places = parse_index(file.read(), grid)
+        start = file.seek(max(0, size - index_nbytes(grid)))
+        places = parse_index(file.read(), grid, start)
     for offset, size in places.reshape(-1, 2).tolist():
         if offset != ABSENT:
             file.seek(offset)

@@ -1,5 +1,6 @@
 """Listing what a Zarr store holds, and refusing one that is not whole."""
 
+import math
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
@@ -11,13 +12,14 @@ import numpy as np
 import zarr
 
 from chunkflow.errors import ChunkflowError, DeniedError, SourceError
+from chunkflow.limits import chunk_refusal, nesting_refusal
 from chunkflow.patterns import lineage
 from chunkflow.storage.attributes import Attribute
 from chunkflow.storage.episodes import episode_columns
 from chunkflow.storage.fields import numpy_nodes
 from chunkflow.storage.forms import Json, form_of
 from chunkflow.storage.numpy_files import NPY_COLUMN
-from chunkflow.storage.packs import Pack
+from chunkflow.storage.packs import INDEX, Pack
 from chunkflow.storage.pruning import rooted_at
 from chunkflow.storage.remote.paths import AnyPath
 from chunkflow.storage.remote.service import Answer
@@ -29,19 +31,21 @@ from chunkflow.storage.tree import (
     Link,
     Node,
     Source,
+    Unreadable,
     child,
     name_of,
     parent_of,
 )
+from chunkflow.storage.zarr import records
 from chunkflow.storage.zarr.attributes import RECORD, decode_attributes
 from chunkflow.storage.zarr.folder import Folder, LocalFolder
 from chunkflow.storage.zarr.format import (
     METADATA,
-    check_mark,
+    damaged_document,
     is_zarr_node,
     parse_document,
-    read_root_mark,
-    root_mark,
+    read_document,
+    sound_mark,
 )
 from chunkflow.storage.zarr.names import unquoted
 from chunkflow.storage.zarr.opening import open_array
@@ -56,10 +60,8 @@ def open_zarr(path: AnyPath, document: Answer | None = None, *, unpack: bool = T
 
     `document` is that of a remote path, if it has just been read.
     """
-    own_mark = document and root_mark(parse_document(document.content, path))
+    own_mark = document and sound_mark(path, parse_document(document.content, path))
     root, mark = (path, own_mark) if own_mark else _find_root(path)
-    if mark:
-        check_mark(root, mark)
     if not (mark and root == path) and not is_zarr_node(path):
         raise SourceError(
             f"{path} is a folder, but no Zarr store: it has no {METADATA}, .zgroup or .zarray. "
@@ -89,7 +91,7 @@ def _find_root(path: AnyPath) -> tuple[AnyPath, Json]:
     """Return the chunkflow store around a path and its mark; for other stores, the path alone."""
     with suppress(DeniedError):  # the credentials may be for this prefix alone
         for folder in (path, *path.parents):
-            if mark := read_root_mark(folder):
+            if mark := sound_mark(folder, read_document(folder)):
                 return folder, mark
             if folder != path and not is_zarr_node(folder):
                 break
@@ -106,10 +108,13 @@ def _list(folder: Folder, path: AnyPath, mark: Json, unpack: bool) -> Source:
     for key in sorted(members):
         shown = dict(members[key].attrs)
         record = unquoted(shown.pop(RECORD)) if isinstance(shown.get(RECORD), dict) else {}
-        if not mark:  # a copy by another program, which may have changed any array
+        if record and not mark:  # a copy by another program, which may have changed any array
             record = {"attributes": record.get("attributes", {})}
-        paths[key] = key and child(paths[parent_of(key)], record.get("name", name_of(key)))
-        nodes |= _nodes(folder, paths[key], members[key], shown, record)
+        with records.refusing_malformed(folder.path, key):
+            if record:
+                records.check(record, records.Mark if mark and not key else records.Record)
+            paths[key] = key and child(paths[parent_of(key)], record.get("name", name_of(key)))
+            nodes |= _nodes(folder, paths[key], members[key], shown, record)
     source = Source(
         location=str(path),
         kind=OUR_KIND if mark else f"Zarr v{top.metadata.zarr_format}",
@@ -117,6 +122,8 @@ def _list(folder: Folder, path: AnyPath, mark: Json, unpack: bool) -> Source:
         files=[folder.path],
         record={key: unquoted(mark[key]) for key in _SOURCE_RECORD if key in mark},
     )
+    if "pack" in source.record and child(source.record["pack"], INDEX) not in source.arrays:
+        raise damaged_document(folder.path)
     if "pack" in source.record and (unpack or path != folder.path):
         source = Pack(source).unpacked()
     if path == folder.path:
@@ -161,6 +168,8 @@ def _nodes(folder: Folder, path: str, item: Any, shown: Json, record: Json) -> d
             nodes[child(path, name)] = _member(entry)
         _describe(nodes[path], shown, record, None)
         return nodes
+    if reason := chunk_refusal(math.prod(item.chunks) * item.dtype.itemsize):
+        return {path: Unreadable(reason=reason)}
     nodes = numpy_nodes(path, open_array(folder, path, item, record), item.dtype)
     if isinstance(leaf := nodes[path], Leaf):
         leaf.is_shuffled = "is_shuffled" in record
@@ -185,6 +194,8 @@ def _member(entry: Json) -> Node:
 def _describe(
     node: Node, shown: Mapping[str, Any], record: Json, dtype: np.dtype[Any] | None
 ) -> None:
+    node.lost_attributes = {n: why for n in shown if (why := nesting_refusal(shown[n]))}
+    shown = {name: shown[name] for name in shown if name not in node.lost_attributes}
     node.attributes = decode_attributes(shown, record.get("attributes", {}), dtype)
     node.hdf5 |= record.get("hdf5", {})
     node.parts = record.get("parts", {})
