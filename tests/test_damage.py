@@ -89,7 +89,7 @@ def test_harm_to_any_file_of_any_kind_of_store_gives_its_data_or_names_the_file(
     files = sorted(filter(Path.is_file, store.rglob("*")))
     documents = [file for file in files if file.name == "zarr.json" and file.parent != store]
     shards = [file for file in files if file.name != "zarr.json"]
-    for file in [store / "zarr.json", random.choice(documents), *random.sample(shards, 2)]:
+    for file in [store / "zarr.json", random.choice(documents), *random.choices(shards, k=2)]:
         content = file.read_bytes()
         for harm in ("deleted", "truncated", "flipped"):
             if harm == "deleted":

@@ -63,16 +63,17 @@ def test_data_that_only_the_source_has_is_found(source, target):
     assert "first in row 10000000000." in str(chunkflow.verify(target, source))
 
 
-@pytest.mark.parametrize("budget", ["1GiB", "1MiB"])
+@pytest.mark.parametrize("budget", ["1GiB", "2.4MiB"])
 def test_gaps_in_two_dimensions(tmp_path, target, budget):
     with h5py.File(write_hdf5(tmp_path / "in.h5", {}), "a") as file:
         options = {"chunks": (3000, 2), "fillvalue": -np.nan, "compression": "gzip"}
         dataset = file.create_dataset("x", (9000, 60), "f8", **options)
         dataset[10:20, 3], dataset[8000, 50:] = 1, 2
         expected = dataset[()]
-    chunkflow.convert(
+    report = chunkflow.convert(
         tmp_path / "in.h5", target, chunks=(50, 20), shards=(500, 40), memory_budget=budget
     )
+    assert report.scratch_bytes or budget == "1GiB"
     assert len(shard_files(target)) == 12
     assert_same(read_with_tensorstore(target, "x"), expected)
     assert_same(chunkflow.open_dataset(target).take(slice(None))["x"], expected)

@@ -130,7 +130,8 @@ def _write(
     paths = list(objects_of(source))
     regions = {name: list(_regions(outline)) for name, outline in outlines.items()}
     work = sum(len(regions[name]) * outline.block_nbytes for name, outline in outlines.items())
-    file, name = create_file(path, source), ""
+    with refusing_malformed(source.location):
+        file, name = create_file(path, source), ""
     try:
         writer = Hdf5Writer(file, source, outlines)
         for name in paths[1:]:

@@ -11,6 +11,7 @@ from chunkflow.objects.rows import is_saved_root
 from chunkflow.storage.attributes import structured
 from chunkflow.storage.pandas import is_of_pandas
 from chunkflow.storage.tree import Bare, Compound, Group, Leaf, Source, Unreadable, child, name_of
+from chunkflow.storage.zarr.records import refusing_malformed
 from chunkflow.text import one_line
 
 
@@ -59,7 +60,11 @@ class TreeReader:
             for below in self._source.below(path)
             if below in arrays
         }
-        return structured(fields, tuple(node.hdf5.get("shape", ())))[()]
+        shape = tuple(node.hdf5.get("shape", ()))
+        with refusing_malformed(self._source.location, path):
+            if any(values.shape[: len(shape)] != shape for values in fields.values()):
+                raise ValueError("it gives another shape than its fields have")
+            return structured(fields, shape)[()]
 
     def _of_pandas(self, path: str, above: tuple[str, ...]) -> Any:
         from chunkflow.storage.pandas.formats import refusing_damage, stored_at

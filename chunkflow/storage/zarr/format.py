@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from typing import TypeGuard
 
 from chunkflow.errors import SourceError
 from chunkflow.storage.arrays import Array
@@ -86,9 +87,13 @@ def parse_document(content: bytes, folder: AnyPath) -> Json:
         document = json.loads(content)
     except (ValueError, RecursionError):
         document = None
-    if not isinstance(document, dict) or not isinstance(document.get("attributes", {}), dict):
+    if not _is_document(document):
         raise damaged_document(folder)
     return document
+
+
+def _is_document(value: object) -> TypeGuard[Json]:
+    return isinstance(value, dict) and isinstance(value.get("attributes", {}), dict)
 
 
 def root_mark(document: Json | None) -> Json | None:
@@ -139,7 +144,11 @@ def _is_well_formed(root: Json, mark: Json) -> bool:
     """Files are written and deleted by these keys, so none may lead out of the store."""
     match root.get("consolidated_metadata"), mark.get(BEGUN, []), mark.get("id"):
         case {"metadata": dict(copies)}, list(begun), str():
-            return mark.get("finished") is True and all(map(is_key, [*copies, *begun]))
+            return (
+                mark.get("finished") is True
+                and all(map(is_key, [*copies, *begun]))
+                and all(map(_is_document, copies.values()))
+            )
     return False
 
 
