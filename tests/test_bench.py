@@ -121,3 +121,9 @@ def test_it_advises_to_convert_only_what_is_no_store(source, converted):
         setup = Setup({"source": path}, {"batch_size": 64}, 0)
         advice = " ".join(remedies(Bottleneck.DECODING, setup, 8 * MiB))
         assert ("chunkflow convert" in advice) == (path == source)
+
+
+def test_the_sample_without_storage_takes_the_same_steps(converted, monkeypatch):
+    monkeypatch.setattr("chunkflow.cli.bench.trials.time.sleep", (pauses := []).append)
+    Setup({"source": converted}, {"batch_size": 400}, 0.25).rate_without_storage(64 * MiB)
+    assert pauses == [0.25] * 10

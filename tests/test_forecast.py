@@ -70,3 +70,10 @@ def test_a_long_epoch_is_judged_by_its_beginning(sources, monkeypatch):
 
 def test_no_rows(ds):
     assert ds.subset([]).batches(8, shuffle=True).explain().bytes_read == 0
+
+
+def test_a_pass_under_way_does_not_change_the_forecast(ds):
+    before = (loader := ds.batches(8, shuffle=True)).explain()
+    next(running := iter(loader))
+    assert loader.explain() == before
+    running.close()

@@ -1,10 +1,15 @@
 """The budget and the cache at work, by their counters."""
 
+import weakref
+from collections import deque
+
+import h5py
 import numpy as np
 import pytest
 
 import chunkflow
 from chunkflow import ChunkflowError, MemoryBudget
+from chunkflow.loading.resident import Resident
 from chunkflow.sizes import MiB, parse_size
 from chunkflow.storage.files import folder_nbytes
 from tests.helpers import (
@@ -138,7 +143,7 @@ def test_a_table_that_fits_gives_the_batches_of_one_that_does_not(tokens):
         loader = ds.batches(64, shuffle=True, shuffle_window=16, row_index="row", **options)
         return joined([next(iter(loader)), *loader, *loader])
 
-    budget = MemoryBudget("56MiB")
+    budget = MemoryBudget("64MiB")
     ds = chunkflow.open_dataset(tokens, memory_budget=budget)
     expected = two_epochs(ds, cache=False)
     found = two_epochs(ds)
@@ -151,8 +156,25 @@ def test_a_table_that_fits_gives_the_batches_of_one_that_does_not(tokens):
 
     batches = iter(ds.batches(64, shuffle=True, shuffle_window=16))
     first = next(batches)
-    next(iter(ds.batches(64, shuffle=True, shuffle_window=400)))
+    whole = weakref.ref(Resident.find(ds._table).arrays["x"])
+    deque(ds.batches(64, shuffle=True, shuffle_window=500, cache=False), maxlen=0)
     assert budget.cached_bytes < ds.nbytes
+    assert whole() is None
     epoch = joined([first, *batches])
     assert_same(epoch["x"], read_with_zarr(tokens, "x")[epoch["label"]])
     assert sorted(epoch["label"]) == list(range(ROWS))
+
+
+@pytest.mark.parametrize("budget", ["40MiB", "48MiB", "56MiB", "64MiB"])
+def test_validating_between_epochs_leaves_the_cache_as_it_is(tokens, budget):
+    ds = chunkflow.open_dataset(tokens, memory_budget=budget)
+    train, validation = ds.split([0.9, 0.1])
+    loaders = train.batches(64, shuffle=True), validation.batches(64)
+    assert costs_of_epochs(ds, lambda: (b for loader in loaders for b in loader))[1:] == [0, 0]
+
+
+def test_a_budget_larger_than_the_machine_is_not_taken(tmp_path):
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        file.create_dataset("x", (2**28, 2**17), "f8", chunks=(2**3, 2**10), fillvalue=7)
+    ds = chunkflow.open_dataset(tmp_path / "in.h5", memory_budget=2**50)
+    assert (joined(ds.subset(slice(8)).batches(8))["x"] == 7).all()

@@ -110,7 +110,6 @@ def convert(sources: tuple[str, ...], target: str, concat: bool, **options: Any)
 @click.argument("store")
 @click.argument("sources", nargs=-1, metavar="[SOURCE]...")
 @click.option("--source", "flagged", multiple=True, hidden=True)  # as the keyword is named
-@click.option("--concat", is_flag=True, hidden=True, expose_value=False)  # as `convert` was called
 @flags.memory_budget
 @flags.scheduler
 @flags.allow_outside
@@ -174,7 +173,7 @@ def info(source: str, as_json: bool, **options: Any) -> None:
 @click.option(
     "--plot",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="Try several budgets, and draw them in this .png, .svg or .pdf file.",
+    help="Try budgets up to four times yours, and draw them in this .png, .svg or .pdf file.",
 )
 @flags.allow_outside
 @flags.storage_options

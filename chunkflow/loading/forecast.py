@@ -36,6 +36,7 @@ class Forecast:
     hit_rate: float | None
     """That of each epoch after the first. This and the next two are None for a cluster."""
     bytes_read: int | None
+    """As stored."""
     decodes: int | None
 
     def __repr__(self) -> str:
@@ -74,7 +75,7 @@ class _Demand(NamedTuple):
 def forecast(
     table: Table, plan: PassPlan, memory: WorkingSet, *, caches: bool, on_cluster: bool
 ) -> Forecast:
-    room = max(0, table.ledger.limit - table.ledger.reserved - memory.nbytes)
+    room = max(0, table.ledger.limit - memory.nbytes)
     return Forecast(
         table.ledger.limit,
         memory.window_chunks,

@@ -4,12 +4,14 @@ One thread submits every task, in the order of the plan and with the tasks that 
 timing has no say in what a batch holds. That is not the caller's, which only takes what is ready.
 """
 
+import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -28,15 +30,16 @@ from chunkflow.workers import Workers
 
 @dataclass
 class _Load:
-    """A window on its way into a buffer."""
+    """A window on its way into a buffer, or into a resident table."""
 
     window: Window
     cuts: Iterator[Cut]
     buffer: Batch
-    source: Batch
-    """Where its rows are: in the buffer, or in a resident table."""
+    resident: weakref.ref[Resident] | None
+    """Weak, or a paused pass would keep a table that the budget has let go."""
     order: Future[Integers | None]
-    """Done once the buffer is full."""
+    """Done once the rows are there."""
+    turn: threading.Lock = field(default_factory=threading.Lock)
 
 
 class Pipeline:
@@ -120,14 +123,27 @@ class Pipeline:
             jobs = list(self._batcher.jobs(self._reader, window, buffer))
         order = self._workers.submit(window.rows if resident else window.order)
         reads = [self._workers.submit(job, after=after) for job in jobs]
-        ready = self._workers.submit(order.result, after=[order, *reads], urgent=True)
-        return _Load(window, cuts, buffer, resident.arrays if resident else buffer, ready)
+        ready = self._workers.submit(order.result, after=[order, *after, *reads], urgent=True)
+        return _Load(window, cuts, buffer, weakref.ref(resident) if resident else None, ready)
+
+    def _locate(self, load: _Load) -> tuple[Batch, Integers | None]:
+        """Return the arrays that have a window's rows, and their places there."""
+        with load.turn:
+            order = load.order.result()
+            if load.resident and (resident := load.resident()):
+                return resident.arrays, order
+            if load.resident:
+                for job in self._batcher.jobs(self._reader, load.window, load.buffer):
+                    job()
+                load.resident, load.order = None, Future()
+                load.order.set_result(order := load.window.order())
+            return load.buffer, order
 
     def _fill(self, load: _Load, work: list[tuple[Cut, Draft]]) -> deque[Any]:
-        order = load.order.result()
+        source, order = self._locate(load)
         batches: deque[Any] = deque()
         for cut, draft in work:
-            self._batcher.gather(load.source, order, cut, draft.arrays)
+            self._batcher.gather(source, order, cut, draft.arrays)
             if cut.ends_batch:
                 batches.append(self._then(self._batcher.complete(draft)))
         return batches

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import numpy as np
 
@@ -38,8 +38,11 @@ class Resident:
         # Remote blocks are better kept one by one, as that lets them come with their neighbours.
         is_suited = table.row_nbytes >= _LEAST_ROW_NBYTES and not table.costs.is_remote
         has_room = ledger.has_room_for_decoded and ledger.would_admit(nbytes, Worth.EACH_PASS)
-        if is_suited and has_room and not cls.find(table):
-            ledger.put(_owner(table), [(_NUMBER, cls(table), nbytes)], Worth.EACH_PASS)
+        # The next pass may take more than this one, and would push out all of a larger table.
+        is_safe = ledger.decoded_nbytes <= ledger.limit - ledger.first_offer
+        if is_suited and has_room and is_safe and not cls.find(table):
+            with suppress(MemoryError):  # the budget may be more than the system will give
+                ledger.put(_owner(table), [(_NUMBER, cls(table), nbytes)], Worth.EACH_PASS)
 
     @staticmethod
     def find(table: Table) -> "Resident | None":

@@ -126,7 +126,7 @@ class Schedule:
 
     def forecast(self, plan: PassPlan, stage: Stage) -> Forecast:
         least = self._require(stage, len(plan.lane.chunks))
-        memory = self._widen(least, plan, stage, self.table.ledger.offer)
+        memory = self._widen(least, plan, stage, self.table.ledger.first_offer)
         on_cluster = self._connection is not None
         return forecast(self.table, plan, memory, caches=self.options.cache, on_cluster=on_cluster)
 

@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 
 from chunkflow.errors import BudgetError
 from chunkflow.memory.cache import Cache, Worth
+from chunkflow.memory.recycling import trim_heap
 from chunkflow.sizes import format_size
 
 Entry = tuple[int, object, int]
@@ -81,9 +82,14 @@ class Ledger:
             )
 
     @property
+    def first_offer(self) -> int:
+        """What a job is offered that has the budget to itself."""
+        return self.limit // 2
+
+    @property
     def offer(self) -> int:
-        """One job is offered half the budget. Later ones leave a quarter for a third."""
-        return min(self.limit // 2, self.limit * 3 // 4 - self.reserved)
+        """Later jobs leave a quarter of the budget for a third."""
+        return min(self.first_offer, self.limit * 3 // 4 - self.reserved)
 
     @contextmanager
     def reserve(self, fit: Callable[[int], D]) -> Iterator[D]:
@@ -112,8 +118,11 @@ class Ledger:
             if self.reserved + demand.nbytes > self.limit:
                 return None
             self._reservations[token] = demand.nbytes
+            cached = self._cache.nbytes
             self._drop_gone()
             self._cache.shrink(self._capacity)
+            if cached - self._cache.nbytes > self.limit // 16:
+                trim_heap()  # windows are mapped anew, and cannot use what the blocks had
             self._note_peak()
             return demand
 

@@ -3,6 +3,7 @@
 Faulting in new memory costs as much as filling it.
 """
 
+import ctypes
 import math
 import mmap
 import weakref
@@ -54,3 +55,9 @@ class Recycler:
 def _give_back(free: "weakref.ref[deque[NDArray[np.uint8]]]", memory: NDArray[np.uint8]) -> None:
     if (spare := free()) is not None:
         spare.append(memory)
+
+
+def trim_heap() -> None:
+    """Give the system what the allocator has kept, where that is glibc's."""
+    with suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)

@@ -54,8 +54,7 @@ class Setup:
         while True:
             before, started, looked = dataset.stats, time.perf_counter(), 0.0
             for _ in loader:
-                if self.step_seconds:
-                    time.sleep(self.step_seconds)
+                self._step()
                 if (now := time.perf_counter()) > looked + _SECONDS_BETWEEN_LOOKS:
                     peak, looked = max(peak, process.memory_info().rss), now
             seconds, after = time.perf_counter() - started, dataset.stats
@@ -81,5 +80,10 @@ class Setup:
             loader = self.loader(sample, cache=False, progress=False)
             deque(loader, maxlen=0)
             started = time.perf_counter()
-            deque(loader, maxlen=0)
+            for _ in loader:
+                self._step()
             return len(sample) / (time.perf_counter() - started)
+
+    def _step(self) -> None:
+        if self.step_seconds:
+            time.sleep(self.step_seconds)
