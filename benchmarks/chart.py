@@ -11,7 +11,7 @@ from benchmarks.tables import published
 _TITLES = {"epoch": "A first shuffled epoch", "conversion": "Conversion"}
 _OURS, _PEER, _BOUND = "#1667b1", "#9aa4ae", "#e2e6ea"
 _NAMES = {"parts": "parts, no shuffle"}
-_BOUNDS = ("the limit", "disk alone", "parts")
+_BOUNDS = ("the limit", "parts")
 
 
 def draw(path: Path) -> None:
@@ -22,7 +22,7 @@ def draw(path: Path) -> None:
         {"svg.fonttype": "none", "svg.hashsalt": "chunkflow", "font.size": 9}
     ):
         figure = Figure(figsize=(10, 4), layout="constrained", facecolor="white")
-        bands = figure.subfigures(len(suites), height_ratios=(5, 4))
+        bands = figure.subfigures(len(suites), height_ratios=(5, 3))
         for band, (suite, rows) in zip(bands, suites.items(), strict=True):
             band.suptitle(f"{_TITLES[suite]}, GB/s", x=0.005, ha="left", weight="bold")
             for axes, name in zip(band.subplots(1, len(workloads)), workloads, strict=True):
@@ -32,6 +32,7 @@ def draw(path: Path) -> None:
 
 def _bars(axes: Axes, workload: str, rows: list[dict[str, str]]) -> None:
     rates = {row["Contender"]: float(row["GB/s"]) for row in rows}
+    rates.pop("disk alone", None)  # it would dwarf the others
     colours = [_OURS if n == "chunkflow" else _BOUND if n in _BOUNDS else _PEER for n in rates]
     bars = axes.barh([_NAMES.get(name, name) for name in rates], rates.values(), color=colours)
     axes.bar_label(bars, fmt="%.2f", padding=2)
