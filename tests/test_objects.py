@@ -16,6 +16,7 @@ import h5py
 import numpy as np
 import pandas as pd
 import pytest
+import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -23,6 +24,7 @@ from hypothesis.extra import numpy as arrays
 import chunkflow
 from chunkflow import ChunkflowError, load, open_mapping, save
 from chunkflow.objects import encoding
+from chunkflow.writing.editor import Editor
 from tests.helpers import assert_same, flat, flip, needs, read_with_zarr, shard_files, snapshot
 
 LARGE = np.arange(100_000.0).reshape(100, -1)
@@ -388,3 +390,37 @@ def test_a_flipped_bit_in_a_saved_tree_is_an_error(target):
     flip(shard_files(target / "data/chunkflow.objects/values")[0], 30)
     with pytest.raises(ChunkflowError, match="damaged"):
         load(target)
+
+
+def test_replacing_a_root_keeps_what_others_put_beside_it(target):
+    class Intruder:
+        __extra_attr__ = "n"
+
+        @property
+        def n(self):
+            return zarr.create_array(target / "mine", data=np.arange(3), overwrite=True).size
+
+    save(1, target)
+    save({"x": LARGE}, target, if_exists="replace")
+    assert_same(read_with_zarr(target, "data/x"), LARGE)
+    with pytest.raises(ChunkflowError, match="mine came into"):
+        save(Intruder(), target, if_exists="replace")
+    assert_same(load(target)["x"], LARGE)
+    save(2, target, if_exists="replace")
+    assert (load(target), zarr.open_array(target / "mine")[:].tolist()) == (2, [0, 1, 2])
+
+
+def test_a_remote_root_stays_readable_while_it_is_replaced(monkeypatch):
+    def fail(_):
+        assert load(store) == 1
+        raise ConnectionError
+
+    save(1, store := zarr.storage.MemoryStore())
+    with monkeypatch.context() as patch:
+        patch.setattr(Editor, "commit", fail)
+        with pytest.raises(ConnectionError):
+            save(2, store, if_exists="replace")
+    assert load(store) == 1
+    save({"x": LARGE}, store, if_exists="replace")
+    assert_same(load(store)["x"], LARGE)
+    assert [name[:5] for name in zarr.open_group(store, mode="r")] == ["data~"]

@@ -77,7 +77,8 @@ def save(
                 remedy = "if_exists='rename' or 'replace'" if if_exists == "error" else "a new name"
                 what = "" if if_exists == "error" else ", and only a saved root is ever replaced"
                 raise TargetError(f"{editor.path} has {name!r} already{what}. Give {remedy}.")
-            elif editor.names[""] == {name}:
+            elif editor.holds_only(name):
+                # A new store lets the arrays keep their paths, for other readers of Zarr.
                 editor = held.enter_context(editor.replaced())
             else:
                 # Those who are reading the old root must not find new files under its keys.

@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Self
 
 from chunkflow.conversion.copy import Copier
 from chunkflow.conversion.plan import plan_conversion
-from chunkflow.errors import ChunkflowError, SourceError, TargetError
+from chunkflow.errors import ChunkflowError, SourceError, TargetError, listing
 from chunkflow.memory.ledger import Ledger
 from chunkflow.patterns import lineage
 from chunkflow.plans.dimensions import is_given_name, name_dimensions
@@ -21,7 +22,7 @@ from chunkflow.storage.zarr.amendment import Amendment, require_our_store
 from chunkflow.storage.zarr.attributes import RECORD, encode_attributes
 from chunkflow.storage.zarr.destinations import Destination
 from chunkflow.storage.zarr.documents import Storage, documents
-from chunkflow.storage.zarr.format import group_document
+from chunkflow.storage.zarr.format import METADATA, group_document
 from chunkflow.storage.zarr.local_target import undo_broken_swap
 from chunkflow.storage.zarr.names import escape, folded, free_key, quoted, unquoted
 from chunkflow.storage.zarr.target import Job, Target
@@ -36,6 +37,7 @@ class Editor:
         self.path, self._held = path.resolve(), ExitStack()
         self._uncommitted: list[str] = []
         self._obsolete: list[str] = []
+        self._replaces: set[str] = set()
         self._site: Target | Amendment
         with explaining_errors(path), ExitStack() as self._held:
             if extends and not isinstance(self.path, RemotePath):
@@ -164,10 +166,21 @@ class Editor:
             noted |= {name: notes[name]} if name in notes else {}
         record |= {"attributes": quoted(noted)} if noted else {}
 
+    def holds_only(self, path: str) -> bool:
+        """Whether a local store has one member, and nothing that another program put beside it."""
+        if isinstance(self.path, RemotePath) or self.names[""] != {path}:
+            return False
+        return self._entries() <= {METADATA, self.keys[path]}
+
+    def _entries(self) -> set[str]:
+        with explaining_errors(self.path):
+            return {entry.name for entry in Path(str(self.path)).iterdir()}
+
     def replaced(self) -> "Editor":
         """Close, and return the editor of a store that takes this one's place and attributes."""
         self.close()
         editor = Editor(self.path, extends=False, overwrite=True)
+        editor._replaces = {METADATA, *self.documents}
         attributes, record = self.documents[""]["attributes"], self.record()
         editor.documents[""]["attributes"] = attributes | {
             RECORD: {"attributes": record["attributes"]} if "attributes" in record else {}
@@ -212,6 +225,11 @@ class Editor:
                 obsolete, self._obsolete = self._obsolete, []
                 self._site.publish(self.documents, obsolete)
             else:
+                if self._replaces and (added := self._entries() - self._replaces):
+                    raise TargetError(
+                        f"{listing(sorted(added))} came into {self.path} meanwhile, so nothing was "
+                        "replaced. Save again."
+                    )
                 self._site.finish(self.documents, {})
                 self._uncommitted = []
                 self._held.close()
