@@ -424,3 +424,23 @@ def test_a_remote_root_stays_readable_while_it_is_replaced(monkeypatch):
     save({"x": LARGE}, store, if_exists="replace")
     assert_same(load(store)["x"], LARGE)
     assert [name[:5] for name in zarr.open_group(store, mode="r")] == ["data~"]
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e5m2", "float8_e4m3fn"])
+def test_types_added_to_numpy_are_refused(target, name):
+    import ml_dtypes
+
+    small = np.ones(2, dtype := np.dtype(getattr(ml_dtypes, name)))
+    refusal = f"{name} is no type of NumPy's own; convert it"
+    records = np.zeros(2, [("a", [("b", dtype, (2,))])])
+    for value in (small, np.ones(300_000, dtype), small[0], dtype, records):
+        with pytest.raises(ChunkflowError, match=refusal):
+            save({"w": value}, target)
+    with pytest.raises(ChunkflowError, match=refusal):
+        chunkflow.Writer(target, schema={"x": dtype})
+    for schema in (None, {"x": "f4"}):
+        with chunkflow.Writer(target, schema=schema, overwrite=True) as writer:
+            with pytest.raises(ChunkflowError, match=refusal):
+                writer.append({"x": small})
+            with pytest.raises(ChunkflowError, match=refusal):
+                writer.attrs["x"] = small

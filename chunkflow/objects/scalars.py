@@ -14,6 +14,8 @@ from zoneinfo import ZoneInfo
 import numpy as np
 from numpy.lib import format as npy
 
+from chunkflow.writing.batches import dtype_refusal
+
 Spec = Any
 """None, a bool, a number or text stands for itself. A list begins with a tag."""
 
@@ -63,6 +65,8 @@ def encode(value: Any) -> Spec | None:
 
 
 def spell_dtype(dtype: np.dtype[Any]) -> str:
+    if reason := dtype_refusal(dtype):
+        raise UnsupportedError(reason)
     if dtype.hasobject:
         raise UnsupportedError(f"the type {dtype} has Python objects in it")
     if dtype.subdtype:

@@ -17,6 +17,7 @@ from chunkflow.storage.locations import Access, Location, StorageOptions
 from chunkflow.storage.sources import open_source
 from chunkflow.storage.tree import Node
 from chunkflow.storage.zarr.amendment import require_our_store
+from chunkflow.writing.batches import dtype_refusal
 from chunkflow.writing.editor import Editor
 
 
@@ -67,6 +68,8 @@ def _attribute(value: object) -> Attribute:
             raise ValueError(reason)
         return Attribute.of_json(plain)
     values = as_array(value)
+    if reason := dtype_refusal(values.dtype):
+        raise TypeError(reason)
     if values.dtype.kind in "OT":
         items = values.reshape(-1).tolist()
         if not all(isinstance(item, str) for item in items):

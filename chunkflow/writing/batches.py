@@ -15,6 +15,7 @@ from chunkflow.storage.forms import Bytes, Form, Ragged, Text, Values, form_of, 
 from chunkflow.storage.in_memory import as_array, is_tensor
 
 _NUMBERS = "biufc"
+_USER_DEFINED = 2
 
 
 class Kind(NamedTuple):
@@ -74,7 +75,17 @@ def _is_torch(dtype: object) -> bool:
     return type(dtype).__module__ == "torch"
 
 
+def dtype_refusal(dtype: np.dtype[Any]) -> str | None:
+    """NumPy spells a type that another package defines, such as bfloat16, as mere bytes."""
+    if dtype.base.isbuiltin == _USER_DEFINED:
+        return f"{dtype.base} is no type of NumPy's own; convert it, as with astype('float32')"
+    fields = (dtype.base[name] for name in dtype.base.names or ())
+    return next(filter(None, map(dtype_refusal, fields)), None)
+
+
 def _form(dtype: np.dtype[Any]) -> Form:
+    if reason := dtype_refusal(dtype):
+        raise ValueError(reason)
     if dtype.kind in "OV":
         raise ValueError(f"{dtype} is no type for a column; give each field a column of its own")
     return {"U": Text(), "T": Text(), "S": Bytes()}.get(dtype.kind) or form_of(dtype)
@@ -207,6 +218,8 @@ def _packed(row: object, form: Ragged) -> bytes:
 def _exact(values: Values, dtype: np.dtype[Any]) -> Values:
     if values.dtype == dtype or not values.size:
         return values.astype(dtype, copy=False)
+    if reason := dtype_refusal(values.dtype):
+        raise ValueError(reason)
     kinds = values.dtype.kind + dtype.kind
     are_numbers = set(kinds) <= set(_NUMBERS) and (kinds[0] != "c" or kinds == "cc")
     if not are_numbers and kinds[0] != kinds[1]:
