@@ -444,3 +444,10 @@ def test_types_added_to_numpy_are_refused(target, name):
                 writer.append({"x": small})
             with pytest.raises(ChunkflowError, match=refusal):
                 writer.attrs["x"] = small
+
+
+def test_a_record_may_be_larger_than_the_budget(target):
+    save(tree := {"small": [1], "large": ["x" * 900] * 3000}, target)
+    mapping = open_mapping(target, memory_budget="1MiB")
+    assert dict(mapping) == load(target, memory_budget="1MiB") == tree
+    assert mapping.stats.peak_bytes <= 2**20

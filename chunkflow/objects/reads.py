@@ -45,16 +45,18 @@ class Reads:
 
     def values(self, array: Array) -> Values:
         """Return all values, as the caller's own."""
-        return array.form.present(self._read(array, whole(array.shape)))
+        return array.form.present(self._read(array, whole(array.shape), array.scratch_nbytes))
 
     def row(self, array: Array, number: int) -> bytes:
-        return bytes(self._read(array, (slice(number, number + 1),))[0])
+        # A chunk of one row is the record in hand, which is outside the budget.
+        scratch_nbytes = 0 if array.grain == (1,) else array.scratch_nbytes
+        return bytes(self._read(array, (slice(number, number + 1),), scratch_nbytes)[0])
 
-    def _read(self, array: Array, region: Region) -> Values:
+    def _read(self, array: Array, region: Region, scratch_nbytes: int) -> Values:
         key = array, *(axis.start for axis in region), *shape_of(region)
         if (values := self.kept.get(key)) is not None:
             return np.array(values)
-        self._ledger.require(array.index_nbytes + array.scratch_nbytes, f"reading {array.path!r}")
+        self._ledger.require(array.index_nbytes + scratch_nbytes, f"reading {array.path!r}")
         try:
             values = np.empty(shape_of(region), array.dtype)
         except (MemoryError, ValueError):
