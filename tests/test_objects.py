@@ -451,3 +451,13 @@ def test_a_record_may_be_larger_than_the_budget(target):
     mapping = open_mapping(target, memory_budget="1MiB")
     assert dict(mapping) == load(target, memory_budget="1MiB") == tree
     assert mapping.stats.peak_bytes <= 2**20
+
+
+def test_a_set_takes_only_what_loads_into_one(target):
+    for value in ({Config(1)}, frozenset([(1, Config(1))])):
+        with pytest.raises(ChunkflowError, match=r"\['seen'\].* no set can hold"):
+            save({"seen": value}, target)
+    plain = {1, (b"a", frozenset([Decimal(2)])), pd.Timestamp(0)}
+    with pytest.warns(UserWarning, match="Left out 1 value"):
+        save(plain | {Config(1)}, target, skip_unsupported=True)
+    assert load(target) == plain

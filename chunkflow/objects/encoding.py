@@ -18,7 +18,7 @@ from chunkflow.objects.scalars import Spec, UnsupportedError
 from chunkflow.sizes import KiB, MiB
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.forms import Values
-from chunkflow.storage.in_memory import MemoryArray
+from chunkflow.storage.in_memory import MemoryArray, is_tensor
 from chunkflow.storage.packs import SMALL_NBYTES
 
 Way = tuple[Any, ...]
@@ -80,7 +80,7 @@ class Encoder:
         if kind in MAPPINGS:
             return [MAPPINGS[kind], *self._entries(value.items())]
         if kind in COLLECTIONS:
-            return [COLLECTIONS[kind], self.items(value, has_places=kind in (list, tuple))]
+            return [COLLECTIONS[kind], self.items(value, is_set=kind in (set, frozenset))]
         if kind in (bytes, bytearray):
             return [kind.__name__, self.array(np.frombuffer(value, np.uint8))]
         if package == "pandas":
@@ -131,24 +131,27 @@ class Encoder:
     def large(self, array: Array) -> str:
         return self._sink.add_array(tuple(self._way), array)
 
-    def items(self, values: Iterable[Any], *, has_places: bool = True) -> list[Spec]:
+    def items(self, values: Iterable[Any], *, is_set: bool = False) -> list[Spec]:
         """What is skipped becomes None, so that the rest keep their places."""
         values = list(values)
         if all(map(scalars.is_json, values)):
             self._nbytes += sum(len(v) if type(v) is str else _SPEC_NBYTES for v in values)
             return values
-        specs = self._members(enumerate(values), "[{!r}]", are_records=False)
+        encode = self._set_member if is_set else self.encode
+        specs = self._members(enumerate(values), "[{!r}]", encode, are_records=False)
         return [
             None if spec is _SKIPPED else spec
             for spec in specs
-            if has_places or spec is not _SKIPPED
+            if not is_set or spec is not _SKIPPED
         ]
 
     def _entries(self, pairs: Iterable[tuple[Any, Any]], form: str = "[{!r}]") -> list[list[Spec]]:
         pairs = list(pairs)
         keys = [self._guarded(key, form, self._key, key) for key, _ in pairs]
         kept = [(key, pair) for key, pair in zip(keys, pairs, strict=True) if key is not _SKIPPED]
-        specs = self._members((pair for _, pair in kept), form, are_records=not self._way)
+        specs = self._members(
+            (pair for _, pair in kept), form, self.encode, are_records=not self._way
+        )
         both = [
             (key, spec) for (key, _), spec in zip(kept, specs, strict=True) if spec is not _SKIPPED
         ]
@@ -159,14 +162,28 @@ class Encoder:
             raise UnsupportedError(f"a {type(key).__name__} is no plain key")
         return self.encode(key)
 
+    def _set_member(self, value: Any) -> Spec:
+        is_torch_value = is_tensor(value) or type(value).__module__ == "torch"
+        if not (is_torch_value or _is_plain_key(value)):
+            raise UnsupportedError(
+                f"this {type(value).__name__} would load as something that no set can hold; put it "
+                "in a list"
+            )
+        return self.encode(value)
+
     def _members(
-        self, pairs: Iterable[tuple[Any, Any]], form: str, *, are_records: bool
+        self,
+        pairs: Iterable[tuple[Any, Any]],
+        form: str,
+        encode: Callable[[Any], Spec],
+        *,
+        are_records: bool,
     ) -> list[Spec]:
         specs, start = list[Spec](), self._nbytes
         sizes, is_large = dict[int, int](), are_records
         for key, value in pairs:
             before = self._nbytes
-            specs.append(spec := self._guarded(key, form, self.encode, value))
+            specs.append(spec := self._guarded(key, form, encode, value))
             if (size := self._nbytes - before) >= _OWN_ROW_NBYTES or (
                 are_records and type(spec) is list
             ):
