@@ -4,6 +4,7 @@ import pickle
 
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 import zarr
 
@@ -128,3 +129,87 @@ def test_numbers_that_mean_other_things_are_not_joined(tmp_path, name):
             file["x"].attrs[name] = number
     with pytest.raises(ChunkflowError, match=rf"has the {name} 2 in .*2\.h5"):
         chunkflow.open_dataset(tmp_path / "*.h5")
+
+
+of_pandas = pytest.mark.filterwarnings("ignore:The default value of .track_times")
+DAY = pd.to_datetime(["2020-01-01"])
+
+
+def write_frames(folder, frames, options=({}, {})):
+    paths = [folder / "a.h5", folder / "b.h5"]
+    for path, frame, own in zip(paths, frames, options, strict=True):
+        frame.to_hdf(path, key="df", **{"format": "table"} | own)
+    return paths
+
+
+@of_pandas
+@pytest.mark.parametrize("options", [{}, {"data_columns": True}])
+def test_pandas_tables_that_agree_are_joined(tmp_path, target, options):
+    times = pd.date_range("2020", periods=5, tz="Europe/Paris", name="when")
+    whole = pd.DataFrame(
+        {"c": pd.Categorical(list("bacab")), "t": times, "s": ["a", "b", "c", "long", ""]}, times
+    ).assign(x=np.arange(5.0))
+    paths = write_frames(tmp_path, [whole[:2], whole[2:]], [options] * 2)
+    chunkflow.convert(paths, target)
+    assert chunkflow.verify(target, paths).problems == []
+    for source in (paths, target):
+        pd.testing.assert_frame_equal(chunkflow.load(source, "df"), whole)
+        assert chunkflow.open_dataset(source).take(slice(None))["c"].tolist() == list("bacab")
+    exported = chunkflow.export(target, tmp_path / "all.h5").target
+    found = pd.read_hdf(exported, "df", where="index > '2020-01-01'")
+    assert found.to_dict("list") == whole[1:].to_dict("list")
+
+
+@of_pandas
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        (pd.Categorical(["cat", "dog"]), pd.Categorical(["ant", "bee"]), "categories of"),
+        (pd.Categorical(["a"], ["a", "b"]), pd.Categorical(["a"], ["b", "a"]), "categories of"),
+        (pd.Categorical(["a"]), pd.Categorical(["a"], ordered=True), "order of"),
+        (DAY.as_unit("ns"), DAY.as_unit("us"), r"type of .*datetime64\[us"),
+        (DAY, pd.Index([1]), "type of"),
+        (DAY.tz_localize("UTC"), DAY.tz_localize("Asia/Tokyo"), "Asia/Tokyo"),
+        (DAY.tz_localize("UTC"), DAY, "UTC"),
+    ],
+)
+def test_pandas_columns_that_mean_other_things_are_not_joined(
+    tmp_path, target, first, second, message
+):
+    paths = write_frames(tmp_path, [pd.DataFrame({"c": values}) for values in (first, second)])
+    for job in (chunkflow.load, chunkflow.open_dataset, lambda p: chunkflow.convert(p, target)):
+        with pytest.raises(ChunkflowError, match=rf"{message}.*pandas\.concat"):
+            job(paths)
+
+
+@of_pandas
+@pytest.mark.parametrize(
+    ("second", "options", "message"),
+    [
+        (lambda frame: frame.rename(columns={"x": "y"}), {}, "the columns"),
+        (lambda frame: frame.set_axis(DAY.as_unit("s")), {}, "type of the index"),
+        (lambda frame: frame.set_axis(DAY.tz_localize("UTC")), {}, "zone of the index"),
+        (pd.DataFrame.copy, {"nan_rep": "none"}, "nan_rep"),
+        (pd.DataFrame.copy, {"encoding": "latin-1"}, "encoding"),
+        (pd.DataFrame.copy, {"format": "fixed"}, "format='table'"),
+    ],
+)
+def test_pandas_frames_stored_in_other_ways_are_not_joined(tmp_path, second, options, message):
+    frame = pd.DataFrame({"x": [1.0], "s": pd.array([None], "string")}, DAY)
+    paths = write_frames(tmp_path, [frame, second(frame)], [{}, options])
+    with pytest.raises(ChunkflowError, match=message):
+        chunkflow.load(paths)
+
+
+@of_pandas
+def test_fixed_frames_are_not_joined_nor_frames_gathered_as_rows(tmp_path, target):
+    frames = [pd.DataFrame({name: [1.0, 2.0]}) for name in "ab"]
+    paths = write_frames(tmp_path, frames, [{"format": "fixed"}] * 2)
+    stores = [chunkflow.convert(path, path.with_suffix(".zarr")).target / "df" for path in paths]
+    for source in (paths, stores):
+        with pytest.raises(ChunkflowError, match="format='table'"):
+            chunkflow.open_dataset(source)
+    for key in ("run1/df", "run2/df"):
+        frames[0].to_hdf(tmp_path / "runs.h5", key=key, format="table")
+    with pytest.raises(ChunkflowError, match="cannot be one row"):
+        chunkflow.convert(tmp_path / "runs.h5", target, gather="run*")

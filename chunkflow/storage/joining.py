@@ -5,14 +5,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from chunkflow.errors import counted, listing
+from chunkflow.errors import DamageError, SourceError, counted, listing
 from chunkflow.plans.dimensions import is_given_name
-from chunkflow.plans.regions import cells, clip, grow
+from chunkflow.plans.regions import cells, clip, grow, whole
 from chunkflow.sizes import MiB
 from chunkflow.storage.arrays import Array, same_values
 from chunkflow.storage.attributes import Attribute
 from chunkflow.storage.episodes import EPISODE_NAMES, numbered_through
 from chunkflow.storage.forms import Json, Reference
+from chunkflow.storage.pandas import CATEGORIES, SEARCH_INDEXES, is_of_pandas, is_pandas_table
 from chunkflow.storage.stacked import StackedArray
 from chunkflow.storage.tree import (
     Compound,
@@ -30,6 +31,8 @@ from chunkflow.storage.tree import (
 _MEANINGS = re.compile(
     r"units?|calendar|scale_factor|add_offset|_FillValue|missing_value|_Unsigned|values_block_\d+_kind"
 )
+_SHOWN_CHARACTERS = 200
+_APPEND_IN_PANDAS = "; load each source by itself, and join them with pandas.concat"
 _COMPARED_NBYTES = 8 * MiB
 
 
@@ -44,11 +47,20 @@ def join(opened: Iterable[Source]) -> Source:
     joiner = _Joiner(sources)
     nodes: dict[str, Node] = {}
     for path in dict.fromkeys(path for source in sources for path in source.nodes):
-        if not path or isinstance(nodes.get(parent_of(path)), Group):
-            try:
-                nodes[path] = joiner.node(path)
-            except _MismatchError as error:
-                nodes[path] = Unreadable(reason=str(error))
+        parent = parent_of(path)
+        if path in nodes or (path and not isinstance(nodes.get(parent), Group)):
+            continue
+        if name_of(path) in (CATEGORIES, SEARCH_INDEXES) and is_pandas_table(first, parent):
+            # All have the first's categories, and an index knows the rows of one source only.
+            if name_of(path) == CATEGORIES and path in first.nodes:
+                nodes |= {below: first.nodes[below] for below in first.below(path)}
+            continue
+        try:
+            nodes[path] = joiner.node(path)
+        except _MismatchError as error:
+            if not path:
+                raise SourceError(f"Cannot join {first.location}: {error}.") from None
+            nodes[path] = Unreadable(reason=str(error))
     skipped = {key: why for s in sources for key, why in s.record.get("skipped", {}).items()}
     return Source(
         location=f"{first.location} and {counted(len(sources) - 1, 'other source')}",
@@ -96,6 +108,8 @@ class _Joiner:
         nodes = [self._own(source, path) for source in self._sources]
         first = nodes[0]
         self._require_same("is", map(_with_row_shape, nodes))
+        if any(map(is_of_pandas, nodes)):
+            self._require_same_tables(path)
         self._require_same("has the enum", (node.hdf5.get("enum") for node in nodes))
         if isinstance(first, Compound) or (isinstance(first, Leaf) and first.array.shape):
             names = dict.fromkeys(name for node in nodes for name in node.attributes)
@@ -144,13 +158,19 @@ class _Joiner:
             raise _MismatchError(f"in {source.location}, {node.reason}")
         return node
 
-    def _require_same(self, verb: str, facts: Iterable[object]) -> None:
+    def _require_same_tables(self, path: str) -> None:
+        tables = [_table_facts(source, path) for source in self._sources]
+        for name in tables[0]:
+            facts = (table.get(name) for table in tables)
+            self._require_same(f"has, as the {name},", facts, _APPEND_IN_PANDAS)
+
+    def _require_same(self, verb: str, facts: Iterable[object], remedy: str = "") -> None:
         expected, *others = facts
         for source, found in zip(self._sources[1:], others, strict=True):
             if found != expected:
                 raise _MismatchError(
-                    f"it {verb} {found} in {source.location}, but {expected} in "
-                    f"{self._sources[0].location}"
+                    f"it {verb} {_short(found)} in {source.location}, but {_short(expected)} in "
+                    f"{self._sources[0].location}{remedy}"
                 )
 
     def _join_arrays(self, joined: Leaf, arrays: list[Array]) -> None:
@@ -184,6 +204,27 @@ class _Joiner:
         if not is_given_name(dimension) or dimension in self._growing:
             return False
         return bool(self._growing) or dimension in self._later_dimensions
+
+
+def _short(fact: object) -> str:
+    text = str(fact)
+    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}..."
+
+
+def _table_facts(source: Source, path: str) -> dict[str, object]:
+    from chunkflow.storage.pandas.formats import Table, refusing_damage
+    from chunkflow.storage.pandas.pickles import RefusedError
+
+    if not is_pandas_table(source, path):
+        raise _MismatchError(
+            f"in {source.location} it is not in pandas' table format, the only one that can be "
+            f"joined{_APPEND_IN_PANDAS}, or write them with format='table'"
+        )
+    try:
+        with refusing_damage():
+            return Table(source, path, lambda a: a.form.present(a.values(whole(a.shape)))).facts()
+    except (RefusedError, DamageError) as error:
+        raise _MismatchError(f"in {source.location}, {error}") from None
 
 
 def _allow_rows(node: Node, rows: int) -> None:

@@ -1,6 +1,7 @@
 """Values as pandas stores them, and what makes arrays of pandas of them."""
 
 import datetime
+import re
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -59,10 +60,28 @@ class Meaning:
     def is_plain(self) -> bool:
         return self.categories is None and not self.kind.startswith(("date", "time", "period"))
 
-    def decode(self, values: Values) -> Any:
-        """Return an array of NumPy or pandas for values along one axis."""
+    def _require_known(self) -> None:
         if is_refused(self.zone) or is_refused(self.period):
             raise RefusedError("its time zone or period is pickled in a way that is not known")
+
+    def facts(self) -> dict[str, object]:
+        """Return what must agree for the same stored value to stand for the same."""
+        self._require_known()
+        kind = re.sub(r"^(bytes|string)\d+$", r"\1", self.kind)  # the width may differ
+        names = None if self.categories is None else self.categories.categories
+        return {
+            "type": kind,
+            "time zone": self.zone and str(self.zone),
+            "period": self.period,
+            "categories": None if names is None else list(names),
+            "order of the categories": None if names is None else self.categories.ordered,
+            "encoding": (self.encoding.lower(), self.errors),
+            "nan_rep": self.missing_text,
+        }
+
+    def decode(self, values: Values) -> Any:
+        """Return an array of NumPy or pandas for values along one axis."""
+        self._require_known()
         if self.categories is not None:
             return pd.Categorical.from_codes(values, dtype=self.categories)
         if self.period is not None or self.kind.startswith("period"):

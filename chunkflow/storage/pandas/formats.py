@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from chunkflow.errors import ChunkflowError
+from chunkflow.errors import ChunkflowError, listing
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.fields import field_path
 from chunkflow.storage.forms import Values
@@ -164,14 +164,35 @@ class Table(Stored):
         return pd.Index(self._labels, name=info.get("names", [None])[0], tupleize_cols=False)
 
     def index(self) -> Any:
+        field, meaning = self._index_field()
+        info = self._info.get(field, {})
+        values = meaning.decode(self._read(self._array(f"table/{field}")))
+        return with_frequency(pd.Index(values, name=info.get("index_name")), info.get("freq"))
+
+    def _index_field(self) -> tuple[str, Meaning]:
         ((_, field),) = setting(self._group, "index_cols")
         info, kind = self._info.get(field, {}), setting(self._table, f"{field}_kind")
         meaning = self._meaning(field, "str" if kind == "string" else kind)
         if meaning.is_plain and kind == "integer":
             meaning = replace(meaning, period=info.get("freq"))
-        meaning = replace(meaning, missing_text=setting(self._table, f"{field}_nan_rep") or None)
-        values = meaning.decode(self._read(self._array(f"table/{field}")))
-        return with_frequency(pd.Index(values, name=info.get("index_name")), info.get("freq"))
+        missing = setting(self._table, f"{field}_nan_rep") or None
+        return field, replace(meaning, missing_text=missing)
+
+    def facts(self) -> dict[str, object]:
+        """Return all that gives the stored rows their meaning, by what a message calls it."""
+        field, meaning = self._index_field()
+        if len(self._array(f"table/{field}").shape) != 1:
+            raise RefusedError("a pandas table cannot be one row of another")
+        blocks = self.blocks()
+        facts: dict[str, object] = {
+            "pandas_type": setting(self._group, "pandas_type"),
+            "columns": [list(block.labels) for block in blocks],
+            "index levels": self.levels(),
+        }
+        meanings = [(listing(map(str, block.labels)), block.meaning) for block in blocks]
+        for name, each in [("the index", meaning), *meanings]:
+            facts |= {f"{what} of {name}": fact for what, fact in each.facts().items()}
+        return facts
 
     def blocks(self) -> list[Block]:
         return [
