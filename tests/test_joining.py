@@ -213,3 +213,17 @@ def test_fixed_frames_are_not_joined_nor_frames_gathered_as_rows(tmp_path, targe
         frames[0].to_hdf(tmp_path / "runs.h5", key=key, format="table")
     with pytest.raises(ChunkflowError, match="cannot be one row"):
         chunkflow.convert(tmp_path / "runs.h5", target, gather="run*")
+
+
+def test_saved_roots_are_not_joined(tmp_path, target):
+    stores = [tmp_path / "a.zarr", tmp_path / "b.zarr"]
+    for number, store in enumerate(stores):
+        chunkflow.save({f"r{number}": {"v": number}}, store)
+    for job in (
+        lambda: chunkflow.load(stores),
+        lambda: chunkflow.load([store / "data" for store in stores]),
+        lambda: dict(chunkflow.open_mapping(stores)),
+        lambda: chunkflow.convert(stores, target),
+    ):
+        with pytest.raises(ChunkflowError, match="load each source by itself"):
+            job()

@@ -3,6 +3,7 @@
 import h5py
 import netCDF4
 import numpy as np
+import pandas as pd
 import pytest
 import zarr
 from click.testing import CliRunner
@@ -183,3 +184,41 @@ def test_a_dry_run_gives_the_scratch_space_and_writes_nothing(hdf5, data, tmp_pa
     report = chunkflow.convert(hdf5, target, shuffle=True, dry_run=True)
     assert report.scratch_bytes == data["nested/tokens"].nbytes + 8 * 1003
     assert not snapshot(tmp_path)
+
+
+@pytest.mark.parametrize("pack", [False, True])
+def test_saved_objects_keep_their_order(tmp_path, target, pack):
+    saved = {f"r{n}": {"v": n} for n in range(6)} | {"large": np.arange(40_000)}
+    store = tmp_path / "in.zarr"
+    chunkflow.convert(write_hdf5(tmp_path / "in.h5", {"x": np.arange(40_000)}), store)
+    chunkflow.save(saved, store, "best")
+    chunkflow.convert(store, target, shuffle=True, pack=pack)
+    found = chunkflow.load(target, "best")
+    assert_same(found.pop("large"), saved.pop("large"))
+    assert found == saved
+    assert chunkflow.load(target, "x")[:5].tolist() != list(range(5))
+    assert chunkflow.verify(target, store).problems == []
+    with pytest.raises(ChunkflowError, match="keep their order"):
+        chunkflow.convert(store, target, shuffle_columns="best", overwrite=True)
+
+
+def test_a_packed_store_is_shuffled_as_its_arrays(tmp_path, target):
+    source = write_hdf5(tmp_path / "in.h5", {name: np.arange(4) for name in "abc"})
+    packed = chunkflow.convert(source, tmp_path / "packed", pack=True).target
+    chunkflow.convert(packed, target, shuffle=True, seed=1)
+    found = {name: values.tolist() for name, values in chunkflow.load(target).items()}
+    assert found["a"] == found["b"] == found["c"] == found["source_row"] != [0, 1, 2, 3]
+
+
+@pytest.mark.filterwarnings("ignore:The default value of .track_times")
+def test_a_pandas_table_is_shuffled_without_its_categories(tmp_path, target):
+    frame = pd.DataFrame({"c": pd.Categorical(list("fedcba")), "n": range(6)})
+    frame.to_hdf(source := tmp_path / "in.h5", key="df", format="table")
+    chunkflow.convert(source, target, shuffle=True)
+    found = chunkflow.load(target, "df")
+    assert list(found.index) != list(frame.index)
+    pd.testing.assert_frame_equal(found.sort_index(), frame)
+    assert chunkflow.verify(target, source).problems == []
+    pd.DataFrame(np.eye(6)).to_hdf(source, key="df", mode="w")
+    with pytest.raises(ChunkflowError, match="format='table'"):
+        chunkflow.convert(source, target, shuffle=True, overwrite=True)

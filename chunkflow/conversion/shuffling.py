@@ -1,7 +1,7 @@
 """Shuffling the rows of a source as it is converted, and putting those of a store back."""
 
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,8 +15,10 @@ from chunkflow.plans.regions import Region
 from chunkflow.storage.alignment import by_length, describe_lengths
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.forms import Values, form_of
+from chunkflow.storage.packs import is_saved_root
+from chunkflow.storage.pandas import CATEGORIES, SEARCH_INDEXES, is_of_pandas, is_pandas_table
 from chunkflow.storage.reordered import ReorderedArray
-from chunkflow.storage.tree import Leaf, Source
+from chunkflow.storage.tree import Leaf, Source, name_of, parent_of
 
 SOURCE_ROW = "source_row"
 
@@ -51,6 +53,7 @@ def shuffled(source: Source, seed: int, columns: Patterns) -> Source:
     nodes, seeds = dict(source.nodes), dict(source.record.get("shuffled", {}))
     for length, paths in _families(source, columns).items():
         _check_dimensions(source, paths)
+        _check_frames(source, paths)
         index = next((path for path in paths if path in seeds), None)
         if index is None:
             index = free_name(SOURCE_ROW, {name.lower() for name in nodes})
@@ -89,13 +92,18 @@ def unshuffled(store: Source, budget: int, damaged: Container[str] = ()) -> Sour
 
 
 def _families(source: Source, columns: Patterns) -> dict[int, list[str]]:
-    families = {length: paths for length, paths in by_length(source.arrays).items() if length > 1}
+    kept = {path for top in _kept_in_order(source) for path in source.below(top)}
+    arrays = {path: array for path, array in source.arrays.items() if path not in kept}
+    families = {length: paths for length, paths in by_length(arrays).items() if length > 1}
     if columns is not None:
         patterns = as_patterns(columns, "shuffle_columns")
         named = {path for pattern in patterns for path in select(source.arrays, pattern, "array")}
         families = {length: paths for length, paths in families.items() if named & set(paths)}
         if not families:
-            raise UsageError("shuffle_columns names no array that has several rows. Name one.")
+            raise UsageError(
+                "shuffle_columns names no array that has several rows, outside saved objects and "
+                "the categories of pandas, which keep their order. Name one."
+            )
     elif len(families) > 1:
         raise UsageError(
             f"The arrays of {source.location} differ in length, and some may be tables whose order "
@@ -103,6 +111,27 @@ def _families(source: Source, columns: Patterns) -> dict[int, list[str]]:
             f"shuffle, as in shuffle_columns={families[max(families)][0]!r} or --shuffle-columns."
         )
     return families
+
+
+def _kept_in_order(source: Source) -> Iterator[str]:
+    """Yield the groups whose rows are found by their numbers."""
+    for path in source.groups:
+        if is_saved_root(source, path):
+            yield path
+        elif is_pandas_table(source, path):
+            yield from (
+                m for m in source.members[path] if name_of(m) in (CATEGORIES, SEARCH_INDEXES)
+            )
+
+
+def _check_frames(source: Source, paths: list[str]) -> None:
+    """A fixed frame has arrays of labels beside those of rows, and columns that are one pickle."""
+    for group in map(parent_of, paths):
+        if is_of_pandas(source.nodes[group]):
+            raise UsageError(
+                f"/{group} is in pandas' fixed format, whose rows cannot be shuffled. Write it "
+                "with format='table', or exclude it."
+            )
 
 
 def _check_dimensions(source: Source, paths: list[str]) -> None:

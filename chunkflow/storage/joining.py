@@ -13,6 +13,7 @@ from chunkflow.storage.arrays import Array, same_values
 from chunkflow.storage.attributes import Attribute
 from chunkflow.storage.episodes import EPISODE_NAMES, numbered_through
 from chunkflow.storage.forms import Json, Reference
+from chunkflow.storage.packs import is_saved_root
 from chunkflow.storage.pandas import CATEGORIES, SEARCH_INDEXES, is_of_pandas, is_pandas_table
 from chunkflow.storage.stacked import StackedArray
 from chunkflow.storage.tree import (
@@ -108,6 +109,11 @@ class _Joiner:
         nodes = [self._own(source, path) for source in self._sources]
         first = nodes[0]
         self._require_same("is", map(_with_row_shape, nodes))
+        if saved := [source.location for source in self._sources if is_saved_root(source, path)]:
+            raise _MismatchError(
+                f"`save` wrote it in {saved[0]}, and saved objects have no rows to join; load "
+                "each source by itself"
+            )
         if any(map(is_of_pandas, nodes)):
             self._require_same_tables(path)
         self._require_same("has the enum", (node.hdf5.get("enum") for node in nodes))

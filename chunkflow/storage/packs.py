@@ -24,12 +24,18 @@ from chunkflow.storage.in_memory import MemoryArray
 from chunkflow.storage.tree import Bare, Compound, Group, Leaf, Link, Node, Source, child
 
 INDEX, VALUES = "index", "values"
+OBJECTS = "chunkflow.objects"
+"""The pack of a root that `save` wrote."""
 SMALL_NBYTES = 256 * KiB
 """An array of up to this size is packed."""
 
 _PACK = "chunkflow.pack"
 _ROW_NBYTES, _NODE_NBYTES = 2 * MiB, 512
 _BLOBS = Ragged(element=Bytes())
+
+
+def is_saved_root(source: Source, path: str) -> bool:
+    return child(path, OBJECTS) in source.nodes
 
 
 def framed(blobs: Sequence[bytes]) -> bytes:
