@@ -319,3 +319,20 @@ def test_a_writer_that_is_killed_at_any_moment_leaves_its_commits(target):
     Writer(target, "append").close()
     assert_same(read_with_zarr(target, "id"), found["id"])
     assert sum(map(os.path.isfile, (target / "id").rglob("*"))) == 1 + -(-len(found["id"]) // 64)
+
+
+def test_a_dimension_that_is_called_row_keeps_its_name(target, tmp_path):
+    def found():
+        ds = xarray.open_zarr(target)
+        return ds["img"].dims, sorted(ds.indexes)
+
+    coordinates = {"row": [10, 20, 30], "col": [1, 2, 3, 4]}
+    images = xarray.Dataset({"img": (("row", "col"), np.ones((3, 4)))}, coordinates)
+    images.to_zarr(tmp_path / "in.zarr", consolidated=False)
+    chunkflow.convert(tmp_path / "in.zarr", target)
+    chunkflow.set_attrs(target, {"note": 1})
+    chunkflow.save([1], target, "notes")
+    assert found() == (("row", "col"), ["col", "row"])
+    with Writer(target, "append", schema={"img": "f8", "row": "i8"}) as writer:
+        writer.append({"img": np.ones((2, 4)), "row": [40, 50]})
+    assert found() == (("row", "col"), ["col", "row"])

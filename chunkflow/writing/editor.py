@@ -13,7 +13,8 @@ from chunkflow.conversion.plan import plan_conversion
 from chunkflow.errors import ChunkflowError, SourceError, TargetError, listing
 from chunkflow.memory.ledger import Ledger
 from chunkflow.patterns import lineage
-from chunkflow.plans.dimensions import is_given_name, name_dimensions
+from chunkflow.plans.dimensions import ROW_DIMENSION, is_given_name, name_dimensions
+from chunkflow.plans.regions import Shape
 from chunkflow.storage.durability import explaining_errors
 from chunkflow.storage.forms import Json
 from chunkflow.storage.remote.paths import AnyPath, RemotePath
@@ -50,6 +51,7 @@ class Editor:
                 self._site.sweep()
                 self.documents = self._site.documents
             self._read_names()
+            self._found = _shapes(self.documents)
             self._held = self._held.pop_all()
 
     def _begin(self, overwrite: bool) -> None:
@@ -218,7 +220,7 @@ class Editor:
                 self._site.trim(self.keys[path])
 
     def commit(self) -> None:
-        _name_axes(self.documents)
+        _name_axes(self.documents, self._found)
         with explaining_errors(self.path):
             if isinstance(self._site, Amendment):
                 self._uncommitted = []  # even a commit that fails may have happened
@@ -253,13 +255,27 @@ class Editor:
         self.close()
 
 
-def _name_axes(documents: Mapping[str, Json]) -> None:
-    """The name of a first axis depends on the lengths of all arrays."""
-    arrays = {key: each for key, each in documents.items() if each["node_type"] == "array"}
-    shapes = {key: tuple(each["shape"]) for key, each in arrays.items()}
-    declared = {
-        key: [name if is_given_name(name) else None for name in each["dimension_names"]]
-        for key, each in arrays.items()
+def _shapes(documents: Mapping[str, Json]) -> dict[str, Shape]:
+    return {key: tuple(each["shape"]) for key, each in documents.items() if "shape" in each}
+
+
+def _name_axes(documents: Mapping[str, Json], found: Mapping[str, Shape]) -> None:
+    """Name the first axes that are new or longer than `found`, by the lengths of all arrays."""
+    shapes = _shapes(documents)
+    declared = {key: list(documents[key]["dimension_names"]) for key in shapes}
+    # Any of these may be the data's own, even "row". They come first, so they win a clash.
+    kept = {key: shape for key, shape in shapes.items() if shape == found.get(key) or not shape}
+    in_use = {name for key in kept for name in declared[key]}
+    usual = {
+        shape[0]: declared[key][0]
+        for key, shape in kept.items()
+        if shape and not is_given_name(declared[key][0])
     }
-    for key, names in name_dimensions(shapes, declared, documents.keys() - arrays.keys()).items():
-        arrays[key]["dimension_names"] = list(names)
+    for key in shapes.keys() - kept.keys():
+        first = declared[key][0]
+        grew_together = key in found and first == ROW_DIMENSION and first not in in_use
+        if not (is_given_name(first) or grew_together):
+            declared[key][0] = usual.get(shapes[key][0])
+    groups = documents.keys() - shapes.keys()
+    for key, names in name_dimensions(kept | shapes, declared, groups).items():
+        documents[key]["dimension_names"] = list(names)
