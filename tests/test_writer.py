@@ -336,3 +336,13 @@ def test_a_dimension_that_is_called_row_keeps_its_name(target, tmp_path):
     with Writer(target, "append", schema={"img": "f8", "row": "i8"}) as writer:
         writer.append({"img": np.ones((2, 4)), "row": [40, 50]})
     assert found() == (("row", "col"), ["col", "row"])
+
+
+def test_an_array_that_was_left_behind_can_catch_up(target, tmp_path):
+    chunkflow.convert(write_hdf5(tmp_path / "in.h5", dict.fromkeys("xyz", np.arange(2))), target)
+    for names, row in (("x", 2), ("yz", 2), ("xyz", 3)):
+        with Writer(target, "append", schema=dict.fromkeys(names, "i8")) as writer:
+            writer.append({name: [row] for name in names})
+    assert [column.tolist() for column in everything(target).values()] == [[0, 1, 2, 3]] * 3
+    with pytest.raises(ChunkflowError, match="also has the columns y, z"):
+        Writer(target, "append", schema={"x": "i8"})

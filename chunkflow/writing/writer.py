@@ -78,6 +78,7 @@ class Writer:
         self._appender: Appender | None = None
         self._turn, self._process = threading.Lock(), os.getpid()
         self._end: str | None = None
+        self._keeps_columns = False
         with ExitStack() as self._held:
             path = self._access.locate(target)
             self._editor = Editor(path, extends=mode == "append", overwrite=overwrite)
@@ -89,7 +90,11 @@ class Writer:
         store = open_source(self._editor.path)
         self._editor.require_free(())
         recorded = unquoted(self._editor.record().get("columns"))
-        if left_out := [name for name in recorded or () if self._kinds and name not in self._kinds]:
+        left_out = [name for name in recorded or () if self._kinds and name not in self._kinds]
+        # Arrays that an earlier writer left behind must be able to catch up with its columns.
+        others = store.arrays.keys() - set(recorded or ())
+        self._keeps_columns = bool(left_out) and self._kinds.keys() <= others
+        if left_out and not self._keeps_columns:
             raise UsageError(
                 f"{store.location} also has the columns {listing(left_out)}. Declare them."
             )
@@ -179,7 +184,7 @@ class Writer:
                 )
             if self._appender is not None:
                 self._appender.settle()
-            if self._appender is not None or self._editor.is_new:
+            if (self._appender is not None and not self._keeps_columns) or self._editor.is_new:
                 self._editor.record()["columns"] = quoted(
                     [] if self._appender is None else list(self._kinds)
                 )
@@ -255,8 +260,8 @@ def _columns_of(store: Source, names: list[str] | None) -> dict[str, DirectArray
         raise UsageError(f"New rows need their {listing(left_out)} too. Add that to the schema.")
     if len(lengths := by_length(arrays)) > 1:
         raise UsageError(
-            f"The arrays of {store.location} differ in length. Name those to append to in "
-            f"schema=. These line up:\n{describe_lengths(lengths)}"
+            f"The arrays of {store.location} differ in length. Name some of one length in "
+            f"schema=, to append to those alone. These line up:\n{describe_lengths(lengths)}"
         )
     return arrays
 
