@@ -461,3 +461,16 @@ def test_a_set_takes_only_what_loads_into_one(target):
     with pytest.warns(UserWarning, match="Left out 1 value"):
         save(plain | {Config(1)}, target, skip_unsupported=True)
     assert load(target) == plain
+
+
+@pytest.mark.parametrize(
+    ("count", "names", "message"), [(600, "l", "over 200 deep"), (60, "lr", "5,000,000 values")]
+)
+def test_links_that_nest_or_multiply_without_measure_are_refused(tmp_path, count, names, message):
+    with h5py.File(source := tmp_path / "in.h5", "w") as file:
+        groups = [file.create_group(f"g{number:03}") for number in range(count)]
+        for number in range(1, count):
+            groups[number].update(dict.fromkeys(names, groups[number - 1]))
+    with pytest.raises(ChunkflowError, match=message):
+        load(source)
+    assert load(source, "g002") == {name: {inner: {} for inner in names} for name in names}

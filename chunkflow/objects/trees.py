@@ -5,21 +5,66 @@ from collections.abc import Callable
 from typing import Any
 
 from chunkflow.errors import SourceError
+from chunkflow.limits import MOST_NAMES, MOST_OBJECTS
 from chunkflow.objects.decoding import Decoder
 from chunkflow.objects.reads import Reads
 from chunkflow.objects.rows import is_saved_root
 from chunkflow.storage.attributes import structured
 from chunkflow.storage.pandas import is_of_pandas
-from chunkflow.storage.tree import Bare, Compound, Group, Leaf, Source, Unreadable, child, name_of
+from chunkflow.storage.tree import (
+    Bare,
+    Compound,
+    Group,
+    Leaf,
+    Link,
+    Source,
+    Unreadable,
+    child,
+    name_of,
+)
 from chunkflow.storage.zarr.records import refusing_malformed
 from chunkflow.text import one_line
+
+# The first node past the limit on paths has a reason of its own.
+_MOST_LEVELS = MOST_NAMES + 1
 
 
 class TreeReader:
     def __init__(self, source: Source, reads: Reads, group: Callable[[Any], Any] = dict) -> None:
         self._source, self._reads, self._group = source, reads, group
 
-    def value(self, name: str, above: tuple[str, ...] = ()) -> Any:
+    def value(self, name: str) -> Any:
+        self._measure(name, self._source.resolve(name), 0, {})
+        return self._value(name, ())
+
+    def _measure(
+        self, top: str, path: str | None, depth: int, known: dict[str, tuple[int, int]]
+    ) -> tuple[int, int]:
+        """Count the values and levels below a path. Each link gives a copy, so few make many."""
+        source = self._source
+        if path is None or not source.members[path]:
+            return 0, 0
+        if path not in known and depth <= _MOST_LEVELS:
+            known[path] = count, levels = 0, 0  # a cycle is reported as it is loaded
+            for member in source.members[path]:
+                own = source.resolve(member) if isinstance(source.nodes[member], Link) else member
+                below = self._measure(top, own, depth + 1, known)
+                count, levels = count + 1 + below[0], max(levels, 1 + below[1])
+            known[path] = count, levels
+        count, levels = known.get(path, (0, 0))
+        if count > MOST_OBJECTS:
+            raise self._refusal(top, f"its links make over {MOST_OBJECTS:,} values of it")
+        if depth + levels > _MOST_LEVELS:
+            raise self._refusal(top, f"its links nest it over {MOST_NAMES} deep")
+        return count, levels
+
+    def _refusal(self, name: str, reason: str) -> SourceError:
+        return SourceError(
+            f"Cannot load /{name} of {self._source.location}: {reason}. Take other parts with "
+            "root= or open_mapping."
+        )
+
+    def _value(self, name: str, above: tuple[str, ...]) -> Any:
         source = self._source
         path = source.resolve(name)
         node = source.nodes[name if path is None else path]
@@ -29,10 +74,7 @@ class TreeReader:
                 if path in above
                 else f"its {node} leads nowhere"
             )
-            raise SourceError(
-                f"Cannot load /{name} of {source.location}: {reason}. Take the rest with root= or "
-                "open_mapping."
-            )
+            raise self._refusal(name, reason)
         if isinstance(node, Leaf):
             return self._reads.values(node.array)[()]
         if isinstance(node, Bare):
@@ -48,7 +90,7 @@ class TreeReader:
     def _members(self, path: str, above: tuple[str, ...]) -> Any:
         members = self._source.members[path]
         return self._group(
-            {name_of(member): self.value(member, (*above, path)) for member in members}
+            {name_of(member): self._value(member, (*above, path)) for member in members}
         )
 
     def _records(self, path: str, node: Compound) -> Any:
@@ -73,7 +115,7 @@ class TreeReader:
         source = self._source
         for below in source.below(path):
             if isinstance(source.nodes[below], Unreadable):
-                self.value(below)  # raises, with the reason
+                self._value(below, ())  # raises, with the reason
         try:
             with refusing_damage():
                 stored = stored_at(source, path, self._reads.values)
@@ -101,4 +143,6 @@ class TreeReader:
         ]
         if not inner:
             return value
-        return self._group({"": value} | {name_of(p): self.value(p, (*above, path)) for p in inner})
+        return self._group(
+            {"": value} | {name_of(p): self._value(p, (*above, path)) for p in inner}
+        )
