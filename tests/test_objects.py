@@ -474,3 +474,28 @@ def test_links_that_nest_or_multiply_without_measure_are_refused(tmp_path, count
     with pytest.raises(ChunkflowError, match=message):
         load(source)
     assert load(source, "g002") == {name: {inner: {} for inner in names} for name in names}
+
+
+class Optimizer:
+    def __init__(self, parameters, rate):
+        self.param_groups = [{"params": parameters, "lr": rate}]
+
+    def state_dict(self):
+        (group,) = self.param_groups
+        return {"param_groups": [group | {"params": list(range(len(group["params"])))}]}
+
+    def load_state_dict(self, state):
+        (group,), (saved,) = self.param_groups, state["param_groups"]
+        if len(saved["params"]) != len(group["params"]):
+            raise ValueError("the sizes differ")
+        group["lr"] = saved["lr"]
+
+
+def test_a_saved_state_goes_through_load_state_dict(target):
+    save({"step": 7, "opt": Optimizer(["w", "b"], 0.1).state_dict()}, target)
+    whole = load(target, into={"opt": Optimizer(["w", "b"], 1)})
+    for optimizer in (whole["opt"], load(target, "opt", Optimizer(["w", "b"], 1))):
+        assert optimizer.param_groups == [{"params": ["w", "b"], "lr": 0.1}]
+    with pytest.raises(ChunkflowError, match=r"of \['opt'\] refuses .*sizes differ"):
+        load(target, into=(other := {"step": 0, "opt": Optimizer(["w"], 1)}))
+    assert (whole["step"], other["step"]) == (7, 0)

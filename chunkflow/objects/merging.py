@@ -31,12 +31,13 @@ def merge_into(target: Any, loaded: Any) -> None:
             f"A {type(loaded).__name__} cannot be loaded into a {type(target).__name__}. Leave out "
             "into=, or name another root."
         )
-    for change in merger.changes:
+    for change in (*merger.states, *merger.changes):
         change()
 
 
 class _Merger:
     def __init__(self) -> None:
+        self.states: list[Callable[[], object]] = []
         self.changes: list[Callable[[], object]] = []
 
     def merged(self, old: Any, new: Any, path: str, *, keeps_place: bool = False) -> Any:
@@ -45,6 +46,10 @@ class _Merger:
             is_tensor(new) or isinstance(new, np.ndarray | np.number | np.bool_)
         ):
             return self._tensor(old, new, path, keeps_place)
+        if _is_state_of(old, new):
+            # Only the object can check its state, so that comes before the changes that are safe.
+            self.states.append(partial(_load_state, old, new, path))
+            return old
         if isinstance(new, dict | SimpleNamespace) and _takes_attributes(old):
             self._attributes(old, _entries(new), path)
             return old
@@ -79,7 +84,7 @@ class _Merger:
         return old
 
     def _attributes(self, target: Any, entries: dict[Any, Any], path: str) -> None:
-        is_module = hasattr(target, "_buffers") and hasattr(target, "load_state_dict")
+        is_module = _is_module(target)
         for name, value in entries.items():
             if not isinstance(name, str) or name.startswith("__"):
                 raise UsageError(f"{name!r} cannot be an attribute of {path or 'into'}.")
@@ -101,6 +106,26 @@ class _Merger:
             if new is not old or not hasattr(target, name):
                 assign = object.__setattr__ if dataclasses.is_dataclass(target) else setattr
                 self.changes.append(partial(assign, target, name, new))
+
+
+def _is_module(value: object) -> bool:
+    return hasattr(value, "_buffers") and hasattr(value, "load_state_dict")
+
+
+def _is_state_of(old: object, new: object) -> bool:
+    """The state of an optimizer, say, is not its attributes: it has numbers for its parameters."""
+    is_saved_dict = isinstance(new, dict) and not isinstance(new, GroupValue)
+    return is_saved_dict and hasattr(old, "load_state_dict") and not _is_module(old)
+
+
+def _load_state(target: Any, state: dict[Any, Any], path: str) -> None:
+    try:
+        target.load_state_dict(state)
+    except (LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise UsageError(
+            f"The load_state_dict of {path or 'into'} refuses what was saved ({error!r}). Build "
+            "the object as it was then, and save its state_dict()."
+        ) from error
 
 
 def _misfit(path: str, found: str, saved: str) -> UsageError:
