@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 
+import fsspec
 import h5py
 import numpy as np
 import pandas as pd
@@ -346,3 +347,22 @@ def test_an_array_that_was_left_behind_can_catch_up(target, tmp_path):
     assert [column.tolist() for column in everything(target).values()] == [[0, 1, 2, 3]] * 3
     with pytest.raises(ChunkflowError, match="also has the columns y, z"):
         Writer(target, "append", schema={"x": "i8"})
+
+
+@pytest.mark.parametrize("place", ["disk", "memory"])
+@pytest.mark.parametrize("fault", ["deleted", "flipped", "older"])
+def test_a_lost_or_damaged_last_shard_is_named(target, place, fault):
+    url = f"memory://{target}" if place == "memory" else str(target)
+    files, shard = fsspec.url_to_fs(url)[0], f"{target}/x/c/0"
+    with Writer(url, chunks=2, shards=8) as writer:
+        writer.append({"x": [0, 1]})
+        writer.commit()
+        older = files.cat(shard)
+        writer.append({"x": [2, 3]})
+    content = files.cat(shard)
+    files.rm(shard)
+    if fault != "deleted":
+        files.pipe(shard, older if fault == "older" else bytes([content[0] ^ 1]) + content[1:])
+    writer = Writer(url, "append")
+    with pytest.raises(ChunkflowError, match=r"x/c/0 is (missing|damaged)"), writer:
+        writer.append({"x": [4, 5]})

@@ -1,12 +1,11 @@
 """Columns that grow together, inside a memory budget."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import NamedTuple, Self
 
 from chunkflow.conversion.options import ExtentChoice, wishes
-from chunkflow.errors import DamageError
 from chunkflow.memory.ledger import Ledger
 from chunkflow.plans.layout import Footprint, Layout, choose_layouts
 from chunkflow.sizes import MiB
@@ -17,7 +16,7 @@ from chunkflow.storage.in_memory import MemoryArray
 from chunkflow.storage.remote.paths import RemotePath
 from chunkflow.storage.tree import Leaf
 from chunkflow.storage.zarr.attributes import RECORD
-from chunkflow.storage.zarr.codecs import Codec, DamagedChunkError
+from chunkflow.storage.zarr.codecs import Codec
 from chunkflow.storage.zarr.direct import DirectArray
 from chunkflow.storage.zarr.documents import Storage
 from chunkflow.storage.zarr.format import key_separator
@@ -71,7 +70,7 @@ class Appender:
         for name, (form, row_shape) in kinds.items():
             empty = MemoryArray.of(name, form.blank((0, *(row_shape or ()))), form)
             columns[name] = GrowingColumn(
-                empty, editor.claim(name), separator, layouts[name], compression
+                empty, editor.path, editor.claim(name), separator, layouts[name], compression
             )
         return cls(editor, columns, memory, held)
 
@@ -82,7 +81,9 @@ class Appender:
             editor.trim(name)
         memory, held = _reserve(editor, ledger, {n: (arrays[n], layouts[n]) for n in arrays})
         columns = {
-            name: GrowingColumn(a, editor.keys[name], a.key_separator, layouts[name], a.codec)
+            name: GrowingColumn(
+                a, editor.path, editor.keys[name], a.key_separator, layouts[name], a.codec
+            )
             for name, a in arrays.items()
         }
         return cls(editor, columns, memory, held)
@@ -92,7 +93,7 @@ class Appender:
 
     def append(self, batch: Mapping[str, Values]) -> None:
         destination = self._editor.destination
-        with self._explaining_errors():
+        with explaining_errors(self._editor.path):
             for name, column in self._columns.items():
                 for sent in column.add(batch[name], destination, self._workers):
                     self._queue.append(sent)
@@ -108,7 +109,7 @@ class Appender:
     def settle(self) -> None:
         """Store all rows, and have the editor's next commit include them."""
         editor, destination = self._editor, self._editor.destination
-        with self._explaining_errors():
+        with explaining_errors(self._editor.path):
             self._drain(-1)
             for column in self._columns.values():
                 column.settle(destination, self._workers).result()
@@ -119,16 +120,6 @@ class Appender:
                 storage = Storage(column.separator, column.layout, codec, None, is_text)
                 editor.describe(name, Leaf(array=column.array), storage)
             _lengthen(editor, name, column)
-
-    @contextmanager
-    def _explaining_errors(self) -> Iterator[None]:
-        with explaining_errors(self._editor.path):
-            try:
-                yield
-            except DamagedChunkError as error:
-                raise DamageError(
-                    f"A last shard of {self._editor.path} is damaged: {error}. Restore it."
-                ) from error
 
     def close(self) -> None:
         with self._held:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from operator import floordiv, mod
 from typing import Any
@@ -11,13 +11,15 @@ import numpy as np
 
 from chunkflow.conversion.compression import choose_codec
 from chunkflow.conversion.shard_tasks import padded
+from chunkflow.errors import DamageError
 from chunkflow.plans.layout import Layout
 from chunkflow.plans.regions import Index, cells, grid_shape
 from chunkflow.plans.row_sizes import RowSizes
 from chunkflow.storage.arrays import Array, Buffer
 from chunkflow.storage.forms import Values
 from chunkflow.storage.in_memory import MemoryArray
-from chunkflow.storage.zarr.codecs import Codec, checksum
+from chunkflow.storage.remote.paths import AnyPath
+from chunkflow.storage.zarr.codecs import Codec, DamagedChunkError, checksum
 from chunkflow.storage.zarr.destinations import Destination
 from chunkflow.storage.zarr.format import shard_key
 from chunkflow.storage.zarr.shards import ShardWriter
@@ -32,13 +34,19 @@ class GrowingColumn:
     """`array` has the rows that are stored already. A band is the chunks of one run of rows."""
 
     def __init__(
-        self, array: Array, key: str, separator: str, layout: Layout, codec: Codec | str
+        self,
+        array: Array,
+        store: AnyPath,
+        key: str,
+        separator: str,
+        layout: Layout,
+        codec: Codec | str,
     ) -> None:
         """`codec` may be the name of a compression, for the first band to choose by."""
         self.array, self.separator, self.layout, self.codec = array, separator, layout, codec
         self.length, self.sizes = array.shape[0], array.row_sizes
         self._stored_length, self._band_rows = self.length, layout.chunks[0]
-        self._shards = _Shards(array, key, separator, layout)
+        self._shards = _Shards(array, store, key, separator, layout)
         self._band: Values | None = None
         self._last: Future[None] | None = None
 
@@ -101,7 +109,10 @@ class GrowingColumn:
 class _Shards:
     """The last shards of an array, open for more bands. One thread at a time uses them."""
 
-    def __init__(self, array: Array, key: str, separator: str, layout: Layout) -> None:
+    def __init__(
+        self, array: Array, store: AnyPath, key: str, separator: str, layout: Layout
+    ) -> None:
+        self._store = store
         self._key_of = partial(shard_key, key, separator, array)
         self._grid = grid_shape(layout.shards, layout.chunks)
         self._files = ExitStack()
@@ -124,12 +135,19 @@ class _Shards:
         writer = ShardWriter(self._files.enter_context(destination.create(key)), self._grid)
         self._writers[shard] = writer
         earlier = [(band, *inner[1:]) for band in range(first[0][0]) for inner in first]
-        if earlier:
-            for inner, chunk in zip(
-                earlier, chunks := destination.chunks(key, self._grid), strict=False
-            ):
-                writer.add(inner, [chunk, checksum(chunk)])
-            chunks.close()
+        if not earlier:
+            return
+        try:
+            with closing(destination.chunks(key, self._grid)) as chunks:
+                for inner in earlier:
+                    if (chunk := next(chunks, None)) is None:
+                        raise DamagedChunkError("a chunk is missing from it")
+                    writer.add(inner, [chunk, checksum(chunk)])
+        except (DamagedChunkError, FileNotFoundError) as error:
+            fault = f"damaged: {error}" if isinstance(error, DamagedChunkError) else "missing"
+            raise DamageError(
+                f"{self._store / key} is {fault}. New rows go into that file, so restore it."
+            ) from error
 
     def seal(self) -> None:
         with self._files:
