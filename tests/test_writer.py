@@ -366,3 +366,28 @@ def test_a_lost_or_damaged_last_shard_is_named(target, place, fault):
     writer = Writer(url, "append")
     with pytest.raises(ChunkflowError, match=r"x/c/0 is (missing|damaged)"), writer:
         writer.append({"x": [4, 5]})
+
+
+def test_what_no_store_can_hold_is_refused_as_it_is_given(target, hdf5):
+    deep, large = "g/" * 199 + "x", {"\ud800": np.arange(50_000)}
+    with Writer(target) as writer:
+        for name, message in ((f"g/{deep}", "over 200 names"), ("\ud800", "lone surrogate")):
+            with pytest.raises(ChunkflowError, match=message):
+                writer.append({name: [1]})
+            with pytest.raises(ChunkflowError, match=message):
+                writer.copy(hdf5, "id", name)
+        with pytest.raises(ChunkflowError, match="over 200 names"):
+            writer.append({"g": {deep: [1]}})
+        with pytest.raises(ChunkflowError, match="lone surrogate"):
+            writer.attrs["\ud800"] = 1
+        with pytest.raises(ChunkflowError, match="over 4,300 digits"):
+            writer.attrs["n"] = [-(10**4300)]
+        writer.attrs["n"] = 10**4300 - 1
+        writer.append({"x": [1]})
+    for root in (deep, "g/" * 1200 + "x"):  # the arrays of a root lie below it
+        with pytest.raises(ChunkflowError, match="over 200 names"):
+            chunkflow.save(1, target, root)
+    assert (chunkflow.load(target).keys(), (target / "g").exists()) == ({"x"}, False)
+    assert chunkflow.open_dataset(target).attrs == {"n": 10**4300 - 1}
+    chunkflow.save(large, target)
+    assert_same(chunkflow.load(target)["\ud800"], large["\ud800"])

@@ -19,9 +19,9 @@ from chunkflow.storage.forms import Bytes, Text, objects
 from chunkflow.storage.locations import Access, Location, StorageOptions
 from chunkflow.storage.tree import Group, Leaf, Node, child, name_of, parent_of
 from chunkflow.storage.zarr.names import quoted, unquoted
-from chunkflow.text import printable
+from chunkflow.text import one_line, printable
 from chunkflow.writing.appender import Appender
-from chunkflow.writing.batches import Kind, checked_path
+from chunkflow.writing.batches import Kind, checked_path, name_refusal
 from chunkflow.writing.editor import Editor
 
 _BATCH_NBYTES, _BATCH_ROWS = MiB, 1024
@@ -114,6 +114,11 @@ def _record_skipped(editor: Editor, root: str, skipped: dict[str, str]) -> None:
         editor.record()["skipped"] = quoted(labels)
 
 
+def _name_for(key: object) -> str:
+    text = one_line(str(key)) if name_refusal(str(key)) else printable(str(key))
+    return text[:_LONGEST_NAME].replace("/", "%2F") or "_"
+
+
 class _Sink:
     """Writes rows as they come, and collects the large arrays under paths like their keys."""
 
@@ -162,8 +167,7 @@ class _Sink:
             self._appender.close()
 
     def add_array(self, way: Way, array: Array) -> str:
-        names = tuple(printable(str(key))[:_LONGEST_NAME].replace("/", "%2F") or "_" for key in way)
-        names = names[-_MOST_NAMES:] or ("array",)
+        names = tuple(map(_name_for, way[-_MOST_NAMES:])) or ("array",)
         path = self._free(self._group(names[:-1]), names[-1])
         self.arrays[child(self._root, path)] = Leaf(array=array)
         return path

@@ -1,5 +1,6 @@
 """Attributes from the user's own values."""
 
+import sys
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import closing
 from dataclasses import replace
@@ -17,8 +18,11 @@ from chunkflow.storage.locations import Access, Location, StorageOptions
 from chunkflow.storage.sources import open_source
 from chunkflow.storage.tree import Node
 from chunkflow.storage.zarr.amendment import require_our_store
-from chunkflow.writing.batches import dtype_refusal
+from chunkflow.writing.batches import dtype_refusal, name_refusal
 from chunkflow.writing.editor import Editor
+
+_MOST_DIGITS = sys.int_info.default_max_str_digits
+_TOO_LARGE = 10**_MOST_DIGITS
 
 
 class Attributes(MutableMapping[str, Any]):
@@ -34,6 +38,8 @@ class Attributes(MutableMapping[str, Any]):
     def __setitem__(self, name: str, value: object) -> None:
         if not isinstance(name, str):
             raise UsageError(f"An attribute's name is text, not {name!r}.")
+        if reason := name_refusal(name):
+            raise UsageError(f"The attribute {name!r} cannot be stored: {reason}. Rename it.")
         try:
             self._node.attributes[name] = _attribute(value)
         except (TypeError, ValueError, RecursionError) as error:
@@ -88,6 +94,8 @@ def _as_json(value: object) -> Any:
         return list(map(_as_json, value))
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
         return {key: _as_json(item) for key, item in value.items()}
+    if type(value) is int and abs(value) >= _TOO_LARGE:
+        raise ValueError(f"Python reads no integer of over {_MOST_DIGITS:,} digits from JSON")
     if value is None or type(value) in (bool, int, float, str):
         return value
     raise TypeError(f"JSON has no form for {value!r:.40}")

@@ -9,9 +9,10 @@ import numpy as np
 
 from chunkflow.casting import cast
 from chunkflow.errors import UsageError, counted, listing
+from chunkflow.limits import path_refusal
 from chunkflow.patterns import lineage
 from chunkflow.plans.regions import Shape
-from chunkflow.storage.forms import Bytes, Form, Ragged, Text, Values, form_of, objects
+from chunkflow.storage.forms import Bytes, Form, Ragged, Text, Values, encode, form_of, objects
 from chunkflow.storage.in_memory import as_array, is_tensor
 
 _NUMBERS = "biufc"
@@ -45,14 +46,24 @@ def flattened(tree: Any, argument: str) -> dict[str, Any]:
 
 def _leaves(tree: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for name, value in tree.items():
-        path = prefix + checked_path(name)
+        path = checked_path(prefix + checked_path(name))
         yield from _leaves(value, f"{path}/") if isinstance(value, Mapping) else [(path, value)]
 
 
 def checked_path(name: object) -> str:
     if not isinstance(name, str) or not all(name.strip("/").split("/")):
         raise UsageError(f"{name!r} is no name for an array. Write it like 'x' or 'boxes/data'.")
+    if reason := name_refusal(name) or path_refusal(name.strip("/")):
+        raise UsageError(f"Cannot write {name!r:.60}: {reason}. Choose another name.")
     return name.strip("/")
+
+
+def name_refusal(name: str) -> str | None:
+    try:
+        encode(name)
+    except UnicodeEncodeError:
+        return "its name has a lone surrogate, which UTF-8 cannot hold"
+    return None
 
 
 def declared_kind(name: str, entry: Any) -> Kind:

@@ -29,6 +29,7 @@ from chunkflow.storage.zarr.names import escape, folded, free_key, quoted, unquo
 from chunkflow.storage.zarr.target import Job, Target
 from chunkflow.storage.zarr.targets import new_target
 from chunkflow.workers import Workers
+from chunkflow.writing.batches import checked_path
 
 
 class Editor:
@@ -102,7 +103,7 @@ class Editor:
 
     def claim(self, path: str, tag: str = "") -> str:
         """Give a new node its key, which may end in a tag, and make the groups above it."""
-        if (parent := parent_of(path)) not in self.keys:
+        if (parent := parent_of(checked_path(path))) not in self.keys:
             self.claim(parent)
             self._describe({parent: Group()}, {})
         top = self.keys[parent]
