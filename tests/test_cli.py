@@ -65,6 +65,16 @@ for epoch, (rank, progress) in enumerate([(0, True), (1, True), (0, False)]):
     assert (tmp_path / "log").read_text() == "step\n" * 18
 
 
+def test_a_log_gets_a_line_for_each_tenth_if_it_asks(ds, capsys):
+    assert len(list(ds.subset(slice(1000)).batches(50, progress=True))) == 20
+    assert capsys.readouterr().err.splitlines() == [f"Epoch 0: {n}0%" for n in range(1, 11)]
+
+
+def test_a_lone_path_is_taken_for_the_source(hdf5):
+    result = run_command("convert", hdf5)
+    assert (result.exit_code, "Name the store to write" in result.stderr) == (2, True)
+
+
 def test_info(store, hdf5):
     lines = [line.split() for line in run_command("info", store).stdout.splitlines()]
     assert ["nested/"] in lines

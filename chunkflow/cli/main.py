@@ -29,7 +29,7 @@ def main() -> None:
 
 
 @main.command(cls=_Command)
-@click.argument("sources", nargs=-1, required=True, metavar="SOURCE...")
+@click.argument("sources", nargs=-1, metavar="SOURCE...")
 @click.argument("target")
 @click.option(
     "--concat",
@@ -98,6 +98,8 @@ def convert(sources: tuple[str, ...], target: str, concat: bool, **options: Any)
 
     If it is stopped, the same command goes on from where it was.
     """
+    if not sources:  # click would give a lone path to TARGET, and ask for a source
+        raise UsageError(f"Name the store to write after {target}.")
     if len(sources) > 1 and not concat:
         raise UsageError(
             f"There are {len(sources)} sources before the target. Add --concat to join "

@@ -30,7 +30,13 @@ class Mixing(NamedTuple):
         )
         if self.stored >= _SORTED_BELOW:
             return
-        yield f"The data is sorted by {label!r}, so train with batches(shuffle=True)."
+        if not shuffles or self.loaded >= _WELL_MIXED:
+            yield f"The data is sorted by {label!r}, so it needs batches(shuffle=True)."
+        else:
+            yield (
+                f"The data is sorted by {label!r}, and batches(shuffle=True) mixes it only in "
+                "part. A larger memory_budget allows a larger shuffle_window."
+            )
         if self.loaded < _WELL_MIXED or not shuffles:
             yield "For a full shuffle in any budget, convert it with shuffle=True or --shuffle."
 
@@ -38,12 +44,14 @@ class Mixing(NamedTuple):
 def score_mixing(setup: Setup, dataset: Dataset, labels: Dataset) -> Mixing:
     size = min(setup.batching["batch_size"], len(dataset))
     count, key = min(_MOST_BATCHES, len(dataset) // size), free_name("row", dataset.columns)
-    loader = setup.loader(dataset, row_index=key, progress=False)
-    loaded = [batch[key] for batch in islice(loader, count)]
-    stored = np.linspace(0, len(dataset) - size, count, dtype=int)[:, None] + np.arange(size)
+    stored = list(np.linspace(0, len(dataset) - size, count, dtype=int)[:, None] + np.arange(size))
+    loaded = stored
+    if setup.batching["shuffle"]:
+        loader = setup.loader(dataset, row_index=key, progress=False)
+        loaded = [batch[key] for batch in islice(loader, count)]
     random = np.random.default_rng(0)
     ideal = _entropy(labels, [random.choice(len(dataset), size, replace=False) for _ in loaded])
-    scores = (_entropy(labels, list(rows)) / ideal if ideal else 1 for rows in (stored, loaded))
+    scores = (_entropy(labels, rows) / ideal if ideal else 1 for rows in (stored, loaded))
     return Mixing(*(min(1, score) for score in scores))
 
 
