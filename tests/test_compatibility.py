@@ -54,7 +54,9 @@ def test_a_written_store_takes_more_rows(kept):
 def test_saved_objects(kept):
     found = chunkflow.load(kept / "saved.zarr")
     assert spelled(found) == spelled(SAVED)
-    pd.testing.assert_frame_equal(found["frame"], SAVED["frame"])
+    # pandas 2 has another default type for text.
+    assert found["frame"].to_dict() == SAVED["frame"].to_dict()
+    assert [dtype.name for dtype in found["frame"].dtypes] == ["int64", "category"]
     assert chunkflow.open_mapping(kept / "saved.zarr", "best")["step"] == 1
 
 
