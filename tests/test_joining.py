@@ -227,3 +227,14 @@ def test_saved_roots_are_not_joined(tmp_path, target):
     ):
         with pytest.raises(ChunkflowError, match="load each source by itself"):
             job()
+
+
+def test_an_attribute_named_like_that_of_episodes_changes_nothing(tmp_path, target):
+    for name in "ab":
+        with h5py.File(write_hdf5(tmp_path / f"{name}.h5", {"length": [50, 60]}), "a") as file:
+            file["length"].attrs["episode_names"] = [f"{name}0", f"{name}1"]
+    chunkflow.convert(tmp_path / "*.h5", target)
+    for source in (tmp_path / "*.h5", target):
+        assert chunkflow.load(source, "length").tolist() == [50, 60, 50, 60]
+        assert len(chunkflow.open_dataset(source).sequences(2)) == 3
+    assert "/length@episode_names" in str(chunkflow.verify(target))

@@ -98,6 +98,19 @@ def test_episodes_are_joined_and_no_sequence_crosses_one(demos, target, tmp_path
         assert runs[:, :, 0].tolist() == [[n] * 3 for n in (0, 0, 0, 1, 10, 10)] * copies
 
 
+@pytest.mark.parametrize("pack", [False, True])
+def test_the_mark_of_episodes_is_no_attribute(demos, tmp_path, pack):
+    options = {"gather": "data/demo_*", "gather_as": "episodes", "include": "data/demo_0"}
+    stores = [chunkflow.convert(demos, tmp_path / n, pack=pack, **options).target for n in "ab"]
+    if not pack:
+        chunkflow.set_attrs(stores[0], {"episode_names": 7}, "data/episode")
+    assert chunkflow.load(stores, "data/episode").tolist() == [0] * 5 + [1] * 5
+    assert len(chunkflow.open_dataset(stores, "data/obs").sequences(5)) == 2
+    exported = chunkflow.export(stores[1], tmp_path / "b.h5").target
+    with pytest.raises(ChunkflowError, match="a column of gathered episodes"):
+        chunkflow.open_dataset([stores[0], exported], "data")
+
+
 def test_episodes_stay_apart_in_parts_and_joins_of_stores(demos, tmp_path):
     options = {"gather": "data/demo_*", "gather_as": "episodes", "include": "data/demo_0"}
     stores = [chunkflow.convert(demos, tmp_path / name, **options).target for name in "ab"]

@@ -63,6 +63,7 @@ def gathered(source: Source, pattern: str, gather_as: str) -> Source:
         attributes = root.attributes | names
         nodes[path] = Leaf(
             array=array,
+            is_episodes=not as_rows,
             attributes=attributes,
             lost_attributes=root.lost_attributes,
             parts=root.parts,

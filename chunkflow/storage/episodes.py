@@ -9,10 +9,18 @@ from chunkflow.plans.regions import Region, Shape
 from chunkflow.storage.arrays import Array, DerivedArray
 from chunkflow.storage.attributes import Attribute
 from chunkflow.storage.forms import Values
-from chunkflow.storage.tree import Leaf, Source, parent_of
+from chunkflow.storage.tree import Leaf, Node, Source, parent_of
 
 EPISODE_NAMES = "episode_names"
-"""The attribute by which such a column is known."""
+"""The attribute in which such a column has their names."""
+
+
+def is_episode_column(node: Node) -> bool:
+    return (
+        isinstance(node, Leaf)
+        and node.is_episodes
+        and (node.array.dtype.kind, len(node.array.shape)) == ("i", 1)
+    )
 
 
 def episode_columns(source: Source, paths: Iterable[str]) -> list[str]:
@@ -21,14 +29,16 @@ def episode_columns(source: Source, paths: Iterable[str]) -> list[str]:
     return [
         path
         for path, array in source.arrays.items()
-        if EPISODE_NAMES in source.nodes[path].attributes and array.dtype.kind == "i"
-        if (parent_of(path), array.shape) in places
+        if is_episode_column(source.nodes[path]) and (parent_of(path), array.shape) in places
     ]
 
 
 def numbered_through(leaves: Sequence[Leaf]) -> tuple[list[Array], Attribute]:
     """Return the columns of joined stores, each going on from the last, and all their names."""
-    names = [list(leaf.attributes[EPISODE_NAMES].plain) for leaf in leaves]
+    listed = (leaf.attributes.get(EPISODE_NAMES, Attribute(None)).plain for leaf in leaves)
+    names = [each if isinstance(each, list) else [] for each in listed]
+    # Episodes that were appended have no names, and the attribute may have been changed.
+    counts = (max(len(own), _last(leaf.array) + 1) for own, leaf in zip(names, leaves, strict=True))
     arrays: list[Array] = [
         _Raised(
             path=leaf.array.path,
@@ -37,9 +47,14 @@ def numbered_through(leaves: Sequence[Leaf]) -> tuple[list[Array], Attribute]:
             inner=leaf.array,
             by=by,
         )
-        for leaf, by in zip(leaves, accumulate(map(len, names), initial=0), strict=False)
+        for leaf, by in zip(leaves, accumulate(counts, initial=0), strict=False)
     ]
     return arrays, Attribute.of_json(list(chain.from_iterable(names)))
+
+
+def _last(column: Array) -> int:
+    (rows,) = column.shape
+    return int(column.values((slice(rows - 1, rows),))[0]) if rows else -1
 
 
 @dataclass(eq=False, kw_only=True)

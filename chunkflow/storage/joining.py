@@ -11,7 +11,7 @@ from chunkflow.plans.regions import cells, clip, grow, whole
 from chunkflow.sizes import MiB
 from chunkflow.storage.arrays import Array, same_values
 from chunkflow.storage.attributes import Attribute
-from chunkflow.storage.episodes import EPISODE_NAMES, numbered_through
+from chunkflow.storage.episodes import EPISODE_NAMES, is_episode_column, numbered_through
 from chunkflow.storage.forms import Json, Reference
 from chunkflow.storage.packs import is_saved_root
 from chunkflow.storage.pandas import CATEGORIES, SEARCH_INDEXES, is_of_pandas, is_pandas_table
@@ -131,7 +131,7 @@ class _Joiner:
             leaves = [node for node in nodes if isinstance(node, Leaf)]
             joined.is_shuffled = any(leaf.is_shuffled for leaf in leaves)
             arrays = [leaf.array for leaf in leaves]
-            if all(EPISODE_NAMES in leaf.attributes for leaf in leaves):
+            if is_episode_column(first):
                 arrays, episodes = numbered_through(leaves)
                 joined.attributes = joined.attributes | {EPISODE_NAMES: episodes}
             self._join_arrays(joined, arrays)
@@ -240,6 +240,8 @@ def _allow_rows(node: Node, rows: int) -> None:
 
 def _with_row_shape(node: Node) -> str:
     """Say all that must be the same for two nodes to be joined."""
+    if is_episode_column(node):
+        return "a column of gathered episodes"
     if isinstance(node, Leaf):
         array = node.array
         # Strings of a fixed width are as wide as each file's longest.
@@ -251,10 +253,12 @@ def _with_row_shape(node: Node) -> str:
 
 def _differing(first: Node, other: Node) -> Json:
     names = dict.fromkeys([*first.attributes, *other.attributes])
+    if is_episode_column(first):
+        names.pop(EPISODE_NAMES, None)  # the join has those of all
     return {
         name: other.attributes[name].to_json() if name in other.attributes else None
         for name in names
-        if name != EPISODE_NAMES and first.attributes.get(name) != other.attributes.get(name)
+        if first.attributes.get(name) != other.attributes.get(name)
     }
 
 

@@ -104,6 +104,7 @@ def _spelled(node: Node) -> Json:
         fill = None if array.fill_value is None else _blob(array, array.fill)
         entry |= {"dtype": array.form.to_json(), "shape": array.shape}
         entry |= {"fill": fill and base64.b64encode(fill).decode(), "axes": array.dimension_names}
+        entry["is_episodes"] = node.is_episodes or None
     elif isinstance(node, Link):
         entry |= {"link": node.kind, "target": node.target, "file": node.file}
     elif isinstance(node, Bare):
@@ -165,7 +166,8 @@ class Pack:
         for path, entry in json.loads(row_of(self._index, row)):
             node: Node
             if "dtype" in entry:
-                node = Leaf(array=self._array(path, entry, row, next(numbers)))
+                array = self._array(path, entry, row, next(numbers))
+                node = Leaf(array=array, is_episodes="is_episodes" in entry)
             elif "link" in entry:
                 node = Link(kind=entry["link"], target=entry["target"], file=entry.get("file"))
             elif "kind" in entry:

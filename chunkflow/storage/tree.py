@@ -54,6 +54,8 @@ class Leaf(Node):
     array: Array
     is_shuffled: bool = False
     """Whether a conversion has put its rows in a random order."""
+    is_episodes: bool = False
+    """Whether a conversion made it, to say which episode each row is of."""
 
 
 @dataclass(eq=False, kw_only=True)

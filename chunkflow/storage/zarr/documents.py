@@ -49,6 +49,7 @@ def documents(
         if isinstance(node, Leaf):
             record |= _array_record(node.array, storage[path])
             record |= {"is_shuffled": True} if node.is_shuffled else {}
+            record |= {"is_episodes": True} if node.is_episodes else {}
             document = _array_document(node.array, storage[path], dimensions[keys[path]])
         else:
             record |= _group_record(source, path, node, is_netcdf)

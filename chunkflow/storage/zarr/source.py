@@ -172,7 +172,7 @@ def _nodes(folder: Folder, path: str, item: Any, shown: Json, record: Json) -> d
         return {path: Unreadable(reason=reason)}
     nodes = numpy_nodes(path, open_array(folder, path, item, record), item.dtype)
     if isinstance(leaf := nodes[path], Leaf):
-        leaf.is_shuffled = "is_shuffled" in record
+        leaf.is_shuffled, leaf.is_episodes = "is_shuffled" in record, "is_episodes" in record
     is_from_xarray = not folder.store_id and shown.pop("_ARRAY_DIMENSIONS", None) is not None
     _describe(nodes[path], shown, record, item.dtype)
     is_masked = is_from_xarray and item.metadata.zarr_format == 2 and item.fill_value is not None
