@@ -243,3 +243,14 @@ def test_a_billion_chunks_open_with_a_small_graph(target):
     assert ds["data"][123_456_788:123_456_790].compute().tolist() == [0, 5]
     assert ds.take([123_456_789])["data"] == [5]
     assert len(ds.batches(1000, shuffle=True)) == 10**6
+
+
+@pytest.mark.filterwarnings("ignore:Stored array in format 3.0")
+@pytest.mark.parametrize("names", [["温度", "é\\", "🌡"], ["é"]])
+def test_field_names_in_every_version_of_npy(tmp_path, names):
+    records = np.ones(2, [(name, "f4") for name in names])
+    np.save(tmp_path / "a.npy", records)
+    np.savez_compressed(tmp_path / "a.npz", data=records)
+    for name in ("a.npy", "a.npz"):
+        found = chunkflow.load(tmp_path / name, "data")
+        assert (found.dtype, found.tolist()) == (records.dtype, records.tolist())

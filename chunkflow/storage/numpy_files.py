@@ -1,5 +1,6 @@
 """`.npy` and `.npz` files as sources. Pickled arrays are never loaded."""
 
+import io
 import math
 import os
 import struct
@@ -29,6 +30,7 @@ from chunkflow.storage.tree import Group, Node, Source, Unreadable
 
 NPY_COLUMN = "data"
 _LOCAL_HEADER = struct.Struct("<26xHH")
+_MOST_HEADER_CHARACTERS = 10_000  # as in NumPy
 
 
 @dataclass(eq=False, kw_only=True)
@@ -195,9 +197,7 @@ def _describe(
 ) -> dict[str, Node]:
     path = where["file"].path
     try:
-        is_first_version = npy.read_magic(stream) == (1, 0)
-        read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-        shape, fortran_order, dtype = read_header(stream)
+        shape, fortran_order, dtype = _read_header(stream)
     except (ValueError, SyntaxError, TokenError) as error:
         raise SourceError(
             f"{path} has a damaged .npy header ({error}). Copy or download it again."
@@ -221,6 +221,19 @@ def _describe(
         **{"stored_nbytes": nbytes, **where},
     )
     return numpy_nodes(name, array, dtype)
+
+
+def _read_header(stream: IO[bytes]) -> tuple[Shape, bool, np.dtype[Any]]:
+    version = npy.read_magic(stream)
+    if version == (1, 0):
+        return npy.read_array_header_1_0(stream)
+    if version == (2, 0):
+        return npy.read_array_header_2_0(stream)
+    # NumPy has no public reader for version 3, which is version 2 in UTF-8 instead of Latin-1.
+    text = stream.read(int.from_bytes(stream.read(4), "little")).decode()
+    escaped = text.encode("ascii", "backslashreplace")
+    header = io.BytesIO(len(escaped).to_bytes(4, "little") + escaped)
+    return npy.read_array_header_2_0(header, _MOST_HEADER_CHARACTERS + len(escaped) - len(text))
 
 
 def _refusal(dtype: np.dtype[Any]) -> str | None:
