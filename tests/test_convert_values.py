@@ -281,3 +281,13 @@ def test_columns_share_their_first_dimension_in_plain_xarray(store, data):
     dataset = xarray.open_zarr(store)
     assert (dataset["id"].dims, dataset["x"].dims) == (("row",), ("row", "x_1", "x_2"))
     assert_same(dataset["x"].values, data["x"])
+
+
+@pytest.mark.parametrize("limit", [2**63, 2**64 - 2])
+def test_a_maximum_shape_beyond_int64(tmp_path, target, limit):
+    with h5py.File(source := tmp_path / "in.h5", "w") as file:
+        file.create_dataset("x", data=[1, 2], maxshape=(limit,), chunks=(2,))
+    chunkflow.convert(source, target)
+    assert chunkflow.load(target, "x").tolist() == [1, 2]
+    with h5py.File(chunkflow.export(target, tmp_path / "back.h5").target) as file:
+        assert file["x"].maxshape == (limit,)

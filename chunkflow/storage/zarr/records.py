@@ -40,7 +40,7 @@ class Spelled(Note):
 
 
 class Hdf5(Note, total=False):
-    maxshape: list[Count | None]
+    maxshape: list[Annotated[int, msgspec.Meta(ge=0)] | None]
     fill: Spelled
     chunks: list[Length]
     filters: list[str]
@@ -97,6 +97,9 @@ def check(record: object, kind: type[Described]) -> None:
     for note in _notes(dict(msgspec.convert(record, kind))):
         if "dtype" in note:
             form_from_json(note["dtype"])
+        # HDF5's lengths are unsigned, and msgspec takes no bound beyond int64.
+        if any((limit or 0) >= 2**64 for limit in note.get("maxshape", ())):
+            raise ValueError("its maxshape is larger than HDF5 allows")
 
 
 def _notes(record: Json) -> Iterator[Json]:
