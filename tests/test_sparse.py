@@ -143,3 +143,21 @@ def test_gaps_of_virtual_datasets_and_with_no_fill_value(tmp_path, target):
     assert chunkflow.verify(target, tmp_path / "in.h5").problems == []
     rows = chunkflow.open_dataset(target, columns="virtual").take([0, 10**10 + 99])
     assert rows["virtual"].tolist() == [-1, 99]
+
+
+@pytest.mark.parametrize("written", [0, 1000, 2000])
+@pytest.mark.parametrize("is_gzip", [False, True])
+def test_large_chunks_with_no_fill_value(tmp_path, target, is_gzip, written):
+    with h5py.File(source := tmp_path / "in.h5", "w") as file:
+        properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        properties.set_chunk((1000,))
+        if is_gzip:
+            properties.set_deflate(1)
+        call("H5Pset_fill_value", properties, h5py.h5t.STD_I64LE, None)
+        space = h5py.h5s.create_simple((2000,))
+        h5py.Dataset(h5py.h5d.create(file.id, b"x", h5py.h5t.STD_I64LE, space, properties))[
+            :written
+        ] = 7
+    chunkflow.convert(source, target)
+    for each in (source, target):
+        assert chunkflow.load(each, "x").tolist() == [7] * written + [0] * (2000 - written)

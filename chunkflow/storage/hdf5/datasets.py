@@ -141,6 +141,11 @@ class Dataset:
             and math.prod(self._chunks) * form.dtype.itemsize >= _SMALL_CHUNK_NBYTES
             and 0 < cell_count(self._shape, self._chunks) <= _MOST_INDEXED_CHUNKS
             and chunks.is_listed_truly(item)
+            # The shortcuts would ask HDF5 for a chunk that was never written.
+            and not (
+                common["fails_on_gaps"]
+                and item.get_num_chunks() < cell_count(self._shape, self._chunks)
+            )
         )
         if is_indexable and not pipeline:
             return UnfilteredArray(**common)
