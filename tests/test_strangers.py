@@ -147,6 +147,42 @@ def test_the_working_directory_is_never_searched(download, tmp_path, monkeypatch
         assert chunkflow.load(link, "x").tolist() == (-SECRET).tolist()
 
 
+def test_a_virtual_series_does_not_go_on_in_the_working_directory(download, tmp_path, monkeypatch):
+    write_hdf5(download / "part0.h5", {"x": -SECRET})
+    write_hdf5(tmp_path / "part1.h5", {"x": SECRET})
+    with h5py.File(source := download / "in.h5", "w") as file:
+        space = h5py.h5s.create_simple((0,), (h5py.h5s.UNLIMITED,))
+        space.select_hyperslab((0,), (h5py.h5s.UNLIMITED,), (4,), (4,))
+        properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        properties.set_virtual(space, b"part%b.h5", b"x", h5py.h5s.create_simple((4,)))
+        h5py.h5d.create(file.id, b"x", h5py.h5t.STD_I16LE, space, properties)
+    monkeypatch.chdir(download)
+    assert chunkflow.load(source, "x").tolist() == (-SECRET).tolist()
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ChunkflowError, match=r"part1\.h5; work in another folder"):
+        chunkflow.load(source, "x")
+
+
+@pytest.mark.parametrize("add", [add_link, add_virtual])
+@pytest.mark.parametrize("is_known", [False, True])
+def test_nor_does_a_virtual_source_behind_a_symbolic_link(
+    download, tmp_path, monkeypatch, add, is_known
+):
+    (download / "a").mkdir(), (download / "b").mkdir()
+    write_hdf5(download / "b/secret.h5", {"x": -SECRET})
+    (download / "a/in.h5").symlink_to(write_source(download / "b", add, "secret"))
+    with h5py.File(source := write_source(download, add_virtual, "a/in"), "a") as file:
+        if is_known:  # by its own path, before the link is met
+            file["first"] = h5py.ExternalLink("b/in.h5", "y")
+    monkeypatch.chdir(download)
+    assert chunkflow.load(source, "x").tolist() == (-SECRET).tolist()
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ChunkflowError, match="work in another folder"):
+        chunkflow.load(source, "x")
+    with pytest.raises(ChunkflowError, match="work in another folder"):
+        chunkflow.convert(source, tmp_path / "out.zarr")
+
+
 @pytest.fixture
 def theirs(store, download):
     return shutil.copytree(store, download / "theirs.zarr")

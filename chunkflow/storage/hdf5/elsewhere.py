@@ -9,7 +9,6 @@ from typing import Any
 
 from h5py import h5d, h5f, h5s, h5t
 
-from chunkflow.errors import SourceError
 from chunkflow.storage.hdf5 import filters
 from chunkflow.storage.hdf5.file import external_folder
 from chunkflow.storage.hdf5.links import Files, Place
@@ -70,18 +69,16 @@ def _missing_source(
     spelled = properties.get_virtual_filename(number), properties.get_virtual_dsetname(number)
 
     def find(file_name: str, name: str) -> Place | None:
-        path = place.file.path if file_name == "." else place.file.beside(file_name)
-        if isinstance(path, Path) and file_name != "." and _is_shadowed(path, place, file_name):
-            raise SourceError(
-                f"HDF5 would take the working directory's {file_name} for its virtual source; "
-                "work in another folder"
-            )
-        source = path and files.follow(Place(files.open(path), ""), name)
+        file = place.file
+        path = file.path if file_name == "." else files.find(file, file_name, by_hdf5=True)
+        source = path and files.follow(Place(files.open(path), ""), name, by_hdf5=True)
         return source if source and isinstance(source.open(), h5d.DatasetID) else None
 
     series = _numbered(spelled)
     for block, (file_name, name) in enumerate(series):
-        if not (source := find(file_name, name)):
+        # The first must be there. For a later one, what HDF5 finds instead would go unnoticed.
+        is_missing = not block and file_name != "." and not place.file.beside(file_name)
+        if is_missing or not (source := find(file_name, name)):
             # HDF5 ends a series of numbered sources at the first that is missing.
             is_end = block and not any(starmap(find, islice(series, _LOOKED_PAST_A_GAP)))
             return None if is_end else f"its virtual source {name} in {file_name} is missing"
@@ -94,14 +91,6 @@ def _missing_source(
         if _is_too_small(dataset, properties, number):
             return f"its virtual source {name} in {file_name} is smaller than it was"
     return None
-
-
-def _is_shadowed(found: Path, place: Place, name: str) -> bool:
-    """HDF5 looks beside a symbolic link, then in the working directory, then beside its target."""
-    wanted = Path(name)
-    tail = Path(wanted.name) if wanted.is_absolute() else wanted
-    is_found_first = found == wanted or Path(str(place.file.path.parent), tail).is_file()
-    return not is_found_first and tail.is_file() and not tail.samefile(found)
 
 
 def _numbered(names: tuple[str, str]) -> Iterator[list[str]]:

@@ -1,5 +1,6 @@
 """Walking an HDF5 file's links, through other files too, and finding each object once."""
 
+import os
 from collections import deque
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -47,13 +48,28 @@ class Files:
         self.main, real = main, main.path.resolve()
         self.hdf5: dict[AnyPath, Hdf5File] = {real: main}
         self.raw: set[Path] = set()
+        self._spellings = {real: {main.path}}
         self._folders = None if allows_outside else (main.path.parent.resolve(), real.parent)
 
     def open(self, path: AnyPath) -> Hdf5File:
         if (real := path.resolve()) not in self.hdf5:
             self.require_inside(real)
             self.hdf5[real] = hdf5_file(path)
+        self._spellings.setdefault(real, set()).add(path)
         return self.hdf5[real]
+
+    def find(self, file: Hdf5File, name: str, *, by_hdf5: bool) -> AnyPath | None:
+        """Find a file that another names. `by_hdf5`, the library will look for it too."""
+        found = file.beside(name)
+        # Where HDF5 looks depends on the symbolic link through which it came to the file.
+        for path in self._spellings[file.path.resolve()] if by_hdf5 else ():
+            taken = _found_by_hdf5(Path(str(path)), Path(name))
+            if taken and not (found and taken.samefile(str(found))):
+                raise SourceError(
+                    f"for {name} in its virtual sources, HDF5 would take {taken.absolute()}; "
+                    "work in another folder, or put the files in place of their symbolic links"
+                )
+        return found
 
     def require_inside(self, path: AnyPath) -> None:
         """A stranger's file could otherwise have any file of this machine copied into a store."""
@@ -64,7 +80,7 @@ class Files:
                 "allow_outside=True or --allow-outside"
             )
 
-    def follow(self, start: Place, path: str) -> Place | None:
+    def follow(self, start: Place, path: str, *, by_hdf5: bool = False) -> Place | None:
         """Return the object at a path from a group, or None if it leads nowhere."""
         here, steps, hops = start, [path], 0
         while steps:
@@ -84,11 +100,19 @@ class Files:
             if (hops := hops + 1) > MOST_LINK_HOPS or not (link := _link(group, name, kind)):
                 return None
             if link.file is not None:
-                if not (found := here.file.beside(link.file)):
+                if not (found := self.find(here.file, link.file, by_hdf5=by_hdf5)):
                     return None
                 here = Place(self.open(found), "")
             steps.append(link.target)
         return here
+
+
+def _found_by_hdf5(file: Path, wanted: Path) -> Path | None:
+    """HDF5 looks beside a symbolic link, then in the working directory, then beside its target."""
+    tail = Path(wanted.name) if wanted.is_absolute() else wanted
+    # Joined to a folder, an absolute name stays itself.
+    places = (file.parent / wanted, file.parent / tail, tail, file.resolve().parent / tail)
+    return next(filter(os.path.isfile, places), None)
 
 
 def _link(group: Any, name: str, kind: int) -> Link | None:
