@@ -3,12 +3,13 @@
 import h5py
 import numpy as np
 import pytest
+import zarr
 from click.testing import CliRunner
 
 import chunkflow
 from chunkflow import ChunkflowError
 from chunkflow.cli.main import main
-from tests.helpers import assert_same, flip, joined, read_with_zarr, shard_files
+from tests.helpers import assert_same, flip, joined, read_with_zarr, shard_files, write_hdf5
 
 LENGTHS = {0: 5, 1: 3, 2: 0, 10: 4}
 
@@ -62,6 +63,28 @@ def test_one_damaged_array_does_not_take_the_pack_with_it(many, target):
         "/filled"
     ]
     assert chunkflow.verify(target, many).problems == []
+
+
+@pytest.mark.filterwarnings("ignore")  # zarr-python's, of types without a specification
+@pytest.mark.parametrize(
+    ("row", "text"),
+    [
+        (0, "[[1]]"),
+        (0, "no JSON"),
+        (0, '[["x", []]]'),
+        (0, "[[1, {}]]"),
+        (0, '[["x", {"dtype": "<i8", "shape": ["1"]}]]'),
+        (0, '[["x", {"dtype": "<i8", "shape": [2]}]]'),
+        (1, "{}"),
+        (1, '{"members": {"x": null}, "orders": {}}'),
+    ],
+)
+def test_a_malformed_row_of_a_pack_is_named(tmp_path, target, row, text):
+    chunkflow.convert(write_hdf5(tmp_path / "in.h5", {"x": [1]}), target, pack=True)
+    zarr.open_array(target / "chunkflow.pack/index")[row : row + 1] = np.array([text])
+    for read in (chunkflow.load, lambda store: chunkflow.open_dataset(store).take([0])):
+        with pytest.raises(ChunkflowError, match=r"pack is malformed.*Restore it"):
+            read(target)
 
 
 @pytest.fixture

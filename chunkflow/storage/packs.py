@@ -5,14 +5,17 @@ docs/format.md specifies them. A row is one chunk, so it is read without any oth
 
 import base64
 import json
+import operator
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import count
 
 import numpy as np
 
+from chunkflow.errors import ChunkflowError, DamageError
 from chunkflow.patterns import free_name, lineage
 from chunkflow.plans.regions import Region, whole
 from chunkflow.plans.row_sizes import RowSizes
@@ -136,15 +139,29 @@ class _Values(Array):
         return RowSizes.of_bands(len(sizes), [(0, sizes)])
 
 
+@contextmanager
+def _refusing_malformed(location: str) -> Iterator[None]:
+    try:
+        yield
+    except ChunkflowError:
+        raise
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        raise DamageError(
+            f"{location} is damaged: a row of its pack is malformed ({error}). Restore it, or "
+            "convert the source again."
+        ) from error
+
+
 class Pack:
     """Reads the pack of a store, which is given as it is stored."""
 
     def __init__(self, store: Source) -> None:
         self._store, self._name = store, store.record["pack"]
         self._index, self._values = (store.arrays[child(self._name, n)] for n in (INDEX, VALUES))
-        directory = json.loads(row_of(self._index, self._index.shape[0] - 1))
-        self.members: dict[str, list[int]] = directory["members"]
-        self._orders = directory["orders"]
+        with _refusing_malformed(store.location):
+            directory = json.loads(row_of(self._index, self._index.shape[0] - 1))
+            self.members: dict[str, list[int]] = dict(directory["members"])
+            self._orders = dict(directory["orders"])
 
     def unpacked(self, members: Iterable[str] | None = None) -> Source:
         """Return the store as its source was. Other members of the root are left incomplete."""
@@ -154,11 +171,12 @@ class Pack:
         for path, order in self._orders.items():
             if isinstance(group := nodes.get(path), Group):
                 nodes[path] = replace(group, order=order)
-        for member in self.members if members is None else members:
-            for row in range(*self.members[member]):
-                nodes |= self._nodes_of(row)
         record = {key: value for key, value in store.record.items() if key != "pack"}
-        return replace(store, nodes=nodes, record=record, twin=store)
+        with _refusing_malformed(store.location):
+            for member in self.members if members is None else members:
+                for row in range(*self.members[member]):
+                    nodes |= self._nodes_of(row)
+            return replace(store, nodes=nodes, record=record, twin=store)
 
     def _nodes_of(self, row: int) -> dict[str, Node]:
         nodes: dict[str, Node] = {}
@@ -184,11 +202,12 @@ class Pack:
         form, fill = form_from_json(entry["dtype"]), entry.get("fill")
         return PackedArray(
             path=path,
-            shape=tuple(entry["shape"]),
+            shape=tuple(map(operator.index, entry["shape"])),
             form=form,
             compression="packed",
             dimension_names=tuple(entry["axes"]) if "axes" in entry else None,
             fill_value=fill and Ragged(element=form).unpack(base64.b64decode(fill))[0],
+            location=self._store.location,
             pack=self._values,
             row=row,
             number=number,
@@ -197,13 +216,16 @@ class Pack:
 
 @dataclass(eq=False, kw_only=True)
 class PackedArray(Array):
+    location: str
     pack: Array
     row: int
     number: int
 
     def read(self, region: Region, out: Values) -> int:
-        blob = _blobs(weakref.ref(self.pack), self.row)[self.number]
-        out[...] = view(Ragged(element=self.form).unpack(blob).reshape(self.shape), region)
+        with _refusing_malformed(self.location):
+            blob = _blobs(weakref.ref(self.pack), self.row)[self.number]
+            values = Ragged(element=self.form).unpack(blob).reshape(self.shape)
+        out[...] = view(values, region)
         return len(blob)
 
     def through_library(self) -> Array:
