@@ -147,3 +147,19 @@ def test_an_unnamed_array_and_a_selection_without_its_coordinates(tmp_path, targ
     assert "DIMENSION_LIST" in str(chunkflow.export(target, tmp_path / "back.h5"))
     with dataset(tmp_path / "back.h5", "r") as file:
         assert file["__c"][:].tolist() == [3, 4]
+
+
+def test_a_short_variable_is_filled_up_unless_it_is_taken_alone_from_the_file(tmp_path, target):
+    with dataset(source := tmp_path / "in.nc") as file:
+        file.createDimension("t", None)
+        file.createVariable("a", "i4", ("t",))[:3] = 1
+        file.createVariable("b", "i4", ("t",), fill_value=-1)[:2] = 2
+    chunkflow.convert(source, target)
+    for found in (
+        chunkflow.load(source)["b"],
+        chunkflow.load(target, "b"),
+        chunkflow.open_dataset(source, columns="b").take(slice(None))["b"],
+    ):
+        assert found.tolist() == [2, 2, -1]
+    for found in (chunkflow.load(source, "b"), chunkflow.open_mapping(source)["b"]):
+        assert found.tolist() == [2, 2]
