@@ -132,6 +132,9 @@ def test_a_killed_conversion_is_refused_and_can_be_run_again(hdf5, target, data,
 @pytest.mark.parametrize(("method", "calls"), [("replace", 20), ("rename", 0), ("rename", 1)])
 def test_a_kill_while_replacing_loses_no_store(hdf5, tmp_path, target, data, old, method, calls):
     convert_killed(hdf5, target, method, calls)
+    for path in (target, target / "old") if (method, calls) == ("rename", 1) else ():
+        with pytest.raises(ChunkflowError, match=r"chunkflow-old\. Rename that to out\.zarr"):
+            chunkflow.open_dataset(path)
     with pytest.raises(ChunkflowError, match="already exists"):
         chunkflow.convert(hdf5, target)
     assert_holds(target, old)

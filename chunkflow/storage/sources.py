@@ -19,7 +19,7 @@ from chunkflow.storage.remote.loops import run
 from chunkflow.storage.remote.paths import AnyPath, RemotePath
 from chunkflow.storage.remote.service import Answer, Status
 from chunkflow.storage.tree import Source
-from chunkflow.storage.zarr.format import METADATA, is_zarr_node
+from chunkflow.storage.zarr.format import METADATA, is_zarr_node, stand_ins
 
 Locations: TypeAlias = "Location | Iterable[Location]"
 
@@ -91,10 +91,22 @@ def _open_one(path: AnyPath, access: Access, lazy: bool) -> Source:
     try:
         return _open(path, access, lazy)
     except FileNotFoundError as error:
-        found = "does not exist" if isinstance(path, Path) else "is neither a file nor a Zarr store"
-        raise SourceError(f"{path} {found}. Check the path.") from error
+        raise missing_source(path) from error
     except OSError as error:
         raise SourceError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+def missing_source(path: AnyPath) -> SourceError:
+    if not isinstance(path, Path):
+        return SourceError(f"{path} is neither a file nor a Zarr store. Check the path.")
+    for store in (real := path.resolve(), *real.parents):
+        # `Path.is_dir` raises for a name that has become too long.
+        if not store.exists() and os.path.isdir(old := stand_ins(store)[1]):  # noqa: PTH112
+            return SourceError(
+                f"{path} does not exist: a run that replaces it was stopped, or is just ending. "
+                f"The old store is whole in {old}. Rename that to {store.name}, or run it again."
+            )
+    return SourceError(f"{path} does not exist. Check the path.")
 
 
 def _open(path: AnyPath, access: Access, lazy: bool) -> Source:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TypeGuard
 
 from chunkflow.errors import SourceError
@@ -162,3 +163,8 @@ def read_root_mark(folder: AnyPath) -> Json | None:
 
 def is_zarr_node(folder: AnyPath) -> bool:
     return any((folder / name).is_file() for name in (METADATA, ".zgroup", ".zarray"))
+
+
+def stand_ins(path: Path) -> tuple[Path, Path]:
+    """Return where a store's replacement is built, and where the store goes as they are swapped."""
+    return path.parent / f".{path.name}.chunkflow-new", path.parent / f".{path.name}.chunkflow-old"

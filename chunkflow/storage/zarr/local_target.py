@@ -26,7 +26,7 @@ class LocalTarget(Target):
 
     def __init__(self, path: Path, sources: Sequence[AnyPath], *, overwrite: bool) -> None:
         super().__init__(path, overwrite)
-        self._incoming, self._outgoing = _stand_ins(path)
+        self._incoming, self._outgoing = format.stand_ins(path)
         guards.check_apart(path, sources, (self._incoming, self._outgoing))
         with explaining_errors(path):
             self.folder = self._choose_folder()
@@ -134,13 +134,9 @@ class LocalTarget(Target):
 
 def undo_broken_swap(path: Path) -> None:
     """Put back the old store, if its replacement was killed between the two renames."""
-    incoming, outgoing = _stand_ins(path)
+    incoming, outgoing = format.stand_ins(path)
     if outgoing.exists() and incoming.exists() and not path.exists():
         outgoing.rename(path)
-
-
-def _stand_ins(path: Path) -> tuple[Path, Path]:
-    return path.parent / f".{path.name}.chunkflow-new", path.parent / f".{path.name}.chunkflow-old"
 
 
 def _remove(folder: Path) -> None:
