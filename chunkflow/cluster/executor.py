@@ -4,6 +4,8 @@ Each task is pinned to a worker, as Dask would move some away from their cache. 
 such a task when its worker dies or pauses, so that is done here.
 """
 
+from __future__ import annotations  # for Dask releases whose Future is not generic
+
 import pickle
 import threading
 import uuid
