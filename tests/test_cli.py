@@ -75,6 +75,11 @@ def test_a_lone_path_is_taken_for_the_source(hdf5):
     assert (result.exit_code, "Name the store to write" in result.stderr) == (2, True)
 
 
+def test_a_target_named_as_hdf5_points_to_export(store, tmp_path):
+    assert "chunkflow export" in run_command("convert", store, tmp_path / "new.h5").stderr
+    assert not (tmp_path / "new.h5").exists()
+
+
 def test_info(store, hdf5):
     lines = [line.split() for line in run_command("info", store).stdout.splitlines()]
     assert ["nested/"] in lines

@@ -13,6 +13,7 @@ import shutil
 import signal
 import sys
 import threading
+from pathlib import Path
 from random import Random
 
 import h5py
@@ -168,6 +169,15 @@ def test_a_read_only_target(folder, kind):
     files = snapshot((target := prepare(folder, before)).parent)
     _, message = in_child(write, target, failing_from(0, errno.EROFS))
     assert f"Cannot write {target}: Read-only file system" in message
+    assert snapshot(target.parent) == files
+
+
+def test_a_store_that_may_not_be_deleted_is_not_replaced(hdf5, target, monkeypatch):
+    chunkflow.convert(hdf5, target)
+    files = snapshot(target.parent)
+    monkeypatch.setattr(os, "access", lambda path, mode: Path(path) != target / "x" / "c")
+    with pytest.raises(ChunkflowError, match="Permission denied"):
+        chunkflow.convert(hdf5, target, overwrite=True, include="id")
     assert snapshot(target.parent) == files
 
 

@@ -47,12 +47,11 @@ BOTH = {
         columns="c"
     ),
     "durations": pd.Series([1.5], pd.timedelta_range("1s", periods=1, freq="s")),
+    "kinds": pd.DataFrame({"a": [1, 2]}, pd.CategoricalIndex(["v", "u"], name="k")),
     "named": pd.Series([1], [0.5], name="N."),
     "series_levels": FRAME.set_index(["i", "j"]).rename_axis([None, "j"])["f"],
     **{f"column_{name}": FRAME[name] for name in FRAME},
 }
-if not pd.__version__.startswith("2."):  # which cannot write it
-    BOTH["kinds"] = pd.DataFrame({"a": [1, 2]}, pd.CategoricalIndex(["v", "u"], name="k"))
 FIXED = {
     "dates": pd.Series([1, 2], [dt.date(2020, 1, 1), dt.date(2021, 1, 2)]),
     "objects": pd.DataFrame(

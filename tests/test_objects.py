@@ -91,7 +91,7 @@ def test_any_tree_comes_back(tmp_path_factory, tree, is_split):
 
 
 def frames():
-    times = pd.date_range("2021-03-28", periods=3, freq="h", tz="Europe/Paris", name="t")
+    times = pd.date_range("2021-03-28", periods=3, freq="h", tz=ZoneInfo("Europe/Paris"), name="t")
     mixed = pd.DataFrame(
         {
             "n": pd.array([1, None, 2**62], "Int64"),
@@ -185,6 +185,15 @@ class Model:
     @property
     def double(self):
         return 2 * self._step
+
+
+def test_a_forgotten_root_does_not_leave_an_object_as_it_was(target):
+    chunkflow.save(SimpleNamespace(w=1), target, root="best")
+    with pytest.raises(ChunkflowError, match="has the roots 'best'"):
+        chunkflow.load(target, into=SimpleNamespace(w=0))
+    assert chunkflow.load(target, "best", into=SimpleNamespace(w=0)).w == 1
+    assert chunkflow.load(target, "", into=SimpleNamespace(w=0)).best.w == 1
+    assert chunkflow.load(target, into={})["best"].w == 1
 
 
 def test_objects_become_namespaces_or_go_into_an_existing_one(target):

@@ -177,6 +177,7 @@ def test_nothing_but_a_store_is_ever_replaced(bucket, url, hdf5, tmp_path):
     with pytest.raises(ChunkflowError, match="already exists"):
         chunkflow.convert(source, url, **access)
     with ZipStore(tmp_path / "a.zip", mode="w") as zipped:
+        zarr.create_group(zipped)  # zarr 3.1 cannot close one that it has not opened
         for origin, target, message in (
             (hdf5, source, "is a file"),
             (source, bucket.url, "contains the source"),

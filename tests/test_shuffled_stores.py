@@ -219,6 +219,8 @@ def test_a_pandas_table_is_shuffled_without_its_categories(tmp_path, target):
     assert list(found.index) != list(frame.index)
     pd.testing.assert_frame_equal(found.sort_index(), frame)
     assert chunkflow.verify(target, source).problems == []
+    with pytest.raises(ChunkflowError, match="shuffle"):
+        chunkflow.open_dataset(target, group="df").sequences(2)
     pd.DataFrame(np.eye(6)).to_hdf(source, key="df", mode="w")
     with pytest.raises(ChunkflowError, match="format='table'"):
         chunkflow.convert(source, target, shuffle=True, overwrite=True)

@@ -100,6 +100,11 @@ def convert(sources: tuple[str, ...], target: str, concat: bool, **options: Any)
     """
     if not sources:  # click would give a lone path to TARGET, and ask for a source
         raise UsageError(f"Name the store to write after {target}.")
+    if target.lower().endswith((".h5", ".hdf5")) and not Path(target).exists():
+        raise UsageError(
+            f"{target} would be a Zarr store. Give it another name, or write HDF5 with "
+            "`chunkflow export`."
+        )
     if len(sources) > 1 and not concat:
         raise UsageError(
             f"There are {len(sources)} sources before the target. Add --concat to join "

@@ -135,8 +135,11 @@ def _frame_columns(
     _check_readable(source, below, "Choose another group.")
     arrays = frame_columns(source, group)
     patterns = [""] if columns is None else as_patterns(columns, "columns")
+    is_shuffled = any(isinstance(node, Leaf) and node.is_shuffled for node in below.values())
     return {
-        name: Leaf(array=arrays[name]) for p in patterns for name in select(arrays, p, "column")
+        name: Leaf(array=arrays[name], is_shuffled=is_shuffled)
+        for pattern in patterns
+        for name in select(arrays, pattern, "column")
     }
 
 

@@ -1,14 +1,17 @@
 """The `load` function."""
 
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
+from chunkflow.errors import UsageError, listing
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.objects.merging import GroupValue, merge_into
 from chunkflow.objects.places import find_place
 from chunkflow.objects.reads import Reads
 from chunkflow.storage.locations import Access, StorageOptions
+from chunkflow.storage.packs import is_saved_root
 from chunkflow.storage.parts import Parts
 from chunkflow.storage.sources import Locations
 
@@ -41,7 +44,21 @@ def load(
     access = Access.of(storage_options, allow_outside=allow_outside)
     with closing(Parts(source, access)) as parts:
         value = find_place(parts, root, reads).value(reads, dict if into is None else GroupValue)
-    if into is None:
-        return value
+        if into is None:
+            return value
+        if root is None and isinstance(value, GroupValue):
+            _require_a_root(parts, list(value), into)
     merge_into(into, value)
     return into
+
+
+def _require_a_root(parts: Parts, names: list[str], into: Any) -> None:
+    """Refuse to add whole roots to an object, and leave all that it has as it was."""
+    own = into if isinstance(into, Mapping) else [n for n in dir(into) if not n.startswith("_")]
+    if own and not any(name in own for name in names):
+        roots = [name for name in names if is_saved_root(parts.around(name, deep=False), name)]
+        if roots:
+            raise UsageError(
+                f"{parts.location} has the roots {listing(map(repr, roots))}, and into= has "
+                'nothing by those names. Choose one with root=, or add them all with root="".'
+            )

@@ -7,12 +7,13 @@ from typing import Any
 from chunkflow.errors import UsageError
 from chunkflow.objects.decoding import KEYED, Decoder
 from chunkflow.objects.reads import Reads
-from chunkflow.objects.rows import DEFAULT_ROOT, is_saved_root
+from chunkflow.objects.rows import DEFAULT_ROOT
 from chunkflow.objects.scalars import Spec
 from chunkflow.objects.trees import TreeReader
 from chunkflow.patterns import lineage, unknown_name
 from chunkflow.sizes import KiB
 from chunkflow.storage.attributes import values_of
+from chunkflow.storage.packs import is_saved_root
 from chunkflow.storage.pandas import is_of_pandas
 from chunkflow.storage.parts import Parts
 from chunkflow.storage.tree import Group, Source, child, name_of

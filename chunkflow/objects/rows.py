@@ -3,16 +3,10 @@
 import json
 
 from chunkflow.objects.scalars import Spec
-from chunkflow.storage.packs import INDEX, VALUES, framed, unframed
-from chunkflow.storage.tree import Source, child
+from chunkflow.storage.packs import INDEX, OBJECTS, VALUES, framed, unframed
 
-OBJECTS = "chunkflow.objects"
 COLUMNS = (f"{OBJECTS}/{INDEX}", f"{OBJECTS}/{VALUES}")
 DEFAULT_ROOT = "data"
-
-
-def is_saved_root(source: Source, path: str) -> bool:
-    return child(path, OBJECTS) in source.nodes
 
 
 def to_row(spec: Spec) -> tuple[bytes, bytes]:

@@ -8,8 +8,8 @@ from chunkflow.errors import SourceError
 from chunkflow.limits import MOST_NAMES, MOST_OBJECTS
 from chunkflow.objects.decoding import Decoder
 from chunkflow.objects.reads import Reads
-from chunkflow.objects.rows import is_saved_root
 from chunkflow.storage.attributes import structured
+from chunkflow.storage.packs import is_saved_root
 from chunkflow.storage.pandas import is_of_pandas
 from chunkflow.storage.tree import (
     Bare,

@@ -15,7 +15,7 @@ from chunkflow.errors import SourceError, UsageError, counted
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.storage.locations import Access, Location, StorageOptions
 from chunkflow.storage.remote.paths import AnyPath
-from chunkflow.storage.sources import Locations, exists, is_folder, open_source
+from chunkflow.storage.sources import Locations, exists, is_folder, missing_source, open_source
 from chunkflow.storage.tree import Source
 from chunkflow.storage.zarr.source import OUR_KIND
 from chunkflow.text import as_lines
@@ -91,8 +91,9 @@ def verify(
         access.locate(store),
     )
     if not is_folder(path):
-        found = "is a file" if exists(path) else "does not exist"
-        raise SourceError(f"{path} {found}. Name the Zarr store first, and its source second.")
+        if not exists(path):
+            raise missing_source(path)
+        raise SourceError(f"{path} is a file. Name the Zarr store first, and its source second.")
     with nullcontext() if source is None else closing(open_source(source, access)) as original:
         location = original.location if original else None
         if original and path.resolve() in original.files:

@@ -77,7 +77,8 @@ def refuse_strangers(store: AnyPath, strangers: Sequence[object]) -> None:
     if strangers:
         raise TargetError(
             f"{store} holds files that are no part of the store: {listing(strangers)}. "
-            "Move them out, or choose another target."
+            "Move them out, or choose another target. If it has lost a zarr.json, they may be its "
+            "own: then delete it."
         )
 
 

@@ -1,5 +1,6 @@
 """A new store on a local disk."""
 
+import errno
 import os
 import shutil
 import uuid
@@ -107,6 +108,10 @@ class LocalTarget(Target):
 
     def _choose_folder(self) -> Path:
         is_taken = guards.holds_whole_store(self.path, overwrite=self._overwrite)
+        # The swap needs no right to the old store, but deleting it afterwards does.
+        folders = (folder for folder, _, _ in os.walk(self.path))
+        if is_taken and not all(os.access(folder, os.W_OK) for folder in folders):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
         return self._incoming if is_taken else self.path
 
     def _swap(self) -> None:
