@@ -13,7 +13,7 @@ demo: $(VENV)/.has-package
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest $(ARGS)
 
 test-all: $(ALL_VENV)/.has-frameworks $(VENV)/.has-test
 	CHUNKFLOW_OTHER_PYTHON=$(abspath $(BIN))/python $(ALL_VENV)/bin/python -m pytest --no-skips $(ARGS)
