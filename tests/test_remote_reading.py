@@ -276,6 +276,24 @@ def test_another_program_s_store_that_is_deleted_gives_no_fill_values(bucket, tm
         ds.take([7])
 
 
+def test_an_empty_listing_is_not_taken_for_an_empty_array(bucket, url, tmp_path, data):
+    """A cache in front of a bucket may hand out its files, and answer 404 when asked for a list."""
+    zarr.create_array(tmp_path / "array.zarr", data=data["x"], chunks=(250, *data["x"].shape[1:]))
+    write_foreign(tmp_path / "group.zarr", {"x": data["x"]})
+    sources = [bucket.upload(tmp_path / name) for name in ("array.zarr", "group.zarr")]
+
+    def forecast():
+        return chunkflow.open_dataset(url, **bucket.access).batches(64, cache=False).explain()
+
+    listed = forecast()
+    bucket.proxy.fault = lambda request: 404 if "list-type" in request.query else None
+    for source in sources:
+        copy = chunkflow.convert(source, tmp_path / "copy.zarr", overwrite=True, **bucket.access)
+        (values,) = chunkflow.open_dataset(copy.target).take(slice(None)).values()
+        assert_same(values, data["x"])
+    assert forecast().bytes_read == pytest.approx(listed.bytes_read, rel=0.05)
+
+
 def test_urls_that_differ_in_their_query_are_different_files(bucket, hdf5, tmp_path):
     bucket.upload(hdf5)
     urls = [f"{bucket.http}/data.h5?id={number}&X-Amz-Signature=" for number in (1, 2)]

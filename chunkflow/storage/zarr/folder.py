@@ -22,8 +22,6 @@ _held_open: "weakref.WeakSet[LocalFolder]" = weakref.WeakSet()
 
 
 class Folder(ABC):
-    can_list = True
-
     def __init__(self, path: AnyPath, store_id: str | None) -> None:
         self.path = path
         self.store_id = store_id
@@ -31,6 +29,10 @@ class Folder(ABC):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.path, self.store_id)
+
+    @property
+    def can_list(self) -> bool:
+        return True
 
     @abstractmethod
     def for_zarr(self) -> Store: ...

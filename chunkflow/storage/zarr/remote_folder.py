@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
 
 from zarr.abc.store import Store
 
@@ -23,11 +24,15 @@ class RemoteFolder(Folder):
     def __init__(self, path: RemotePath, store_id: str | None, root: Answer | None = None) -> None:
         """`root` is the store's document, if that has just been read."""
         super().__init__(path, store_id)
-        self.can_list = path.service.can_list
         self._turns = PerLoop[asyncio.Lock]()
         self._confirmed_at = 0
         self._root_version = root.version if root else None
         self._known = {METADATA: root.content} if root else {}
+
+    @cached_property
+    def can_list(self) -> bool:
+        """A store has its document at least, so a server that lists nothing is not believed."""
+        return self.path.service.can_list and bool(run(self.path.names()))
 
     def for_zarr(self) -> Store:
         return PathStore(self.path, self._known)
