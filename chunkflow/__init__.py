@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from chunkflow.errors import ChunkflowError
+from chunkflow.errors import ChunkflowError, ChunkflowWarning
 
 if TYPE_CHECKING:
     from chunkflow.conversion.convert import convert
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ChunkflowError",
+    "ChunkflowWarning",
     "MemoryBudget",
     "Writer",
     "convert",

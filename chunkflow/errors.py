@@ -1,5 +1,7 @@
 """The errors that a user or a file can cause. Each message gives the cause and the remedy."""
 
+import sys
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -56,6 +58,18 @@ class ClusterError(ChunkflowError):
 
 class MissingPackageError(ChunkflowError, ImportError):
     """An optional package is not installed."""
+
+
+class ChunkflowWarning(UserWarning):
+    """The call has worked, and its result may not be what was meant."""
+
+
+def warn(message: str) -> None:
+    """Warn from the user's own line, however deep in chunkflow the cause was found."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "chunkflow":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(one_line(message), ChunkflowWarning, stacklevel=level)
 
 
 @contextmanager

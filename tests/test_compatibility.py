@@ -118,7 +118,7 @@ def members(value):
 
 def public_names(store, folder):
     for name in chunkflow.__all__:
-        yield name if name == "ChunkflowError" else signature(name, getattr(chunkflow, name))
+        yield name if name.startswith("Chunkflow") else signature(name, getattr(chunkflow, name))
     ds, report = chunkflow.open_dataset(store), chunkflow.convert(store, folder / "a", dry_run=True)
     loader, parts = ds.batches(1), ds.partitions()
     values = [ds, ds.stats, loader, loader.explain(), parts, parts[0], chunkflow.MemoryBudget()]

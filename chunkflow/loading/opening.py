@@ -1,11 +1,10 @@
 """Opening a source as a dataset or a tree."""
 
-import warnings
 from collections.abc import Iterable, Mapping
 from os import PathLike
 from typing import TYPE_CHECKING
 
-from chunkflow.errors import SourceError, UsageError, listing
+from chunkflow.errors import SourceError, UsageError, listing, warn
 from chunkflow.loading.dataset import Dataset
 from chunkflow.loading.table import Table
 from chunkflow.loading.views import to_datatree, variable_attributes
@@ -19,7 +18,6 @@ from chunkflow.storage.locations import DEFAULT_CACHE_SIZE, Access, StorageOptio
 from chunkflow.storage.pandas import is_of_pandas
 from chunkflow.storage.sources import Locations, open_source
 from chunkflow.storage.tree import Group, Leaf, Link, Node, Source, Unreadable, child, name_of
-from chunkflow.text import one_line
 
 if TYPE_CHECKING:
     import xarray
@@ -72,9 +70,7 @@ def open_dataset(
     column_attrs = {name: variable_attributes(leaf) for name, leaf in leaves.items()}
     attrs = values_of(opened.nodes[path].attributes)
     for name, reason in opened.nodes[path].lost_attributes.items():
-        warnings.warn(
-            one_line(f"attrs lacks {name!r} of {opened.location}: {reason}."), stacklevel=2
-        )
+        warn(f"attrs lacks {name!r} of {opened.location}: {reason}.")
     is_shuffled = any(leaf.is_shuffled for leaf in leaves.values())
     own = set(leaves.values())
     chosen = [path for path, node in opened.nodes.items() if node in own]

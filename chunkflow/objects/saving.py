@@ -1,12 +1,11 @@
 """The `save` function."""
 
 import uuid
-import warnings
 from contextlib import ExitStack, closing
 from typing import Literal
 
 from chunkflow.conversion.compression import check_compression
-from chunkflow.errors import TargetError, UsageError, counted, listing
+from chunkflow.errors import TargetError, UsageError, counted, listing, warn
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.memory.ledger import Ledger
 from chunkflow.objects.encoding import Encoder, Way
@@ -100,7 +99,7 @@ def save(
         editor.commit()
     if encoder.skipped:
         what = f"{counted(len(encoder.skipped), 'value')} of {name!r}"
-        warnings.warn(f"Left out {what}: {listing(encoder.skipped)}.", stacklevel=2)
+        warn(f"Left out {what}: {listing(encoder.skipped)}.")
     saved = SavedRoot(name)
     saved.skipped = encoder.skipped
     return saved

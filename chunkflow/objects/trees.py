@@ -1,10 +1,9 @@
 """Any source as Python objects: groups as dicts, and what was saved as it was."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
-from chunkflow.errors import SourceError
+from chunkflow.errors import SourceError, warn
 from chunkflow.limits import MOST_NAMES, MOST_OBJECTS
 from chunkflow.objects.decoding import Decoder
 from chunkflow.objects.reads import Reads
@@ -23,7 +22,6 @@ from chunkflow.storage.tree import (
     name_of,
 )
 from chunkflow.storage.zarr.records import refusing_malformed
-from chunkflow.text import one_line
 
 # The first node past the limit on paths has a reason of its own.
 _MOST_LEVELS = MOST_NAMES + 1
@@ -121,12 +119,9 @@ class TreeReader:
                 stored = stored_at(source, path, self._reads.values)
                 value = stored.value()
         except RefusedError as error:
-            warnings.warn(
-                one_line(
-                    f"/{path} in {source.location} is given as its stored arrays, with pickles "
-                    f"as bytes, as {error}."
-                ),
-                stacklevel=1,
+            warn(
+                f"/{path} in {source.location} is given as its stored arrays, with pickles "
+                f"as bytes, as {error}."
             )
             parts = self._members(path, above)
             pickled = (

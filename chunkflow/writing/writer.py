@@ -2,7 +2,6 @@
 
 import os
 import threading
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, Literal, Self
@@ -10,7 +9,7 @@ from typing import Any, Literal, Self
 from chunkflow.conversion.compression import check_compression
 from chunkflow.conversion.options import ExtentChoice
 from chunkflow.conversion.selection import dataset_of
-from chunkflow.errors import SourceError, TargetError, UsageError, counted, listing
+from chunkflow.errors import SourceError, TargetError, UsageError, counted, listing, warn
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.patterns import unknown_name
 from chunkflow.storage.alignment import by_length, describe_lengths
@@ -209,7 +208,7 @@ class Writer:
         if hasattr(self, "attrs") and self._end is None:
             self._release()
             message = f"{self!r} was not closed, so it has only what was committed."
-            warnings.warn(message, stacklevel=1)
+            warn(message)
 
     def _release(self) -> None:
         self._end = _CLOSED

@@ -2,7 +2,6 @@
 
 import datetime
 import re
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from chunkflow.errors import warn
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.forms import Values, objects
 from chunkflow.storage.pandas.pickles import Refused, RefusedError, unpickle
@@ -36,7 +36,7 @@ def label(node: Node, name: str) -> Any:
     try:
         return setting(node, name)
     except RefusedError as error:
-        warnings.warn(f"The name of a pandas object stays bytes, as {error}.", stacklevel=1)
+        warn(f"The name of a pandas object stays bytes, as {error}.")
         return bytes(node.attributes[name].value)
 
 
@@ -115,7 +115,7 @@ class Block:
 
 def with_frequency(index: Any, frequency: Any) -> Any:
     if is_refused(frequency):
-        warnings.warn("The freq of an index is left out, as its pickle is not known.", stacklevel=1)
+        warn("The freq of an index is left out, as its pickle is not known.")
     elif frequency is not None and isinstance(index, pd.DatetimeIndex | pd.TimedeltaIndex):
         with suppress(ValueError):  # rows that were appended need not follow it
             return type(index)(index, freq=frequency)
