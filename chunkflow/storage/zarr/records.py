@@ -90,6 +90,7 @@ class Mark(Record, total=False):
     unlinked: Count
     shuffled: dict[str, int]
     sources: list[Json]
+    join: Json
 
 
 def check(record: object, kind: type[Described]) -> None:

@@ -52,7 +52,10 @@ from chunkflow.storage.zarr.opening import open_array
 from chunkflow.storage.zarr.remote_folder import RemoteFolder
 
 OUR_KIND = "chunkflow store"
-_SOURCE_RECORD = ("user_block", "sources", "selections", "skipped", "unlinked", "shuffled", "pack")
+_SOURCE_RECORD = (
+    *("user_block", "selections", "skipped", "unlinked", "shuffled", "pack"),
+    *("sources", "join"),
+)
 
 
 def open_zarr(path: AnyPath, document: Answer | None = None, *, unpack: bool = True) -> Source:
