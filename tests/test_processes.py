@@ -10,7 +10,8 @@ import sys
 import pytest
 
 import chunkflow
-from tests.helpers import assert_rows, assert_same, joined, run_python
+from tests.forks import assert_a_fork_ends, in_a_fork
+from tests.helpers import assert_rows, assert_same, joined, read_with_zarr, run_python
 
 ENDLESS_READER = """
 import sys, chunkflow
@@ -58,13 +59,29 @@ def test_a_child_reads_while_its_parent_is_in_mid_epoch(request, data, source, m
     assert sum(len(batch["id"]) for batch in in_parent) == 993
 
 
-def test_an_iterator_carried_across_a_fork_says_so_instead_of_hanging(store):
-    script = (
-        "import os, sys, chunkflow\n"
-        "batches = iter(chunkflow.open_dataset(sys.argv[1]).batches(1)); next(batches)\n"
-        "os.wait() if os.fork() else list(batches)"
-    )
-    assert "began before a fork" in run_python("-c", script, store).stderr
+@pytest.mark.parametrize(
+    ("begin", "can_go_on"),
+    [
+        (lambda ds: iter(ds.batches(10)), False),
+        (lambda ds: ds.map_partitions(dict, rows=10), False),
+        (lambda ds: (part.load() for part in ds.partitions(rows=10)), True),
+    ],
+)
+def test_a_forked_child_goes_on_with_a_pass_or_is_told_to_begin_its_own(ds, begin, can_go_on):
+    assert_a_fork_ends(lambda: begin(ds), can_go_on=can_go_on)
+
+
+def test_a_forked_child_cannot_use_its_parent_s_writer(target):
+    def in_child():
+        for call in (lambda: writer.append({"x": [9]}), writer.commit, writer.close):
+            with pytest.raises(chunkflow.ChunkflowError, match="only in the process that made it"):
+                call()
+
+    with chunkflow.Writer(target, chunks=2, shards=100) as writer:
+        writer.append({"x": range(5)})
+        in_a_fork(in_child)
+        writer.append({"x": [5]})
+    assert read_with_zarr(target, "x").tolist() == list(range(6))
 
 
 def test_pickles_are_small_and_copies_share_one_budget(store, hdf5):
@@ -141,7 +158,8 @@ def test_nothing_needs_what_only_linux_has(hdf5, tmp_path):
         os.supports_dir_fd.clear()
 
         def refuse_proc(event, arguments):
-            assert event != "open" or not str(arguments[0]).startswith("/proc")
+            if event == "open" and str(arguments[0]).startswith("/proc"):
+                raise FileNotFoundError(arguments[0])
 
         sys.addaudithook(refuse_proc)
         import chunkflow

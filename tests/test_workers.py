@@ -1,9 +1,11 @@
+import os
 import threading
 import weakref
 
 import pytest
 
-from chunkflow.workers import Workers
+from chunkflow import workers as module
+from chunkflow.workers import Workers, core_count
 
 
 def test_a_task_waits_for_those_before_it_and_urgent_ones_go_first():
@@ -35,3 +37,34 @@ def test_a_finished_task_is_let_go():
         workers.submit(task, after=[first]).result()
     del task
     assert alive() is None
+
+
+def version_1(folder, quota):
+    return {f"{folder}/cpu.cfs_quota_us": f"{quota}\n", f"{folder}/cpu.cfs_period_us": "100000\n"}
+
+
+@pytest.mark.parametrize(
+    ("own", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "400000 100000\n"}, 4),
+        ("0::/", {"cpu.max": "max 100000\n"}, 64),
+        ("0::/", {"cpu.max": "5000 100000\n"}, 1),
+        ("0::/", {"cpu.max": "9000000 100000\n"}, 64),
+        ("0::/job/step", {"job/cpu.max": "125000 50000", "job/step/cpu.max": "max 100000"}, 3),
+        ("0::/a:b", {"cpu.max": "8 1", "a:b/cpu.max": "5 1", "other/cpu.max": "1 1"}, 5),
+        ("5:memory:/m\n3:cpu,cpuacct:/docker/f00\n0::/", version_1("cpu,cpuacct", 250000), 3),
+        ("3:cpuacct,cpu:/docker/f00", version_1("cpu", 200000), 2),
+        ("2:cpuset:/b\n1:cpu:/a", version_1("cpu/a", 600000) | version_1("cpu/b", 1), 6),
+        ("1:cpu:/", version_1("cpu", -1), 64),
+        ("nonsense", {}, 64),
+    ],
+)
+def test_a_container_s_cpu_quota_limits_the_cores(tmp_path, monkeypatch, own, files, cores):
+    for name, content in {"own": own, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr(module, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(module, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(module, "_cpu_quotas", module._cpu_quotas.__wrapped__)
+    assert core_count() == cores

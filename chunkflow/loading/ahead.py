@@ -1,12 +1,10 @@
 """Keeping an iterator a few items ahead, on another thread."""
 
-import os
 from collections.abc import Generator, Iterator
 from queue import SimpleQueue
 from typing import TypeVar
 
-from chunkflow.errors import ChunkflowError
-from chunkflow.workers import end_threads, start_thread
+from chunkflow.workers import end_threads, start_thread, until_forked
 
 T = TypeVar("T")
 
@@ -27,20 +25,17 @@ def ahead(items: Iterator[T], count: int) -> Generator[T, None, None]:
             failures.append(error)
         made.put(None)
 
-    process, thread = os.getpid(), start_thread(make)
+    threads = []
     try:
+        threads.append(start_thread(make))
         for _ in range(count):
             wishes.put(True)
-        for item in iter(made.get, None):
+        remedy = "Start a new pass over the loader in this process."
+        for item in until_forked(iter(made.get, None), remedy):
             yield item
-            if os.getpid() != process:
-                raise ChunkflowError(
-                    "This pass began before a fork, and its threads stayed in the parent. "
-                    "Start a new pass over the loader in this process."
-                )
             wishes.put(True)
         if failures:
             raise failures[0]
     finally:
         wishes.put(False)
-        end_threads([thread])
+        end_threads(threads)

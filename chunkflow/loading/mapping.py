@@ -14,7 +14,7 @@ from chunkflow.memory.cache import Worth
 from chunkflow.plans.rows import Rows
 from chunkflow.plans.working_set import ReadSet, fit_reads
 from chunkflow.progress import progress_bar
-from chunkflow.workers import Workers, core_count
+from chunkflow.workers import Workers, core_count, until_forked
 
 R = TypeVar("R")
 Part = tuple[range, Rows]
@@ -41,7 +41,8 @@ def map_partitions(
         closing(results),
         progress_bar("Mapping", table.nbytes_of(partitions._rows), progress) as advance,
     ):
-        for position, result in enumerate(results):
+        remedy = "Call map_partitions again in this process."
+        for position, result in enumerate(until_forked(results, remedy)):
             advance(partitions[position].nbytes)
             yield result
 
