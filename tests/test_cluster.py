@@ -22,7 +22,9 @@ from distributed import Client, LocalCluster, get_worker
 import chunkflow
 from chunkflow import ChunkflowError
 from chunkflow.cluster.homes import Dealer
+from chunkflow.loading import mapping
 from chunkflow.storage.zarr.shards import ShardWriter
+from tests.forks import assert_a_fork_ends
 from tests.helpers import (
     assert_rows,
     assert_same,
@@ -94,16 +96,27 @@ def test_partitions_are_mapped_in_order(either, store, hdf5, data):
     assert list(ds.subset([]).map_partitions(dict, either)) == []
 
 
-def test_few_partitions_are_in_flight_and_an_error_names_its_rows(either, ds, tmp_path):
+def started(folder, count):
+    """Wait for some tasks to leave their marks, give any others time to, and return all."""
+    until(lambda: len(list(folder.iterdir())) >= count)
+    time.sleep(0.2)
+    return sorted(int(path.name) for path in folder.iterdir())
+
+
+def test_few_partitions_are_in_flight_and_an_error_names_its_rows(
+    either, ds, tmp_path, monkeypatch
+):
     def note(part):
         (tmp_path / str(part["id"][0])).touch()
-        return 1 / int(500 not in part["id"])
+        return int(part["id"][0]) // int(500 not in part["id"])
 
+    monkeypatch.setattr(mapping, "core_count", lambda: 2)  # as many threads as the cluster has
     results = ds.map_partitions(note, either, rows=10)
-    assert next(results) == 1
-    time.sleep(0.3)
-    assert len(list(tmp_path.iterdir())) <= (4 if either else 2 * os.cpu_count())
-    assert sum(islice(results, 49)) == 49
+    assert not any(tmp_path.iterdir())
+    assert next(results) == 0
+    assert started(tmp_path, 4) == [0, 10, 20, 30]  # two for each thread
+    assert list(islice(results, 49)) == list(range(10, 500, 10))
+    assert started(tmp_path, 53) == list(range(0, 530, 10))
     with pytest.raises(ChunkflowError, match=r"ZeroDivisionError.* rows 500 to 509") as error:
         next(results)
     assert isinstance(error.value.__cause__, ZeroDivisionError)
@@ -180,14 +193,26 @@ def test_batches_are_those_of_a_run_without_a_client(client, ds, size, options):
 
 def test_transforms_run_on_the_workers_and_wait_for_the_trainer(client, ds, tmp_path):
     def transform(batch):
-        (tmp_path / str(batch["id"][0])).touch()
-        return get_worker().name
+        (tmp_path / str(batch["id"][0])).touch(exist_ok=False)
+        return get_worker().address, batch["id"].tolist()
 
-    batches = iter(ds.batches(7, True, shuffle_window=1, transform=transform, client=client))
-    names = [next(batches)]
-    time.sleep(0.5)
-    assert len(list(tmp_path.iterdir())) <= 10  # of 144: four windows of 10 rows, and three fetched
-    assert len({*names, *batches}) == 2
+    options = {"shuffle": True, "shuffle_window": 1, "drop_last": True}
+    part = ds.subset(range(1000))  # so that each window is two whole batches
+    expected = ids(part.batches(5, **options))
+    batches = iter(part.batches(5, **options, transform=transform, client=client))
+    taken = [next(batches)]
+    # Three batches are fetched, which are of two windows, and three more windows are under way.
+    assert started(tmp_path, 10) == sorted(rows[0] for rows in expected[:10])
+    taken += islice(batches, 100)
+    assert started(tmp_path, 110) == sorted(rows[0] for rows in expected[:110])
+    workers, rows = zip(*taken, *batches, strict=True)
+    assert list(rows) == expected
+    assert Counter(workers) == dict.fromkeys(client.nthreads(), 100)
+
+
+def test_a_forked_child_is_told_to_begin_its_own_pass(client, ds):
+    clients = iter([client, client.scheduler.address])
+    assert_a_fork_ends(lambda: ds.map_partitions(dict, next(clients), rows=100), can_go_on=False)
 
 
 def test_a_worker_killed_in_mid_epoch_loses_no_row(client, ds, tmp_path):
