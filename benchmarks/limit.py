@@ -35,10 +35,11 @@ def _decoding(folder: Path, array: zarr.Array) -> float:
     for path in folder.rglob("*"):
         if path.is_file() and path.name != "zarr.json":
             with path.open("rb") as file:
-                index = shards.read_index(file.fileno(), (array.shards[0] // array.chunks[0],))
-                places = index[index[:, 0] != shards.ABSENT].tolist()
+                grid = (array.shards[0] // array.chunks[0],)
+                index = shards.read_tail(file.fileno(), grid, is_stamped=True).places
+                places = index[index["offset"] != shards.ABSENT].tolist()
                 started = time.perf_counter()
-                for offset, size in places:
+                for offset, size, _ in places:
                     os.preadv(file.fileno(), [chunk := stored[:size]], offset)
                     crc32.iscsi(chunk)
                     if is_compressed:

@@ -14,7 +14,10 @@ import zarr
 from click.testing import CliRunner
 
 from chunkflow.cli.main import main
-from chunkflow.storage.zarr.format import metadata_checksum
+from chunkflow.storage.zarr.attributes import RECORD
+from chunkflow.storage.zarr.format import metadata_checksum, record_name
+from chunkflow.storage.zarr.stamps import Opening
+from chunkflow.storage.zarr.target import Target
 
 ROOT = Path(__file__).parent.parent
 
@@ -116,10 +119,25 @@ def spelled(value):
     return value.to_dict() if hasattr(value, "to_dict") else value
 
 
+def stamp_alike(monkeypatch):
+    """Have all conversions stamp as one, so that their files can be compared."""
+    monkeypatch.setattr(Target, "opening", Opening("store", "run"))
+
+
+def forget_stamps(store):
+    """Let zarr-python change the values of a store, which chunkflow would notice."""
+
+    def forget(root):
+        for document in root["consolidated_metadata"]["metadata"].values():
+            document["attributes"].get(RECORD, {}).pop("stamps", None)
+
+    reseal(store, forget)
+
+
 def reseal(store, change):
     """Change a store's root document, and give it the checksum that goes with that."""
     root = json.loads((store / "zarr.json").read_text())
     change(root)
     with suppress(KeyError, TypeError):
-        root["attributes"]["chunkflow"]["checksum"] = metadata_checksum(root)
+        root["attributes"][record_name(root)]["checksum"] = metadata_checksum(root)
     (store / "zarr.json").write_text(json.dumps(root))

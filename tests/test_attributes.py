@@ -55,15 +55,17 @@ def test_attributes_are_valid_json_that_reads_naturally_and_comes_back_exactly(t
     for document in store.rglob("zarr.json"):
         json.loads(document.read_bytes(), parse_constant=pytest.fail)
     plain = dict(zarr.open_array(store, path="x", mode="r").attrs)
-    del plain["chunkflow"]
+    del plain["_nc_chunkflow"]
     assert plain == {name: shown for name, (_, shown) in ATTRIBUTES.items()}
     assert read_with_tensorstore(store, "x").tolist() == [1, 2, 9]
     assert_attributes_come_back(store)
 
 
-def test_plain_attributes_need_no_record(tmp_path):
+def test_plain_attributes_need_no_note(tmp_path):
     store = convert_with(tmp_path, {"unit": "m", "count": 3})
-    assert dict(zarr.open_array(store, path="x", mode="r").attrs) == {"unit": "m", "count": 3}
+    found = dict(zarr.open_array(store, path="x", mode="r").attrs)
+    assert "attributes" not in found.pop("_nc_chunkflow")
+    assert found == {"unit": "m", "count": 3}
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,7 @@ from tests.helpers import (
     run_python,
     shard_files,
     snapshot,
+    stamp_alike,
     write_hdf5,
 )
 from tests.servers import SECRET
@@ -247,7 +248,8 @@ def test_workers_that_join_share_the_work_and_the_rest_stays_at_home():
 
 
 @pytest.mark.parametrize("options", [{}, {"shuffle": True}])
-def test_a_conversion_writes_the_store_of_a_local_run(client, tmp_path, options):
+def test_a_conversion_writes_the_store_of_a_local_run(client, tmp_path, options, monkeypatch):
+    stamp_alike(monkeypatch)
     with h5py.File(source := tmp_path / "in.h5", "w") as file:
         file.create_dataset(
             "crossing", data=np.arange(20_000).reshape(500, 40), chunks=(500, 1), compression="gzip"

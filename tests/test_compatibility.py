@@ -12,7 +12,7 @@ import pytest
 import chunkflow
 from chunkflow import ChunkflowError
 from chunkflow.cli.main import main
-from chunkflow.storage.zarr.format import FORMAT_VERSION
+from chunkflow.storage.zarr.format import FORMAT_VERSION, record_name
 from tests.formats.kinds import BATCH, CONVERTED, SAVED, loader_of, unpack
 from tests.helpers import ROOT, ids, needs, snapshot, spelled
 from tests.oracle import contents
@@ -87,8 +87,8 @@ def test_a_loader_goes_on_from_its_state(kept):
 @pytest.mark.parametrize("lost", ["", "finished"])
 def test_a_later_format_is_refused_and_left_alone(kept, use, lost):
     root = json.loads((file := kept / "written.zarr/zarr.json").read_text())
-    root["attributes"]["chunkflow"]["version"] = FORMAT_VERSION + 1
-    root["attributes"]["chunkflow"].pop(lost, None)
+    root["attributes"][record_name(root)]["version"] = FORMAT_VERSION + 1
+    root["attributes"][record_name(root)].pop(lost, None)
     file.write_text(json.dumps(root))
     before = snapshot(kept)
     with pytest.raises(ChunkflowError, match=f"format {FORMAT_VERSION + 1}.*Upgrade chunkflow"):

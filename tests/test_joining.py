@@ -54,12 +54,12 @@ def test_a_list_or_a_glob_is_joined_in_natural_order(parts, tmp_path, target):
 
 def test_scalars_and_attributes_that_differ_are_recorded(parts, target):
     root = zarr.open_group(chunkflow.convert(parts, target).target, mode="r")
-    record = root.attrs["chunkflow"]
+    record = root.attrs["_nc_chunkflow"]
     assert "differ in /@day, /count." in str(chunkflow.verify(target))
     assert (root.attrs["day"], root["count"][()]) == (1, 30)
     assert [source["name"] for source in record["sources"]] == [f"part{n}.h5" for n in BOUNDS]
     assert record["parts"]["3"] == {"attributes": {"day": {"value": 10}}}
-    assert root["count"].attrs["chunkflow"]["parts"]["3"] == {"value": {"value": 69}}
+    assert root["count"].attrs["_nc_chunkflow"]["parts"]["3"] == {"value": {"value": 69}}
 
 
 def test_sources_of_any_format_and_stores_are_joined(tmp_path, target):

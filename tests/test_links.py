@@ -152,7 +152,7 @@ def test_what_cannot_be_read_is_listed_in_full_and_can_be_skipped(tmp_path, targ
     assert (set(report.arrays), report.reused_shards) == ({"fine", "unfiltered"}, 2)
     report = chunkflow.convert(source, target, skip_unreadable=True, overwrite=True)
     assert set(report.skipped) == {"/g/odd", "/g/vbz", "/g/z", "/torn", "/rent"}
-    assert zarr.open_group(target, mode="r").attrs["chunkflow"]["skipped"] == report.skipped
+    assert zarr.open_group(target, mode="r").attrs["_nc_chunkflow"]["skipped"] == report.skipped
     assert len(shard_files(target)) == 2
     for later in (chunkflow.verify(target, source), chunkflow.export(target, tmp_path / "back.h5")):
         assert len(later.omissions) == 5

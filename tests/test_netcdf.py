@@ -22,7 +22,7 @@ def assert_seen_alike(source, store, group=None):
     with xarray.open_dataset(source, group=group, engine="netcdf4") as expected:
         found = xarray.open_zarr(store, group=group)
         for item in (found, *found.variables.values()):
-            item.attrs.pop("chunkflow", None)
+            item.attrs.pop("_nc_chunkflow", None)
         xarray.testing.assert_identical(found, expected)
         assert {n: v.dtype.kind for n, v in found.items() if v.dtype.kind != "T"}.items() <= {
             n: v.dtype.kind for n, v in expected.items()

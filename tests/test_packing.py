@@ -9,7 +9,15 @@ from click.testing import CliRunner
 import chunkflow
 from chunkflow import ChunkflowError
 from chunkflow.cli.main import main
-from tests.helpers import assert_same, flip, joined, read_with_zarr, shard_files, write_hdf5
+from tests.helpers import (
+    assert_same,
+    flip,
+    forget_stamps,
+    joined,
+    read_with_zarr,
+    shard_files,
+    write_hdf5,
+)
 
 LENGTHS = {0: 5, 1: 3, 2: 0, 10: 4}
 
@@ -81,6 +89,7 @@ def test_one_damaged_array_does_not_take_the_pack_with_it(many, target):
 )
 def test_a_malformed_row_of_a_pack_is_named(tmp_path, target, row, text):
     chunkflow.convert(write_hdf5(tmp_path / "in.h5", {"x": [1]}), target, pack=True)
+    forget_stamps(target)
     zarr.open_array(target / "chunkflow.pack/index")[row : row + 1] = np.array([text])
     for read in (chunkflow.load, lambda store: chunkflow.open_dataset(store).take([0])):
         with pytest.raises(ChunkflowError, match=r"pack is malformed.*Restore it"):

@@ -14,7 +14,7 @@ from zarr.storage import FsspecStore, MemoryStore, WrapperStore, ZipStore
 import chunkflow
 from chunkflow import ChunkflowError
 from chunkflow.cli.main import main
-from tests.helpers import assert_same, smallest_budget, snapshot, write_hdf5
+from tests.helpers import assert_same, smallest_budget, snapshot, stamp_alike, write_hdf5
 
 LAYOUT = {"chunks": 50, "shards": 250}
 
@@ -29,7 +29,8 @@ def fail_on(bucket, method, part, status=403):
 
 
 @pytest.mark.parametrize("options", [{}, {"shuffle": True}])
-def test_a_store_in_s3_is_that_of_a_local_run(bucket, url, tmp_path, target, options):
+def test_a_store_in_s3_is_that_of_a_local_run(bucket, url, tmp_path, target, options, monkeypatch):
+    stamp_alike(monkeypatch)
     with h5py.File(source := tmp_path / "in.h5", "w") as file:
         file["text"], file["scalar"] = ["café", *["row"] * 499], 3
         file["odd #name?/table"] = np.rec.fromarrays([np.arange(500), np.arange(500) / 2])

@@ -189,7 +189,7 @@ def theirs(store, download):
 
 
 def mark(root):
-    return root["attributes"]["chunkflow"]
+    return root["attributes"]["_nc_chunkflow"]
 
 
 def copies(root):
@@ -205,7 +205,7 @@ FORGERIES = {
         copies(root).update({"../../mine": copies(root)["nested"]}),
     ),
     "a name with steps": lambda root, _: copies(root)["x"]["attributes"].update(
-        chunkflow={"name": "../../../mine/x"}
+        _nc_chunkflow={"name": "../../../mine/x"}
     ),
     "a member below a link": lambda root, mine: mark(root).update(
         members={

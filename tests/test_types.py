@@ -91,7 +91,7 @@ def test_fields_are_plain_arrays_and_columns(file):
     assert_same(read_with_tensorstore(store, "t/pair/m%2Fs"), values["pair"]["m/s"])
     assert read_with_zarr(store, "t/name").tolist() == values["name"].tolist()
     assert np.frombuffer(read_with_zarr(store, "t/steps")[2], "<i2").tolist() == [0, 1, 2, 3]
-    record = zarr.open_array(store, path="t/pair/colour", mode="r").attrs["chunkflow"]
+    record = zarr.open_array(store, path="t/pair/colour", mode="r").attrs["_nc_chunkflow"]
     assert record["hdf5"]["enum"] == {"red": 1, "grün": 300}
     for source in (store, store.with_name("in.h5")):
         ds = chunkflow.open_dataset(source, group="t")

@@ -121,7 +121,7 @@ def test_an_edit_of_the_roots_attributes_is_found(source, target):
     for job in (chunkflow.export, chunkflow.convert, lambda store, _: chunkflow.load(store)):
         with pytest.raises(ChunkflowError, match=r'edited.*delete "checksum"'):
             job(target, target.with_name("copy"))
-    del document["attributes"]["chunkflow"]["checksum"]
+    del document["attributes"]["_nc_chunkflow"]["checksum"]
     (target / "zarr.json").write_text(json.dumps(document))
     with h5py.File(chunkflow.export(target, target.with_name("copy")).target) as file:
         assert file.attrs["new"] == 1

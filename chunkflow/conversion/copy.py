@@ -3,21 +3,23 @@
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import closing
-from itertools import chain
+from itertools import chain, starmap
 
 from chunkflow.conversion.array_plan import ArrayPlan
 from chunkflow.conversion.bundles import Bundle
 from chunkflow.conversion.plan import ConversionPlan
-from chunkflow.conversion.shard_tasks import ShardJob, Step
+from chunkflow.conversion.shard_tasks import ShardJob, Step, stamp_check
 from chunkflow.errors import DamageError
+from chunkflow.plans.regions import Shape
 from chunkflow.progress import Advance
 from chunkflow.sizes import KiB
 from chunkflow.storage.arrays import Array
-from chunkflow.storage.forms import Text
+from chunkflow.storage.forms import Json, Text
 from chunkflow.storage.reordered import ReorderedArray
 from chunkflow.storage.scratch import stage
 from chunkflow.storage.zarr.amendment import Amendment
 from chunkflow.storage.zarr.documents import Storage
+from chunkflow.storage.zarr.stamps import StampCheck
 from chunkflow.storage.zarr.target import Target
 from chunkflow.workers import Executor, Workers
 
@@ -36,6 +38,7 @@ class Copier:
         self._destination = target.destination(on_cluster=executor is not workers)
         self.damaged: dict[str, str] = {}
         """The arrays that could not be read to their end, each with the reason."""
+        self._checksums: dict[str, int] = {}
         self.reused = 0
         """The shards that an earlier run had written."""
 
@@ -53,7 +56,7 @@ class Copier:
     def _fill_scratch(self, plan: ArrayPlan) -> Array | None:
         assert plan.tile
         folder = self._target.empty_scratch_folder()
-        if all(self._destination.has(key, plan.grid) for key in _keys(plan)):
+        if all(starmap(self._destination.has, self._files(plan))):
             self._advance(plan.nbytes)
         elif isinstance(plan.array, ReorderedArray):
             plan.array.spill(folder, self._workers, self._advance)
@@ -67,12 +70,13 @@ class Copier:
         )
         executor = self._workers if is_local else self._executor
         advance = self._advance if executor is self._workers else None
-        job = ShardJob(bundles, self._destination, scratch, advance)
+        job = ShardJob(bundles, self._destination, self._target.opening, scratch, advance)
         with closing(executor.map(ShardJob.run, job, self._tasks(bundles))) as outcomes:
             for outcome in outcomes:
                 # The other arrays go on after damage, so that the user gets the whole list.
                 self.damaged = outcome.damaged | self.damaged
                 self.reused += outcome.reused
+                self._checksums |= outcome.checksums
                 self._show_progress(outcome.unreported_nbytes)
                 # This thread is idle, and what it flushes now need not be waited for at the end.
                 for key in outcome.large_shards:
@@ -100,15 +104,24 @@ class Copier:
         is_utf8 = isinstance(plan.array.form, Text)
         if is_utf8:
             fill, *_ = plan.codec.encode(plan.array.fill)
-            chunks = (c for key in _keys(plan) for c in self._destination.chunks(key, plan.grid))
+            chunks = chain.from_iterable(starmap(self._destination.chunks, self._files(plan)))
             is_utf8 = all(map(plan.codec.is_utf8, chain([fill], chunks)))
-        return Storage(plan.separator, plan.layout, plan.codec, plan.written, is_utf8)
+        return Storage(
+            plan.separator, plan.layout, plan.codec, plan.written, is_utf8, self._proof(plan)
+        )
+
+    def _proof(self, plan: ArrayPlan) -> Json:
+        if not (opening := self._target.opening):
+            return {}
+        if not plan.array.shape:
+            return {"crc32c": self._checksums[plan.path]}
+        return {"stamps": opening.stamper(plan.key).history(plan.array.shape[0]).to_json()}
+
+    def _files(self, plan: ArrayPlan) -> Iterator[tuple[str, Shape, StampCheck | None]]:
+        for index, _ in plan.shards():
+            yield plan.shard_key(index), plan.grid, stamp_check(plan, index, self._target.opening)
 
     def _advance(self, nbytes: int) -> None:
         if self._workers.closed:
             raise CancelledError  # another task has failed, or the user pressed Ctrl-C
         self._show_progress(nbytes)
-
-
-def _keys(plan: ArrayPlan) -> Iterator[str]:
-    return (plan.shard_key(index) for index, _ in plan.shards())

@@ -22,7 +22,8 @@ from chunkflow.storage.arrays import Array
 from chunkflow.storage.fields import sharing
 from chunkflow.storage.forms import Values
 from chunkflow.storage.zarr.destinations import Destination
-from chunkflow.storage.zarr.shards import ShardWriter
+from chunkflow.storage.zarr.shards import ShardWriter, checksum_in
+from chunkflow.storage.zarr.stamps import Opening, Stamp, StampCheck
 
 _LARGE_NBYTES = 8 * MiB
 
@@ -39,6 +40,8 @@ class Outcome:
     unreported_nbytes: int = 0
     damaged: dict[str, str] = field(default_factory=dict)
     large_shards: list[str] = field(default_factory=list)
+    checksums: dict[str, int] = field(default_factory=dict)
+    """Those of the scalars."""
 
     def advance(self, nbytes: int) -> None:
         self.unreported_nbytes += nbytes
@@ -50,6 +53,8 @@ class ShardJob:
 
     bundles: list[Bundle]
     destination: Destination
+    opening: Opening | None
+    """None in a store of format 1, which has no stamps."""
     scratch: Array | None
     """What to read in place of the one array of the one bundle."""
     advance: Advance | None
@@ -86,29 +91,46 @@ class ShardJob:
         self, plan: ArrayPlan, array: Array, shards: Shards, outcome: Outcome
     ) -> Generator[int, None, None]:
         advance, missing = self.advance or outcome.advance, []
+        if not array.shape and shards:  # also in a resumed run, to learn its checksum
+            pieces = plan.codec.encode(array.values(()))
+            with self.destination.create(plan.shard_key(())) as file:
+                for piece in pieces:
+                    file.write(piece)
+            outcome.checksums[plan.path] = checksum_in(pieces[-1])
+            advance(array.nbytes)
+            return
         for index, regions in shards.items():
-            if self.destination.has(plan.shard_key(index), plan.grid):
+            check = stamp_check(plan, index, self.opening)
+            if self.destination.has(plan.shard_key(index), plan.grid, check):
                 outcome.reused += 1
                 advance(plan.nbytes_of(regions))
             else:
                 missing += regions
-        return _write_shards(plan, array, missing, self.destination, advance)
+        yield from _write_shards(plan, array, missing, self, advance)
+
+
+def stamp_check(plan: ArrayPlan, shard: Index, opening: Opening | None) -> StampCheck | None:
+    if not opening or not shard:
+        return None
+    return opening.stamper(plan.key).check(shard, _end_of(plan, shard))
+
+
+def _stamp(plan: ArrayPlan, shard: Index, opening: Opening | None) -> Stamp | None:
+    return opening.stamper(plan.key).stamp(shard, _end_of(plan, shard)) if opening else None
+
+
+def _end_of(plan: ArrayPlan, shard: Index) -> int:
+    return min(plan.array.shape[0], (shard[0] + 1) * plan.layout.shards[0])
 
 
 def _write_shards(
-    plan: ArrayPlan, array: Array, regions: list[Region], destination: Destination, advance: Advance
+    plan: ArrayPlan, array: Array, regions: list[Region], job: ShardJob, advance: Advance
 ) -> Generator[int, None, None]:
     """Write the shards of some regions, pausing at each row reached."""
-    if regions == [()]:
-        with destination.create(plan.shard_key(())) as file:
-            for piece in plan.codec.encode(array.values(())):
-                file.write(piece)
-        advance(array.nbytes)
-        return
     (chunks, shards), grid = plan.layout, plan.grid
     slabs = (slab for region in join_rows(regions) for slab in _slabs(plan, array, region))
     for shard, slabs_of_shard in groupby(slabs, lambda slab: tuple(map(floordiv, slab[0], shards))):
-        with destination.create(plan.shard_key(shard)) as file:
+        with job.destination.create(plan.shard_key(shard)) as file:
             writer = ShardWriter(file, grid)
             for corner, values in slabs_of_shard:
                 for part in cells(values.shape, chunks):
@@ -117,7 +139,7 @@ def _write_shards(
                     writer.add(index, plan.codec.encode(padded(values[part], chunks, array)))
                 advance(values.size * array.item_nbytes)
                 yield corner[0] + len(values)
-            writer.finish()
+            writer.finish(_stamp(plan, shard, job.opening))
 
 
 def _slabs(plan: ArrayPlan, array: Array, region: Region) -> Iterator[tuple[Index, Values]]:

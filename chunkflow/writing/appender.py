@@ -69,8 +69,9 @@ class Appender:
         columns = {}
         for name, (form, row_shape) in kinds.items():
             empty = MemoryArray.of(name, form.blank((0, *(row_shape or ()))), form)
+            key = editor.claim(name)
             columns[name] = GrowingColumn(
-                empty, editor.path, editor.claim(name), separator, layouts[name], compression
+                empty, editor.path, key, separator, layouts[name], compression, editor.stamper(name)
             )
         return cls(editor, columns, memory, held)
 
@@ -82,7 +83,13 @@ class Appender:
         memory, held = _reserve(editor, ledger, {n: (arrays[n], layouts[n]) for n in arrays})
         columns = {
             name: GrowingColumn(
-                a, editor.path, editor.keys[name], a.key_separator, layouts[name], a.codec
+                a,
+                editor.path,
+                editor.keys[name],
+                a.key_separator,
+                layouts[name],
+                a.codec,
+                editor.stamper(name, a.history) if a.history else None,
             )
             for name, a in arrays.items()
         }
@@ -117,7 +124,7 @@ class Appender:
             if isinstance(column.array, MemoryArray) and not _has_rows(editor, name):
                 codec = column.codec if isinstance(column.codec, Codec) else Codec()
                 is_text = isinstance(column.array.form, Text)
-                storage = Storage(column.separator, column.layout, codec, None, is_text)
+                storage = Storage(column.separator, column.layout, codec, None, is_text, {})
                 editor.describe(name, Leaf(array=column.array), storage)
             _lengthen(editor, name, column)
 
@@ -136,6 +143,8 @@ def _has_rows(editor: Editor, name: str) -> bool:
 def _lengthen(editor: Editor, name: str, column: GrowingColumn) -> None:
     document = editor.documents[editor.keys[name]]
     document["shape"] = [column.length, *document["shape"][1:]]
+    if column.stamper:
+        editor.record(name)["stamps"] = column.stamper.history(column.length).to_json()
     if sizes := column.sizes:
         editor.record(name)["sizes"] = {
             "rows": sizes.rows.tolist(),

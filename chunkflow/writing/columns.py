@@ -23,6 +23,7 @@ from chunkflow.storage.zarr.codecs import Codec, DamagedChunkError, checksum
 from chunkflow.storage.zarr.destinations import Destination
 from chunkflow.storage.zarr.format import shard_key
 from chunkflow.storage.zarr.shards import ShardWriter
+from chunkflow.storage.zarr.stamps import Stamper
 from chunkflow.workers import Workers
 
 Encoded = list[tuple[Index, list[Buffer]]]
@@ -41,12 +42,14 @@ class GrowingColumn:
         separator: str,
         layout: Layout,
         codec: Codec | str,
+        stamper: Stamper | None,
     ) -> None:
         """`codec` may be the name of a compression, for the first band to choose by."""
         self.array, self.separator, self.layout, self.codec = array, separator, layout, codec
         self.length, self.sizes = array.shape[0], array.row_sizes
         self._stored_length, self._band_rows = self.length, layout.chunks[0]
-        self._shards = _Shards(array, store, key, separator, layout)
+        self.stamper = stamper
+        self._shards = _Shards(array, store, key, separator, layout, stamper)
         self._band: Values | None = None
         self._last: Future[None] | None = None
 
@@ -81,7 +84,8 @@ class GrowingColumn:
             self.codec = choose_codec(sample, name, sample.scratch_nbytes)
         encoded = workers.submit(partial(self._encode, self.codec, number, band))
         after: list[Future[Any]] = [encoded, *filter(None, [self._last])]
-        write = lambda: self._shards.write(encoded.result(), destination)  # noqa: E731
+        length = self.length
+        write = lambda: self._shards.write(encoded.result(), length, destination)  # noqa: E731
         self._last = workers.submit(write, after=after, urgent=True)
         return self._last, 2 * self.array.true_nbytes(band)
 
@@ -110,15 +114,24 @@ class _Shards:
     """The last shards of an array, open for more bands. One thread at a time uses them."""
 
     def __init__(
-        self, array: Array, store: AnyPath, key: str, separator: str, layout: Layout
+        self,
+        array: Array,
+        store: AnyPath,
+        key: str,
+        separator: str,
+        layout: Layout,
+        stamper: Stamper | None,
     ) -> None:
-        self._store = store
+        self._store, self._stamper = store, stamper
+        self._band_rows, self._length = layout.chunks[0], array.shape[0]
         self._key_of = partial(shard_key, key, separator, array)
         self._grid = grid_shape(layout.shards, layout.chunks)
         self._files = ExitStack()
         self._writers: dict[Index, ShardWriter] = {}
 
-    def write(self, band: Encoded, destination: Destination) -> None:
+    def write(self, band: Encoded, length: int, destination: Destination) -> None:
+        """`length` is the row at which the band's values end."""
+        self._length = length
         places = [tuple(map(floordiv, index, self._grid)) for index, _ in band]
         inners = [tuple(map(mod, index, self._grid)) for index, _ in band]
         for shard in dict.fromkeys(places).keys() - self._writers.keys():
@@ -137,8 +150,10 @@ class _Shards:
         earlier = [(band, *inner[1:]) for band in range(first[0][0]) for inner in first]
         if not earlier:
             return
+        rows = (shard[0] * self._grid[0] + first[0][0]) * self._band_rows
+        check = self._stamper.check(shard, rows) if self._stamper else None
         try:
-            with closing(destination.chunks(key, self._grid)) as chunks:
+            with closing(destination.chunks(key, self._grid, check)) as chunks:
                 for inner in earlier:
                     if (chunk := next(chunks, None)) is None:
                         raise DamagedChunkError("a chunk is missing from it")
@@ -152,7 +167,8 @@ class _Shards:
     def seal(self) -> None:
         with self._files:
             while self._writers:
-                self._writers.popitem()[1].finish()
+                shard, writer = self._writers.popitem()
+                writer.finish(self._stamper.stamp(shard, self._length) if self._stamper else None)
 
     def abandon(self) -> None:
         with suppress(_AbandonedError), self._files:

@@ -26,6 +26,7 @@ from chunkflow.storage.zarr.documents import Storage, documents
 from chunkflow.storage.zarr.format import METADATA, group_document
 from chunkflow.storage.zarr.local_target import undo_broken_swap
 from chunkflow.storage.zarr.names import escape, folded, free_key, quoted, unquoted
+from chunkflow.storage.zarr.stamps import History, Stamper
 from chunkflow.storage.zarr.target import Job, Target
 from chunkflow.storage.zarr.targets import new_target
 from chunkflow.workers import Workers
@@ -87,6 +88,10 @@ class Editor:
     @property
     def destination(self) -> Destination:
         return self._site.destination(on_cluster=False)
+
+    def stamper(self, path: str, base: History | None = None) -> Stamper | None:
+        opening = self._site.opening
+        return opening.stamper(self.keys[path], base) if opening else None
 
     def require_free(self, paths: Iterable[str]) -> None:
         if "pack" in self.record():

@@ -22,10 +22,11 @@ from chunkflow.storage.forms import Json
 from chunkflow.storage.remote.loops import run
 from chunkflow.storage.remote.paths import AnyPath, RemotePath
 from chunkflow.storage.zarr import format, remote_guards
-from chunkflow.storage.zarr.attributes import RECORD
+from chunkflow.storage.zarr.attributes import RECORD, RECORD_NAMES
 from chunkflow.storage.zarr.destinations import Destination, LocalDestination, RemoteDestination
 from chunkflow.storage.zarr.remote_target import delete_keys
 from chunkflow.storage.zarr.shards import PARTIAL_SUFFIX
+from chunkflow.storage.zarr.stamps import Opening
 
 SETTLING = "settling"
 """In a root's record: the other documents may lag behind its copies of them."""
@@ -54,8 +55,15 @@ class Amendment:
         self._begun: list[str] = mark.pop(format.BEGUN, [])
         mark.pop("editor", None)
         copies = root.pop("consolidated_metadata")["metadata"]
-        self.documents: dict[str, Json] = {"": root, **copies}
-        self._published = _serialized(self.documents)
+        # A store keeps its format, so that whoever could read it still can.
+        self.opening = Opening(mark["id"], uuid.uuid4().hex) if mark["version"] > 1 else None
+        self._record_name = format.record_name(root)
+        self.documents: dict[str, Json] = {
+            key: format.with_record_renamed(document, self._record_name, RECORD)
+            for key, document in {"": root, **copies}.items()
+        }
+        self._published = self._serialized(self.documents)
+        self._created: set[str] = set()
         if isinstance(path, RemotePath):
             run((path / format.METADATA).put(self._root()))
         else:
@@ -65,7 +73,7 @@ class Amendment:
         if isinstance(self.path, RemotePath):
             return RemoteDestination(self.path, False, self._claim)
         # A shard may replace one that has committed rows, so it reaches the disk first.
-        return LocalDestination(self.path, False, None, flushes=True)
+        return LocalDestination(self.path, False, None, self._created)
 
     def empty_scratch_folder(self) -> Path:
         self._scratch.close()
@@ -83,7 +91,7 @@ class Amendment:
 
     def publish(self, documents: Mapping[str, Json], obsolete: Sequence[str]) -> None:
         """Commit. For other readers of Zarr, the documents of the arrays follow the root's."""
-        contents = _serialized(documents)
+        contents = self._serialized(documents)
         changed = [
             key
             for key in contents
@@ -93,7 +101,8 @@ class Amendment:
             self._adopt_attributes(key, documents[key]["attributes"])
         if isinstance(self.path, Path):
             self._flush_folders(self.path, changed)
-        self._published, self._begun, self._is_settling = _serialized(documents), [*obsolete], True
+        self._published = self._serialized(documents)
+        self._begun, self._is_settling = [*obsolete], True
         self._write("", self._root())
         for key in changed:
             self._write(key, self._published[key])
@@ -106,9 +115,15 @@ class Amendment:
         """Keep those that another program has set in a document that is about to be replaced."""
         old = json.loads(self._published[key])["attributes"]
         found = (format.read_document(self.path / key) or {}).get("attributes", {})
-        for name in found.keys() - {RECORD}:
+        for name in found.keys() - set(RECORD_NAMES):
             if found[name] != old.get(name) == attributes.get(name):
                 attributes[name] = natural_json(found[name])
+
+    def _serialized(self, documents: Mapping[str, Json]) -> dict[str, bytes]:
+        return {
+            key: format.serialize(format.with_record_renamed(document, RECORD, self._record_name))
+            for key, document in documents.items()
+        }
 
     def _root(self) -> bytes:
         documents = {key: json.loads(content) for key, content in self._published.items()}
@@ -132,9 +147,10 @@ class Amendment:
 
     def _flush_folders(self, top: Path, keys: Iterable[str]) -> None:
         """The files are on disk, and their names have to be too."""
-        folders = {top / above for key in keys for above in lineage(key)}
-        folders |= {Path(below) for key in keys for below, _, _ in os.walk(top / key)}
-        for folder in filter(Path.exists, folders):
+        folders = {above for key in keys for above in lineage(key)}
+        folders |= {above for key in self._created for above in lineage(key)[:-1]}
+        self._created.clear()
+        for folder in filter(Path.exists, map(top.joinpath, folders)):
             flush(folder)
 
     def discard(self, key: str) -> None:
@@ -201,7 +217,3 @@ def _refuse_symbolic_links(top: Path) -> None:
                     f"{path} is a symbolic link, so nothing is written to this store. Replace the "
                     "link by what it leads to, or convert the store to a new one."
                 )
-
-
-def _serialized(documents: Mapping[str, Json]) -> dict[str, bytes]:
-    return {key: format.serialize(document) for key, document in documents.items()}

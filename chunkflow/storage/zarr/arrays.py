@@ -30,6 +30,7 @@ from chunkflow.storage.forms import Values, objects
 from chunkflow.storage.remote.paths import AnyPath, RemotePath
 from chunkflow.storage.zarr.folder import Folder
 from chunkflow.storage.zarr.format import METADATA_NAMES
+from chunkflow.storage.zarr.stamps import History
 
 # zarr-python decodes all the chunks of a call at once.
 _FALLBACK_CALL_NBYTES = MiB
@@ -47,6 +48,10 @@ class ZarrArray(Array):
     recorded_sizes: RowSizes | None = None
     written: Sequence[Sequence[int]] | None = None
     """In a chunkflow store, the runs of shard numbers that have a file, unless all chunks do."""
+    history: History | None = None
+    """What the stamps of its shards have to agree with, if they have any."""
+    checksum: int | None = None
+    """That of a scalar's file, if its record tells it."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "opened": None}

@@ -14,8 +14,13 @@ from chunkflow.storage.forms import Json, form_of
 from chunkflow.storage.tree import Leaf, Node
 from chunkflow.text import printable
 
-RECORD = "chunkflow"
-"""The one attribute under which chunkflow says what Zarr cannot."""
+RECORD = "_nc_chunkflow"
+"""The one attribute under which chunkflow says what Zarr cannot.
+
+xarray passes over names that begin with `_nc`, so it neither stumbles on it nor copies it.
+"""
+FORMAT_1_RECORD = "chunkflow"
+RECORD_NAMES = (RECORD, FORMAT_1_RECORD)
 
 _HIDDEN = object()
 # xarray needs these as single numbers, where netCDF stores arrays of one.
@@ -28,7 +33,7 @@ def encode_attributes(node: Node, *, is_netcdf: bool) -> tuple[Json, Json]:
     """Return the attributes to show, and the notes on them for the record."""
     shown: Json = {}
     notes: Json = {}
-    hidden = {RECORD, *(netcdf.bookkeeping(node) if is_netcdf else ())}
+    hidden = {*RECORD_NAMES, *(netcdf.bookkeeping(node) if is_netcdf else ())}
     for name, attribute in node.attributes.items():
         plain = attribute.plain
         is_single = attribute.note.get("shape") == [1] and _is_list_of_one(plain)

@@ -16,17 +16,20 @@ from chunkflow.storage.remote.loops import run
 from chunkflow.storage.remote.paths import RemotePath
 from chunkflow.storage.zarr.codecs import DamagedChunkError
 from chunkflow.storage.zarr.format import read_root_mark
-from chunkflow.storage.zarr.shards import WholeFile, Writable, chunks_in
+from chunkflow.storage.zarr.shards import WholeFile, Writable, checked_tail, chunks_in, tail_nbytes
+from chunkflow.storage.zarr.stamps import StampCheck
 
 
 class Destination(Protocol):
     def create(self, key: str) -> AbstractContextManager[Writable]:
         """Begin a file, which takes its name only when it is whole."""
 
-    def has(self, key: str, grid: Shape) -> bool:
+    def has(self, key: str, grid: Shape, check: StampCheck | None) -> bool:
         """Whether an earlier run has written this shard."""
 
-    def chunks(self, key: str, grid: Shape) -> Generator[Buffer, None, None]: ...
+    def chunks(
+        self, key: str, grid: Shape, check: StampCheck | None
+    ) -> Generator[Buffer, None, None]: ...
 
     def flush(self, key: str) -> None:
         """Wait for a file to reach the disk, if this machine has yet to see to that."""
@@ -37,27 +40,32 @@ class LocalDestination(NamedTuple):
     is_resumed: bool
     drafts: Path | None
     """Where the workers of a cluster write a file before it takes its name."""
-    flushes: bool = False
+    created: set[str] | None = None
+    """If given, each file is flushed as it is written, and its key is put here."""
 
     def create(self, key: str) -> WholeFile:
-        return WholeFile(self.folder / key, flush=self.flushes, drafts=self.drafts)
+        if self.created is not None:
+            self.created.add(key)
+        return WholeFile(self.folder / key, flush=self.created is not None, drafts=self.drafts)
 
-    def has(self, key: str, grid: Shape) -> bool:
+    def has(self, key: str, grid: Shape, check: StampCheck | None) -> bool:
         """A power cut may have kept a whole shard off the disk."""
         if not self.is_resumed:
             return False
         try:
-            deque(self.chunks(key, grid), maxlen=0)
+            deque(self.chunks(key, grid, check), maxlen=0)
         except (FileNotFoundError, DamagedChunkError):
             return False
         return True
 
-    def chunks(self, key: str, grid: Shape) -> Generator[Buffer, None, None]:
+    def chunks(
+        self, key: str, grid: Shape, check: StampCheck | None
+    ) -> Generator[Buffer, None, None]:
         with (self.folder / key).open("rb") as stream:
-            yield from chunks_in(stream, grid)
+            yield from chunks_in(stream, grid, check)
 
     def flush(self, key: str) -> None:
-        if not self.flushes and not self.drafts:
+        if self.created is None and not self.drafts:
             flush(self.folder / key)
 
 
@@ -74,11 +82,20 @@ class RemoteDestination(NamedTuple):
             self.require_ownership()
             run((self.folder / key).put(content.getvalue()))
 
-    def has(self, key: str, grid: Shape) -> bool:
-        return self.is_resumed and (self.folder / key).is_file()
+    def has(self, key: str, grid: Shape, check: StampCheck | None) -> bool:
+        if not self.is_resumed:
+            return False
+        try:
+            tail, _ = run((self.folder / key).get(-tail_nbytes(grid, bool(check))))
+            checked_tail(tail, grid, check)
+        except (FileNotFoundError, DamagedChunkError):
+            return False
+        return True
 
-    def chunks(self, key: str, grid: Shape) -> Generator[Buffer, None, None]:
-        return chunks_in(io.BytesIO((self.folder / key).read_bytes()), grid)
+    def chunks(
+        self, key: str, grid: Shape, check: StampCheck | None
+    ) -> Generator[Buffer, None, None]:
+        return chunks_in(io.BytesIO((self.folder / key).read_bytes()), grid, check)
 
     def flush(self, key: str) -> None:
         return

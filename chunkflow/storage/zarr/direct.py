@@ -4,9 +4,10 @@ import math
 from abc import abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from operator import floordiv, itemgetter, mod
+from operator import floordiv, itemgetter, mod, mul
 
 import numpy as np
 
@@ -14,20 +15,24 @@ from chunkflow.errors import DamageError
 from chunkflow.plans.coverage import Boxes, boxes_of_cells
 from chunkflow.plans.regions import (
     Index,
+    Region,
     Shape,
     cell_count,
     flat_index,
     grid_index,
     grid_shape,
+    overlaps,
 )
 from chunkflow.sizes import MiB
 from chunkflow.storage.arrays import Array, Buffer
 from chunkflow.storage.chunked import ChunkedArray
-from chunkflow.storage.forms import Values
+from chunkflow.storage.forms import Json, Values
 from chunkflow.storage.remote.paths import AnyPath
-from chunkflow.storage.zarr import shards
+from chunkflow.storage.zarr import records, shards
 from chunkflow.storage.zarr.arrays import ZarrArray
-from chunkflow.storage.zarr.codecs import Codec, DamagedChunkError
+from chunkflow.storage.zarr.attributes import RECORD
+from chunkflow.storage.zarr.codecs import Codec, DamagedChunkError, verified
+from chunkflow.storage.zarr.stamps import History, Stamp
 
 _MOST_INDEX_NBYTES = 4 * MiB
 _INDEX_OVERHEAD_NBYTES = 512
@@ -35,6 +40,8 @@ _INDEX_OVERHEAD_NBYTES = 512
 
 @dataclass(eq=False, kw_only=True)
 class DirectArray(ChunkedArray, ZarrArray):
+    """What reading from a disk and from remote storage have in common."""
+
     codec: Codec
     key_prefix: tuple[str, ...]
     key_suffix: tuple[str, ...]
@@ -54,7 +61,21 @@ class DirectArray(ChunkedArray, ZarrArray):
             raise self._damaged(self._path(file), error) from None
 
     def through_library(self) -> Array:
-        return self._read_by(ZarrArray)
+        library = self._read_by(ZarrArray)
+        if not self._lists_checksums:
+            return library
+        return _ProvenArray(**vars(library), direct=self)
+
+    def prove(self, region: Region) -> None:
+        """Test that the files of a region belong there."""
+        if not self.shards:
+            self.fetch_chunks([()])
+            return
+        for file, _, _ in overlaps(region, self.shards):
+            if self._must_exist(file):
+                self._held(file)
+            else:
+                self.fetch_chunks([tuple(map(mul, file, self._shard_grid))])
 
     def files(self) -> Iterator[Index]:
         """Yield the position of each file that a chunkflow store has for this array."""
@@ -112,6 +133,37 @@ class DirectArray(ChunkedArray, ZarrArray):
         """Another program may write to its store at any time. In ours, a last shard may grow."""
         return not self.folder.store_id or (bool(file) and file[0] + 1 == self._file_grid[0])
 
+    @cached_property
+    def _lists_checksums(self) -> bool:
+        return self.history is not None or self.checksum is not None
+
+    def _verified(self, stored: Buffer, listed: int) -> Buffer:
+        """Return a chunk less its checksum."""
+        chunk = verified(stored) if self.codec.checksummed else stored
+        shards.require_listed(stored, listed if self._lists_checksums else None)
+        return chunk
+
+    def _is_unforeseen(self, file: Index, stamp: Stamp | None) -> bool:
+        """Whether only the store's present root can tell if a shard belongs to it."""
+        if not self.history or not stamp or stamp.array != self.history.array:
+            return False
+        return self._may_change(file) and not self.history.admits(stamp, self._end_of(file))
+
+    def _require_stamp(self, file: Index, stamp: Stamp | None, root: Json | None) -> None:
+        if not self.history or not stamp:
+            return
+        history = self.history
+        # A root that has lost this array, or is another store's, vouches for nothing.
+        with suppress(LookupError, TypeError, ValueError):
+            document = (root or {})["consolidated_metadata"]["metadata"][self.key.rstrip("/")]
+            records.check(record := document["attributes"][RECORD], records.Record)
+            if history.leads_to(later := History.from_json(record["stamps"])):
+                history = later
+        history.require(file, self._end_of(file), stamp)
+
+    def _end_of(self, file: Index) -> int:
+        return min(self.shape[0], (file[0] + 1) * (self.shards or self.chunks)[0])
+
     def _check_presence(self, file: Index, *, is_there: bool) -> None:
         if not is_there and self._must_exist(file):
             raise self._missing(self._file_key(file))
@@ -165,3 +217,15 @@ class DirectArray(ChunkedArray, ZarrArray):
     @property
     def _most_indexes(self) -> int:
         return max(1, _MOST_INDEX_NBYTES // self._one_index_nbytes)
+
+
+@dataclass(eq=False, kw_only=True)
+class _ProvenArray(ZarrArray):
+    """zarr-python gives the values, but knows nothing of stamps."""
+
+    direct: DirectArray
+
+    def read(self, region: Region, out: Values) -> int:
+        nbytes = super().read(region, out)
+        self.direct.prove(region)
+        return nbytes

@@ -31,6 +31,8 @@ class Storage:
     written: Sequence[tuple[int, int]] | None
     """The runs of shard numbers that have a file, unless all chunks do."""
     is_utf8: bool
+    proof: Json
+    """What ties its files to it, for its record."""
 
 
 def documents(
@@ -97,7 +99,7 @@ def _group_record(source: Source, path: str, group: Group, is_netcdf: bool) -> J
 
 
 def _array_record(array: Array, storage: Storage) -> Json:
-    record: Json = {}
+    record = dict(storage.proof)
     is_implied = type(array.form) is Form and not byte_axis(array)
     if not is_implied and array.form != (Text() if storage.is_utf8 else Bytes()):
         record["dtype"] = array.form.to_json()

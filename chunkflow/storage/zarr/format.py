@@ -10,10 +10,10 @@ from chunkflow.errors import SourceError
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.forms import Json
 from chunkflow.storage.remote.paths import AnyPath
-from chunkflow.storage.zarr.attributes import RECORD
+from chunkflow.storage.zarr.attributes import FORMAT_1_RECORD, RECORD, RECORD_NAMES
 from chunkflow.storage.zarr.names import is_key
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 METADATA = "zarr.json"
 BEGUN = "begun"
 """In a root's record: the keys below which a writer has left files that the store does not use."""
@@ -47,11 +47,21 @@ def group_document(attributes: Json) -> Json:
     return {"zarr_format": 3, "node_type": "group", "attributes": attributes}
 
 
+def record_name(document: Json) -> str:
+    names = document.get("attributes", {}).keys()
+    return FORMAT_1_RECORD if FORMAT_1_RECORD in names and RECORD not in names else RECORD
+
+
+def with_record_renamed(document: Json, old: str, new: str) -> Json:
+    attributes = document.get("attributes", {})
+    return document | {"attributes": {new if n == old else n: attributes[n] for n in attributes}}
+
+
 def root_document(documents: Mapping[str, Json], mark: Json) -> Json:
     """Return the root's document, with the store's mark and a copy of every other document."""
-    attributes = documents[""]["attributes"]
-    record = {"version": FORMAT_VERSION, **attributes.get(RECORD, {}), **mark}
-    document = group_document({**attributes, RECORD: record})
+    attributes, name = documents[""]["attributes"], record_name(documents[""])
+    record = {"version": FORMAT_VERSION, **attributes.get(name, {}), **mark}
+    document = group_document({**attributes, name: record})
     if mark["finished"]:
         # zarr-python loses members unless those of one group stand together.
         keys = sorted(filter(None, documents), key=lambda key: (key.count("/"), key.split("/")))
@@ -63,8 +73,9 @@ def root_document(documents: Mapping[str, Json], mark: Json) -> Json:
 
 
 def metadata_checksum(root: Json) -> str:
-    record = {**root["attributes"][RECORD], "checksum": ""}
-    return digest({**root, "attributes": {**root["attributes"], RECORD: record}})
+    name = record_name(root)
+    record = {**root["attributes"][name], "checksum": ""}
+    return digest({**root, "attributes": {**root["attributes"], name: record}})
 
 
 def digest(facts: object) -> str:
@@ -99,7 +110,7 @@ def _is_document(value: object) -> TypeGuard[Json]:
 
 def root_mark(document: Json | None) -> Json | None:
     """Return the record that marks the root of a chunkflow store, if this is one."""
-    record = (document or {}).get("attributes", {}).get(RECORD)
+    record = (document or {}).get("attributes", {}).get(record_name(document or {}))
     return record if isinstance(record, dict) and "version" in record else None
 
 
@@ -122,22 +133,23 @@ def sound_mark(folder: AnyPath, document: Json | None) -> Json | None:
     if "checksum" in mark and mark["checksum"] != metadata_checksum(document):
         raise SourceError(
             f"{file} was damaged or edited after it was written. Restore it. If the edit is "
-            'yours, delete "checksum" from its chunkflow attribute.'
+            f'yours, delete "checksum" from its {record_name(document)} attribute; or that whole '
+            "attribute, if another program has copied or written arrays."
         )
     return mark
 
 
 def require_our_format(folder: AnyPath, mark: Json) -> None:
-    if mark["version"] != FORMAT_VERSION:
+    if mark["version"] not in range(1, FORMAT_VERSION + 1):
         raise SourceError(
             f"{folder / METADATA} says store format {mark['version']!r:.20}, and this chunkflow "
-            f"reads format {FORMAT_VERSION}. Upgrade chunkflow."
+            f"reads formats up to {FORMAT_VERSION}. Upgrade chunkflow."
         )
 
 
 def _has_a_torn_mark(document: Json) -> bool:
     values = [*document.values(), *document.get("attributes", {}).values()]
-    records = [*values, *(value.get(RECORD) for value in values if isinstance(value, dict))]
+    records = [*values, *(v.get(n) for v in values if isinstance(v, dict) for n in RECORD_NAMES)]
     return any(isinstance(r, dict) and r.keys() >= {"id", "finished", "job"} for r in records)
 
 

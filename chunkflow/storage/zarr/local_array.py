@@ -18,9 +18,10 @@ from chunkflow.storage.files import identity
 from chunkflow.storage.forms import Values
 from chunkflow.storage.raw import as_bytes
 from chunkflow.storage.zarr import shards
-from chunkflow.storage.zarr.codecs import DamagedChunkError, verified
+from chunkflow.storage.zarr.codecs import DamagedChunkError
 from chunkflow.storage.zarr.direct import DirectArray
 from chunkflow.storage.zarr.folder import LocalFolder
+from chunkflow.storage.zarr.format import read_document
 
 # For smaller chunks, the calls cost more than the disk makes the threads wait.
 _WORTH_EXPECTING_NBYTES = 128 * KiB
@@ -29,7 +30,7 @@ _WORTH_EXPECTING_NBYTES = 128 * KiB
 @dataclass(eq=False, kw_only=True)
 class LocalArray(DirectArray):
     folder: LocalFolder
-    _indexes: dict[Index, shards.ShardIndex] = field(default_factory=dict)
+    _indexes: dict[Index, shards.Places] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_indexes": {}}
@@ -67,7 +68,7 @@ class LocalArray(DirectArray):
                 self._opened(file) as descriptor,
             ):
                 table = self._index_of(file, descriptor)
-                for offset, size in (table[inner].tolist() for _, inner in places):
+                for offset, size, _ in (table.item(inner) for _, inner in places):
                     if offset == shards.ABSENT or size < _WORTH_EXPECTING_NBYTES:
                         return
                     os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)
@@ -84,13 +85,14 @@ class LocalArray(DirectArray):
     def _held(self, file: Index) -> Values:
         try:
             with self._opened(file) as descriptor:
-                return np.asarray(self._index_of(file, descriptor)[..., 0] != shards.ABSENT)
+                return np.asarray(self._read_index(file, descriptor)["offset"] != shards.ABSENT)
         except (DamagedChunkError, OSError) as error:
             raise self._explain(self._file_key(file), error) from error
 
     def _explain(self, key: str, error: DamagedChunkError | OSError) -> SourceError:
         if isinstance(error, OSError):
             return SourceError(f"Cannot read {self.folder.path / key}: {error.strerror}.")
+        self.folder.check_still_there()
         return self._damaged(self.folder.path / key, error)
 
     def _fetch_from(
@@ -99,34 +101,53 @@ class LocalArray(DirectArray):
         if (descriptor := self.folder.open(key)) is None:
             self._check_presence(file, is_there=False)
             return [None] * len(inners)
-        checksummed = self.codec.checksummed
         try:
             self._check_presence(file, is_there=True)
-            table, chunks = self._index_of(file, descriptor), list[Buffer | None]()
-            for inner in inners:
-                offset, size = table[inner].tolist()
-                if offset == shards.ABSENT:
-                    self._require_sparse(file)
-                    chunks.append(None)
-                elif into is None:
-                    stored = shards.read_part(descriptor, offset, size)
-                    chunks.append(verified(stored) if checksummed else stored)
-                else:
-                    chunks.append(shards.read_values(descriptor, offset, size, into, checksummed))
-            return chunks
+            try:
+                return self._read_chunks(file, descriptor, inners, into)
+            except DamagedChunkError:
+                if not self.history:
+                    raise
+            self._indexes.pop(file, None)  # it may be that of a file that this one has replaced
+            return self._read_chunks(file, descriptor, inners, into)
         finally:
             os.close(descriptor)
 
-    def _index_of(self, file: Index, descriptor: int) -> shards.ShardIndex:
-        """Return a shard's index. A file that is one chunk is a shard with only that in it."""
+    def _read_chunks(
+        self, file: Index, descriptor: int, inners: list[Index], into: memoryview | None
+    ) -> list[Buffer | None]:
+        table, chunks = self._index_of(file, descriptor), list[Buffer | None]()
+        for inner in inners:
+            offset, size, listed = table.item(inner)
+            if offset == shards.ABSENT:
+                self._require_sparse(file)
+                chunks.append(None)
+            elif into is None:
+                chunks.append(self._verified(shards.read_part(descriptor, offset, size), listed))
+            else:
+                checks = self.codec.checksummed, listed if self._lists_checksums else None
+                chunks.append(shards.read_values(descriptor, offset, size, into, *checks))
+        return chunks
+
+    def _index_of(self, file: Index, descriptor: int) -> shards.Places:
         if not self.shards:
-            return np.array([0, os.fstat(descriptor).st_size], np.uint64)
+            return self._read_index(file, descriptor)
         key = file
-        if self._may_change(file):
+        if not self.history:  # with a stamp, each chunk shows whether the index is its own
             status = os.fstat(descriptor)
             key = (*file, status.st_ino, *identity(status))
         if (table := self._indexes.get(key)) is None:
             if len(self._indexes) >= self._most_indexes:
                 self._indexes.clear()
-            table = self._indexes[key] = shards.read_index(descriptor, self._shard_grid)
+            table = self._indexes[key] = self._read_index(file, descriptor)
         return table
+
+    def _read_index(self, file: Index, descriptor: int) -> shards.Places:
+        if self.folder.store_id and not self._lists_checksums:
+            self.folder.check_still_there()
+        if not self.shards:
+            return shards.one_chunk(os.fstat(descriptor).st_size, self.checksum)
+        places, stamp = shards.read_tail(descriptor, self._shard_grid, bool(self.history))
+        root = read_document(self.folder.path) if self._is_unforeseen(file, stamp) else None
+        self._require_stamp(file, stamp, root)
+        return places

@@ -42,7 +42,7 @@ class LocalTarget(Target):
 
     def probe(self) -> Path:
         """Return the folder through which a cluster writes for this run, and for no later one."""
-        folder: Path = self.folder / guards.SCRATCH_NAME / self._mark["id"]
+        folder: Path = self.folder / guards.SCRATCH_NAME / self._run
         folder.mkdir(parents=True, exist_ok=True)
         return folder
 

@@ -8,17 +8,19 @@ import zarr
 
 from chunkflow.plans.regions import Shape, cell_count
 from chunkflow.plans.row_sizes import RowSizes
+from chunkflow.storage.arrays import Array
 from chunkflow.storage.forms import Bytes, Form, Json, Text, form_from_json, form_of
 from chunkflow.storage.zarr.arrays import ZarrArray
 from chunkflow.storage.zarr.codecs import Codec
 from chunkflow.storage.zarr.folder import Folder, LocalFolder
 from chunkflow.storage.zarr.local_array import LocalArray
 from chunkflow.storage.zarr.remote_array import RemoteArray
+from chunkflow.storage.zarr.stamps import History
 
 _MOST_FILES = 2**32
 
 
-def open_array(folder: Folder, path: str, array: "zarr.Array[Any]", record: Json) -> ZarrArray:
+def open_array(folder: Folder, path: str, array: "zarr.Array[Any]", record: Json) -> Array:
     document: Json = array.metadata.to_dict()
     # Format 2 has no place for dimension names, so xarray keeps them in an attribute.
     names: Any = document.get("dimension_names") or array.attrs.get("_ARRAY_DIMENSIONS")
@@ -49,12 +51,16 @@ def open_array(folder: Folder, path: str, array: "zarr.Array[Any]", record: Json
         "opened": array,
         "recorded_sizes": sizes and RowSizes(np.array(sizes["rows"]), np.array(sizes["totals"])),
         "written": record.get("written"),
+        "history": History.from_json(record["stamps"]) if "stamps" in record else None,
+        "checksum": record.get("crc32c"),
     }
-    is_plain = sys.byteorder == "little" and not array.dtype.names
     direct = _direct_v3 if array.metadata.zarr_format == 3 else _direct_v2
-    if is_plain and (arguments := direct(document)):
+    if not array.dtype.names and (arguments := direct(document)):
         reader = LocalArray if isinstance(folder, LocalFolder) else RemoteArray
-        return reader(**common, **arguments, key_suffix=("0",) * has_byte_axis)
+        opened = reader(**common, **arguments, key_suffix=("0",) * has_byte_axis)
+        return opened if sys.byteorder == "little" else opened.through_library()
+    if record.keys() & {"stamps", "crc32c"}:
+        raise ValueError("the array has codecs that chunkflow does not write")
     return ZarrArray(**common)
 
 
@@ -71,6 +77,12 @@ def _check_record(array: "zarr.Array[Any]", form: Form, shape: Shape, record: Js
     files = sum(marks[1::2]) - sum(marks[::2])
     if marks != sorted(marks) or max(marks, default=0) > shards or files > _MOST_FILES:
         raise ValueError("it lists shards that the array cannot have")
+    if "stamps" in record:
+        length = History.from_json(record["stamps"]).last[1]
+        if not array.shards or shape[:1] != (length,):
+            raise ValueError("its stamps are not those of the array's rows")
+    if "crc32c" in record and shape:
+        raise ValueError("it has a scalar's checksum")
     if sizes := record.get("sizes"):
         rows, totals = sizes["rows"], sizes["totals"]
         is_ascending = rows == sorted(rows) and totals == sorted(totals)

@@ -12,6 +12,7 @@ from chunkflow.storage.forms import Json, form_from_json
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Length = Annotated[int, msgspec.Meta(ge=1, le=2**63 - 1)]
 Name = Annotated[str, msgspec.Meta(pattern=r"^[^/]+$")]
+Token = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{16}$")]
 Patterns = Annotated[list[str], msgspec.Meta(min_length=1)]
 
 
@@ -71,11 +72,18 @@ class Sizes(TypedDict):
     totals: list[Count]
 
 
+class Stamps(TypedDict):
+    array: Token
+    rows: dict[Token, Length]
+
+
 class Record(Described, total=False):
     name: Name
     dtype: str | Dtype
     written: list[tuple[Count, Count]]
     sizes: Sizes
+    stamps: Stamps
+    crc32c: Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
     order: list[str]
     members: dict[Name, Member]
 

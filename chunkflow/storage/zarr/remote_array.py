@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +25,7 @@ from chunkflow.storage.zarr.remote_folder import RemoteFolder
 
 class _Shard(NamedTuple):
     file: Snapshot
-    places: shards.ShardIndex
+    places: shards.Places
     read_at: int
     """Whether it belongs to the store that was opened shows only after this moment."""
 
@@ -42,20 +43,27 @@ class RemoteArray(DirectArray):
         try:
             return self._fetch(places)
         except SourceError:
-            grown = {file for file, _ in places if self.folder.store_id and self._may_change(file)}
-            if not grown:
+            changed = {
+                file
+                for file, _ in places
+                if self.history or (self.folder.store_id and self._may_change(file))
+            }
+            if not changed:
                 raise
-        for file in grown:  # a writer may have appended since their indexes were read
+        for file in changed:  # a writer may have appended since their indexes were read
             self._shards.pop(file, None)
-        return self._fetch(places)
+        return self._fetch(places, uses_cache=False)
 
-    def _fetch(self, places: list[tuple[Index, Index]]) -> list[Buffer | None]:
+    def _fetch(
+        self, places: list[tuple[Index, Index]], *, uses_cache: bool = True
+    ) -> list[Buffer | None]:
+        files = [file for file, _ in places]
         # A file that is one chunk takes one request, unless the disk cache has to know its version.
         if self.shards or self.folder.path.cache:
-            parts = self._from_shards(places)
+            parts, listed = self._from_shards(places, uses_cache)
         else:
-            parts = run(self._whole_files([file for file, _ in places]))
-        return [self._checked(file, part) for (file, _), part in zip(places, parts, strict=True)]
+            parts, listed = run(self._whole_files(files)), [self.checksum or 0] * len(files)
+        return list(map(self._checked, files, parts, listed))
 
     def stored_sizes(self, indices: Sequence[Index]) -> list[int] | None:
         if not self.shards:
@@ -74,19 +82,25 @@ class RemoteArray(DirectArray):
     def _held(self, file: Index) -> Values:
         if (shard := run(self._shard(file))) is None:
             raise self._missing(self._file_key(file))
-        return np.asarray(shard.places[..., 0] != shards.ABSENT)
+        return np.asarray(shard.places["offset"] != shards.ABSENT)
 
-    def _from_shards(self, places: list[tuple[Index, Index]]) -> list[bytes | None]:
+    def _from_shards(
+        self, places: list[tuple[Index, Index]], uses_cache: bool
+    ) -> tuple[list[bytes | None], list[int]]:
+        """Return the chunks, and the checksums that are listed for them."""
         found, folder = self._shards_of({file for file, _ in places}), self.folder
         with folder.confirming(max((s.read_at for s in found.values() if s), default=-1)):
             spans = [self._span(file, found[file], inner) for file, inner in places]
             wanted = list(filter(None, spans))
             has_versions = all(span.file.version for span in wanted)
             source = folder.store_id or (folder.path.identity if has_versions else None)
-            if source and not has_versions:  # only its length tells of rows that were appended
-                source += f" {self.shape[:1]}"
-            parts = iter(read_spans(wanted, source, folder.confirm, self._is_sound))
-        return [span and next(parts) for span in spans]
+            if source and not has_versions:  # only this tells of rows that were appended
+                source += f" {self.history.last if self.history else self.shape[:1]}"
+            listed = [s.places.item(inner)[2] if (s := found[f]) else 0 for f, inner in places]
+            is_sound = partial(self._is_sound, set(listed))
+            source = source if uses_cache else None
+            parts = iter(read_spans(wanted, source, folder.confirm, is_sound))
+        return [span and next(parts) for span in spans], listed
 
     def _shards_of(self, files: set[Index]) -> dict[Index, _Shard | None]:
         tasks = {file: self._shards.get(file) for file in files}
@@ -98,7 +112,7 @@ class RemoteArray(DirectArray):
         return found
 
     def _span(self, file: Index, shard: _Shard | None, inner: Index) -> Span | None:
-        offset, size = shard.places[inner].tolist() if shard else (shards.ABSENT, 0)
+        offset, size, _ = shard.places.item(inner) if shard else (shards.ABSENT, 0, 0)
         if shard and offset != shards.ABSENT:
             return Span(shard.file, offset, size)
         if shard:
@@ -121,11 +135,14 @@ class RemoteArray(DirectArray):
         path, shard = self._path(file), None
         try:
             if self.shards:
-                content, version = await path.get(-shards.index_nbytes(self._shard_grid))
-                index = shards.parse_index(content, self._shard_grid)
+                grid, is_stamped = self._shard_grid, bool(self.history)
+                content, version = await path.get(-shards.tail_nbytes(grid, is_stamped))
+                index, stamp = shards.parse_tail(content, grid, is_stamped)
+                root = await self.folder.root() if self._is_unforeseen(file, stamp) else None
+                self._require_stamp(file, stamp, root)
             else:
                 size, version = await path.status()
-                index = np.array([0, size], np.uint64)
+                index = shards.one_chunk(size, self.checksum)
             shard = _Shard(Snapshot(path, version), index, time.perf_counter_ns())
         except FileNotFoundError:
             pass
@@ -150,14 +167,16 @@ class RemoteArray(DirectArray):
             self._check_presence(file, is_there=part is not None)
         return parts
 
-    def _checked(self, file: Index, part: bytes | None) -> Buffer | None:
+    def _checked(self, file: Index, part: bytes | None, listed: int) -> Buffer | None:
         try:
-            return verified(part) if part is not None and self.codec.checksummed else part
+            return None if part is None else self._verified(part, listed)
         except DamagedChunkError as error:
             self.folder.check_still_there()
             raise self._damaged(self._path(file), error) from None
 
-    def _is_sound(self, part: bytes) -> bool:
+    def _is_sound(self, listed: set[int], part: bytes) -> bool:
+        if self._lists_checksums and shards.checksum_in(part) not in listed:
+            return False
         with suppress(DamagedChunkError):
             return bool(verified(part) if self.codec.checksummed else part)
         return False

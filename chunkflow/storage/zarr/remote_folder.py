@@ -9,6 +9,7 @@ from functools import cached_property
 from zarr.abc.store import Store
 
 from chunkflow.errors import SourceError
+from chunkflow.storage.forms import Json
 from chunkflow.storage.remote.loops import PerLoop, run, start
 from chunkflow.storage.remote.paths import RemotePath
 from chunkflow.storage.remote.service import Answer
@@ -74,6 +75,9 @@ class RemoteFolder(Folder):
                     raise self._replaced()
                 self._confirmed_at = began_at
 
+    async def root(self) -> Json:
+        return parse_document((await (self.path / METADATA).get()).content, self.path)
+
     async def _has_metadata(self) -> bool:
         for name in sorted(NODE_NAMES, reverse=True):
             if await (self.path / name).find_status():
@@ -87,7 +91,7 @@ class RemoteFolder(Folder):
             version = (await root.status()).version if self._root_version != "" else None
             if version and version == self._root_version:
                 return True
-            mark = root_mark(parse_document((await root.get()).content, self.path)) or {}
+            mark = root_mark(await self.root()) or {}
             if mark.get("id") == self.store_id:
                 self._root_version = version or ""
                 return True

@@ -41,7 +41,7 @@ class RemoteTarget(Target):
 
     def destination(self, *, on_cluster: bool) -> RemoteDestination:
         return RemoteDestination(
-            self.folder, self.is_resumed, {"id": self._mark["id"], "finished": False}
+            self.folder, self.is_resumed, {"editor": self._run, "finished": False}
         )
 
     def probe(self) -> RemotePath:
@@ -119,7 +119,8 @@ class RemoteTarget(Target):
         self.destination(on_cluster=False).require_ownership()
 
     def _write_root(self, folder: RemotePath, mark: Json) -> None:
-        root = format.root_document({"": format.group_document({})}, mark | {"finished": False})
+        claim = self.destination(on_cluster=False).claim
+        root = format.root_document({"": format.group_document({})}, mark | claim)
         try:
             run((folder / format.METADATA).put(format.serialize(root)))
         except FileNotFoundError:

@@ -37,7 +37,7 @@ from chunkflow.storage.tree import (
     parent_of,
 )
 from chunkflow.storage.zarr import records
-from chunkflow.storage.zarr.attributes import RECORD, decode_attributes
+from chunkflow.storage.zarr.attributes import decode_attributes
 from chunkflow.storage.zarr.folder import Folder, LocalFolder
 from chunkflow.storage.zarr.format import (
     METADATA,
@@ -45,6 +45,7 @@ from chunkflow.storage.zarr.format import (
     is_zarr_node,
     parse_document,
     read_document,
+    record_name,
     sound_mark,
 )
 from chunkflow.storage.zarr.names import unquoted
@@ -110,7 +111,8 @@ def _list(folder: Folder, path: AnyPath, mark: Json, unpack: bool) -> Source:
     paths = {"": ""}
     for key in sorted(members):
         shown = dict(members[key].attrs)
-        record = unquoted(shown.pop(RECORD)) if isinstance(shown.get(RECORD), dict) else {}
+        name = record_name({"attributes": dict(top.attrs) if mark else shown})
+        record = unquoted(shown.pop(name)) if isinstance(shown.get(name), dict) else {}
         if record and not mark:  # a copy by another program, which may have changed any array
             record = {"attributes": record.get("attributes", {})}
         with records.refusing_malformed(folder.path, key):

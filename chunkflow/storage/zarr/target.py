@@ -12,6 +12,7 @@ from chunkflow.storage.forms import Json
 from chunkflow.storage.remote.paths import AnyPath
 from chunkflow.storage.zarr import guards
 from chunkflow.storage.zarr.destinations import Destination
+from chunkflow.storage.zarr.stamps import Opening
 
 
 class Job(NamedTuple):
@@ -33,9 +34,15 @@ class Target(ABC):
     def __init__(self, path: AnyPath, overwrite: bool) -> None:
         self.path, self._overwrite = path, overwrite
         self._mark: Json = {"id": uuid.uuid4().hex}
+        self._run = uuid.uuid4().hex
+        """What tells this run from those that it resumes, whose id it keeps."""
         self.is_resumed = False
         self.started_over = False
         """Whether the work of an earlier run was there, and of no use."""
+
+    @property
+    def opening(self) -> Opening:
+        return Opening(self._mark["id"], self._mark["id"])
 
     @abstractmethod
     def building(self, job: Job) -> AbstractContextManager[None]:
@@ -69,9 +76,11 @@ class Target(ABC):
     def _take_over(self, job: Job) -> None:
         """Keep what an earlier run of this very job has written, and nothing else."""
         self._mark["job"] = job._asdict()
-        earlier = (guards.mark_of(self.folder) or {}).get("job", {})
+        mark = guards.mark_of(self.folder) or {}
+        earlier = mark.get("job", {})
         self.is_resumed = earlier == self._mark["job"]
         if self.is_resumed:
+            self._mark["id"] = str(mark.get("id"))  # the shards are stamped with it
             return
         self.started_over = self._has_shards()
         has_same_sources = earlier.get("sources") == job.sources
