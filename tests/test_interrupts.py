@@ -1,5 +1,6 @@
 """Ctrl-C at the worst moments ends a call and its threads, and the call works the next time."""
 
+import gc
 import itertools
 import sys
 import threading
@@ -107,11 +108,12 @@ def interrupt_at(moment, call):
     countdown, own = itertools.count(moment, -1), sys._getframe()
 
     def watch(frame, event, _):
-        while frame not in (own, None) and frame.f_code.co_name not in ("start_thread", "remove"):
-            frame = frame.f_back  # Python's own start of a thread, and finalizers, are left alone
+        while frame not in (own, None) and frame.f_code.co_name != "start_thread":
+            frame = frame.f_back  # Python's own start of a thread is left alone
         if frame is own and event in ("call", "c_return") and next(countdown) == 0:
             raise KeyboardInterrupt
 
+    gc.disable()  # a finalizer would swallow the interrupt
     try:
         sys.setprofile(watch)
         call()
@@ -119,6 +121,7 @@ def interrupt_at(moment, call):
         return True
     finally:
         sys.setprofile(None)
+        gc.enable()
     return False
 
 
