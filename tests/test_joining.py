@@ -32,7 +32,7 @@ def parts(tmp_path):
             file["code"] = DATA["code"][start:stop].astype(width)
             file["table"] = TABLE[start:stop].astype([("n", "i8"), ("code", width)])
             file["count"], file.attrs["day"], file.attrs["title"] = stop - start, number, "all"
-    return sorted(folder.iterdir())
+    return [folder / f"part{number}.h5" for number in BOUNDS]
 
 
 def test_a_list_or_a_glob_is_joined_in_natural_order(parts, tmp_path, target):
@@ -68,7 +68,7 @@ def test_sources_of_any_format_and_stores_are_joined(tmp_path, target):
     chunkflow.convert(write_hdf5(tmp_path / "in.h5", {"data": [4, 5]}), tmp_path / "3.zarr")
     with pytest.raises(ChunkflowError, match=r"matches files, and also .*3\.zarr"):
         chunkflow.convert(tmp_path / "[123].*", target)
-    sources = list(tmp_path.glob("[123].*"))
+    sources = sorted(tmp_path.glob("[123].*"))
     assert "of 3 sources" in str(chunkflow.convert(sources, target))
     assert chunkflow.open_dataset(target).take(slice(None))["data"].tolist() == [1, 2, 3, 4, 5]
     assert chunkflow.verify(target, sources)

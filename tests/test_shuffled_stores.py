@@ -97,6 +97,7 @@ def test_the_smallest_budget_goes_there_and_back(tmp_path, target, shape, chunks
     assert {path.name for path in tmp_path.iterdir()} == {"in.h5", "out.zarr", "back.h5"}
 
 
+@pytest.mark.filterwarnings("ignore:The references in")
 def test_strings_records_and_unwritten_rows_go_there_and_back(tmp_path):
     texts = ["é" * (row % 50 + 90_000 * (row == 7)) for row in range(500)]
     with h5py.File(tmp_path / "in.h5", "w") as file:

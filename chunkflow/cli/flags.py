@@ -7,6 +7,21 @@ from typing import Any
 
 import click
 
+_SPELLINGS = {
+    "open_dataset or convert sort=": "sort=",
+    "sort=False": "--no-sort",
+    "sort=True": "--sort natural",
+    "sort='": "--sort '",
+    "stack=True": "--stack",
+}
+
+
+def in_flags(message: str) -> str:
+    """Spell the keywords that a message advises as their flags."""
+    for keyword, flag in _SPELLINGS.items():
+        message = message.replace(keyword, flag)
+    return message
+
 
 def by_pattern(
     _: click.Context, __: click.Parameter, texts: tuple[str, ...]

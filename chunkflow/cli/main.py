@@ -1,6 +1,7 @@
 """The commands and their flags. Libraries are imported only once a command runs."""
 
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -8,18 +9,24 @@ import click
 
 import chunkflow
 from chunkflow.cli import flags
-from chunkflow.errors import ChunkflowError, UsageError
+from chunkflow.errors import ChunkflowError, ChunkflowWarning, UsageError
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    click.echo(f"Warning: {flags.in_flags(str(message))}", err=True)
 
 
 class _Command(click.Command):
     def invoke(self, ctx: click.Context) -> Any:
         """Turn the errors that users cause into a message and an exit code."""
         try:
-            return super().invoke(ctx)
+            with warnings.catch_warnings(action="default", category=ChunkflowWarning):
+                warnings.showwarning = _show_warning
+                return super().invoke(ctx)
         except UsageError as error:
             raise click.UsageError(str(error), ctx) from None
         except ChunkflowError as error:
-            raise click.ClickException(str(error)) from None
+            raise click.ClickException(flags.in_flags(str(error))) from None
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -88,12 +95,21 @@ def main() -> None:
     metavar="HOW",
     help="rows: one for each group; or episodes: joined along their first axis.",
 )
+@click.option(
+    "--sort",
+    metavar="COLUMN",
+    help="Join sources by their first value of this column, or by their names: natural.",
+)
+@click.option("--no-sort", is_flag=True, help="Join sources in the order given.")
+@click.option("--stack", is_flag=True, help="Make each source one row.")
 @click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing.")
 @flags.scheduler
 @flags.allow_outside
 @flags.storage_options
 @flags.progress
-def convert(sources: tuple[str, ...], target: str, concat: bool, **options: Any) -> None:
+def convert(
+    sources: tuple[str, ...], target: str, concat: bool, no_sort: bool, **options: Any
+) -> None:
     """Convert SOURCE (HDF5, .npy, .npz or Zarr) into the Zarr store TARGET.
 
     If it is stopped, the same command goes on from where it was.
@@ -105,7 +121,10 @@ def convert(sources: tuple[str, ...], target: str, concat: bool, **options: Any)
             f"{target} would be a Zarr store. Give it another name, or write HDF5 with "
             "`chunkflow export`."
         )
-    if len(sources) > 1 and not concat:
+    if no_sort and options["sort"]:
+        raise UsageError("Give --sort or --no-sort, not both.")
+    options["sort"] = False if no_sort else options["sort"] == "natural" or options["sort"]
+    if len(sources) > 1 and not (concat or options["stack"]):
         raise UsageError(
             f"There are {len(sources)} sources before the target. Add --concat to join "
             "them along their rows, or convert them one at a time."

@@ -26,6 +26,7 @@ from chunkflow.errors import SourceError, UsageError
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.memory.ledger import Ledger
 from chunkflow.progress import progress_bar
+from chunkflow.storage.joining.options import JoinOptions
 from chunkflow.storage.locations import Access, Location, StorageOptions
 from chunkflow.storage.packs import packed
 from chunkflow.storage.remote.paths import RemotePath
@@ -60,6 +61,8 @@ def convert(
     client: ClientChoice = None,
     allow_outside: bool = False,
     storage_options: StorageOptions = None,
+    sort: bool | str | None = None,
+    stack: bool = False,
 ) -> ConversionReport:
     """Copy an HDF5, `.npy` or `.npz` file, or a Zarr store, into a sharded Zarr v3 store.
 
@@ -75,7 +78,8 @@ def convert(
     skip_unreadable
         Leave out what cannot be read, and list it in the report and the store.
     chunks, shards
-        A number of rows, a shape or a size such as "4MiB"; or a dict of these by path or glob.
+        A number of rows, a shape or a size such as "4MiB"; or a dict of these by path or glob,
+        or of lengths by the name of a dimension.
         By default, chunks are about 1 MiB over all columns, and shards about 32 MiB.
     compression
         "lz4", "zstd" (smaller and slower), "none", or "auto": LZ4 where a sample gains from it.
@@ -100,6 +104,8 @@ def convert(
         Let an HDF5 file's links and virtual or external data lead outside its folder.
     storage_options
         For a source or target that is a URL, as fsspec takes it.
+    sort, stack
+        How several sources are joined, as for `open_dataset`.
     """
     started = time.perf_counter()
     ledger, compression = ledger_of(memory_budget), check_compression(compression)
@@ -108,7 +114,7 @@ def convert(
     shuffle, seed = shuffle or shuffle_columns is not None, whole_number("seed", seed, 0)
     if seed and not shuffle:
         raise UsageError("seed has no effect on rows in order. Add shuffle=True or --shuffle.")
-    with closing(open_source(source, access)) as opened:
+    with closing(open_source(source, access, JoinOptions.of(sort, stack))) as opened:
         chosen = gather_groups(choose(opened, include, exclude), gather, gather_as)
         store = new_target(access.locate(target), chosen.files, overwrite=overwrite)
         if (unreadable := find_unreadable(chosen, packs=pack)) and not skip_unreadable:

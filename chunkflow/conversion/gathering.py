@@ -9,20 +9,18 @@ import numpy as np
 from chunkflow.errors import SourceError, UsageError, listing
 from chunkflow.patterns import free_name, natural_order, unknown_name
 from chunkflow.plans.permutation import Integers
-from chunkflow.plans.regions import Region, Shape
-from chunkflow.storage.arrays import Array, DerivedArray
+from chunkflow.plans.regions import Region
+from chunkflow.storage.arrays import Array
 from chunkflow.storage.attributes import Attribute
-from chunkflow.storage.episodes import EPISODE_NAMES
+from chunkflow.storage.episodes import EPISODE_NAMES, GROUP_NAMES, GROUP_NUMBER
 from chunkflow.storage.forms import Values, form_of
-from chunkflow.storage.joining import join
+from chunkflow.storage.joining.join import as_episodes, as_rows, join
 from chunkflow.storage.pruning import pruned, rooted_at
 from chunkflow.storage.stacked import StackedArray
 from chunkflow.storage.tree import (
-    Compound,
     Group,
     Leaf,
     Link,
-    Node,
     Source,
     Unreadable,
     child,
@@ -30,15 +28,14 @@ from chunkflow.storage.tree import (
     parent_of,
 )
 
-_COLUMNS = {"rows": ("group_number", "group_names"), "episodes": ("episode", EPISODE_NAMES)}
-_OF_THE_OLD_SHAPE = ("chunks", "filters", "maxshape")
+_COLUMNS = {"rows": (GROUP_NUMBER, GROUP_NAMES), "episodes": ("episode", EPISODE_NAMES)}
 
 
 def gathered(source: Source, pattern: str, gather_as: str) -> Source:
     """Put the columns where the groups were, beside one that says which group each row is of."""
     groups = _matching(source, pattern)
-    parent, as_rows = parent_of(groups[0]), gather_as == "rows"
-    joined = join(_part(source, group, as_rows) for group in groups)
+    parent, are_rows = parent_of(groups[0]), gather_as == "rows"
+    joined = _joined(source, groups, are_rows)
     gone = {path for group in groups for path in source.below(group)}
     nodes = pruned(source, source.nodes.keys() - gone, ())
     if clashes := [path for path in joined.members[""] if child(parent, path) in nodes]:
@@ -49,7 +46,7 @@ def gathered(source: Source, pattern: str, gather_as: str) -> Source:
     for path, node in joined.nodes.items():
         if isinstance(node, Link) and not node.file and joined.resolve(path) is not None:
             node = replace(node, target=f"/{child(parent, joined.resolve(path) or '')}")
-        elif isinstance(node, Unreadable) and as_rows and "rows of shape" in node.reason:
+        elif isinstance(node, Unreadable) and are_rows and "rows of shape" in node.reason:
             node = Unreadable(reason=f"{node.reason} (for several lengths, gather as episodes)")
         nodes |= {child(parent, path): node} if path else {}
     column, attribute = _COLUMNS[gather_as]
@@ -63,7 +60,7 @@ def gathered(source: Source, pattern: str, gather_as: str) -> Source:
         attributes = root.attributes | names
         nodes[path] = Leaf(
             array=array,
-            is_episodes=not as_rows,
+            is_episodes=not are_rows,
             attributes=attributes,
             lost_attributes=root.lost_attributes,
             parts=root.parts,
@@ -103,37 +100,17 @@ def _matching(source: Source, pattern: str) -> list[str]:
     return sorted(groups, key=natural_order)
 
 
-def _part(source: Source, group: str, as_row: bool) -> Source:
-    nodes = rooted_at(source, source.resolve(group) or group)
-    nodes = {path: _as_row(node) for path, node in nodes.items()} if as_row else nodes
-    return Source(location=f"/{group}", kind="", nodes=nodes, files=[])
-
-
-def _as_row(node: Node) -> Node:
-    hdf5 = {key: value for key, value in node.hdf5.items() if key not in _OF_THE_OLD_SHAPE}
-    if isinstance(node, Compound):
-        return replace(node, hdf5=hdf5 | {"shape": [1, *hdf5["shape"]]})
-    if not isinstance(node, Leaf):
-        return node
-    inner = node.array
-    array = _OneRow(
-        path=inner.path,
-        shape=(1, *inner.shape),
-        form=inner.form,
-        fill_value=inner.fill_value,
-        inner=inner,
-    )
-    return replace(node, array=array, hdf5={key: hdf5[key] for key in hdf5 if key != "shape"})
-
-
-@dataclass(eq=False, kw_only=True)
-class _OneRow(DerivedArray):
-    def read(self, region: Region, out: Values) -> int:
-        return self.inner.read(region[1:], out[0, ...]) if out.size else 0
-
-    @property
-    def grain(self) -> Shape:
-        return (1, *self.inner.grain)
+def _joined(source: Source, groups: list[str], are_rows: bool) -> Source:
+    parts = [
+        Source(location=f"/{g}", kind="", nodes=rooted_at(source, source.resolve(g) or g), files=[])
+        for g in groups
+    ]
+    if not are_rows:
+        return join(as_episodes(parts))
+    joined = join(as_rows(parts, shares_coordinates=False))
+    for array in joined.arrays.values():
+        array.dimension_names = None  # each row has its own coordinates
+    return joined
 
 
 @dataclass(eq=False, kw_only=True)

@@ -9,8 +9,9 @@ from chunkflow.errors import DamageError, SourceError, UnknownNameError, UsageEr
 from chunkflow.limits import path_refusal
 from chunkflow.patterns import as_patterns, lineage, select
 from chunkflow.plans.regions import whole
-from chunkflow.storage.alignment import misaligned
 from chunkflow.storage.episodes import episode_columns
+from chunkflow.storage.joining.alignment import misaligned
+from chunkflow.storage.meaning.context import with_context
 from chunkflow.storage.packs import small_arrays
 from chunkflow.storage.pruning import pruned
 from chunkflow.storage.tree import Compound, Link, Source, Unreadable, parent_of
@@ -68,7 +69,8 @@ def selected(source: Source, selection: Selection) -> Source:
     wanted |= {path for path in source.source_rows if source.arrays[path].shape in lengths}
     wanted |= set(episode_columns(source, wanted & source.arrays.keys()))
     kept = {step for path in wanted | {""} for step in lineage(path)}
-    return replace(source, nodes=pruned(source, kept, dropped))
+    part = replace(source, nodes=pruned(source, kept, dropped))
+    return with_context(source, part, {path: path for path in part.arrays})
 
 
 def _named(source: Source, patterns: list[str]) -> set[str]:

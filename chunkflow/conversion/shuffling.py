@@ -1,24 +1,29 @@
 """Shuffling the rows of a source as it is converted, and putting those of a store back."""
 
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 
 from chunkflow.conversion.selection import Patterns, dataset_of
-from chunkflow.errors import UsageError
+from chunkflow.errors import UsageError, listing, warn
 from chunkflow.patterns import as_patterns, free_name, select
 from chunkflow.plans.dimensions import is_given_name
 from chunkflow.plans.permutation import derive_key, permute
 from chunkflow.plans.regions import Region
-from chunkflow.storage.alignment import by_length, describe_lengths
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.forms import Values, form_of
+from chunkflow.storage.joining.alignment import by_length, describe_lengths
+from chunkflow.storage.meaning.axes import Axes
+from chunkflow.storage.meaning.context import relations_of
+from chunkflow.storage.meaning.references import region_references
+from chunkflow.storage.meaning.relations import Relations
 from chunkflow.storage.packs import is_saved_root
-from chunkflow.storage.pandas import CATEGORIES, SEARCH_INDEXES, is_of_pandas, is_pandas_table
+from chunkflow.storage.pandas import is_of_pandas
 from chunkflow.storage.reordered import ReorderedArray
-from chunkflow.storage.tree import Leaf, Source, name_of, parent_of
+from chunkflow.storage.tree import Leaf, Source, parent_of
 
 SOURCE_ROW = "source_row"
 
@@ -51,11 +56,23 @@ def shuffled(source: Source, seed: int, columns: Patterns) -> Source:
     shuffled along with the rest, and so still leads to the first source.
     """
     nodes, seeds = dict(source.nodes), dict(source.record.get("shuffled", {}))
-    for length, paths in _families(source, columns).items():
+    relations = relations_of([source], Axes(source).rows)
+    families = _families(source, columns, relations)
+    _check_relations(relations, families)
+    moved = set(chain.from_iterable(families.values()))
+    if holders := {holder for holder, target in region_references(source) if target in moved}:
+        warn(
+            f"The references in {listing(sorted(holders))} keep the row numbers of the source. "
+            f"Look those up in {SOURCE_ROW}."
+        )
+    for length, paths in families.items():
         _check_dimensions(source, paths)
         _check_frames(source, paths)
-        index = next((path for path in paths if path in seeds), None)
-        if index is None:
+        earlier = (path for path in source.source_rows if source.arrays[path].shape == (length,))
+        if index := next(earlier, None):
+            paths = list(dict.fromkeys([*paths, index]))
+            _check_earlier_shuffle(source, length, paths)
+        else:
             index = free_name(SOURCE_ROW, {name.lower() for name in nodes})
             nodes[index], paths = Leaf(array=_RowNumbers.of(index, length)), [*paths, index]
         seeds[index] = seed
@@ -91,20 +108,34 @@ def unshuffled(store: Source, budget: int, damaged: Container[str] = ()) -> Sour
     return replace(store, nodes=nodes, record=record)
 
 
-def _families(source: Source, columns: Patterns) -> dict[int, list[str]]:
-    kept = {path for top in _kept_in_order(source) for path in source.below(top)}
-    arrays = {path: array for path, array in source.arrays.items() if path not in kept}
-    families = {length: paths for length, paths in by_length(arrays).items() if length > 1}
+def _families(source: Source, columns: Patterns, relations: Relations) -> dict[int, list[str]]:
+    axes = Axes(source)
+    saved = (path for path in source.groups if is_saved_root(source, path))
+    kept = relations.tables | {path for top in saved for path in source.below(top)}
+    movable = {p for p, array in source.arrays.items() if p not in kept and array.shape[:1] > (1,)}
+    named = set(filter(axes.has_rows, movable))
     if columns is not None:
         patterns = as_patterns(columns, "shuffle_columns")
-        named = {path for pattern in patterns for path in select(source.arrays, pattern, "array")}
-        families = {length: paths for length, paths in families.items() if named & set(paths)}
-        if not families:
+        named = movable & {
+            p for pattern in patterns for p in select(source.arrays, pattern, "array")
+        }
+        if not named:
             raise UsageError(
                 "shuffle_columns names no array that has several rows, outside saved objects and "
-                "the categories of pandas, which keep their order. Name one."
+                "tables such as categories, which keep their order. Name one."
             )
-    elif len(families) > 1:
+    # Arrays move together if they are as long, unless their dimensions say that this is chance.
+    sets = {(source.arrays[p].shape[0], axes.has_rows(p) or axes.first(p)) for p in named}
+    families = by_length(
+        {
+            path: array
+            for path, array in source.arrays.items()
+            if path in movable
+            if (array.shape[0], axes.has_rows(path) or axes.first(path)) in sets
+        }
+    )
+    if columns is None and len(families) > 1:
+        _check_relations(relations, {max(families): families[max(families)]})
         raise UsageError(
             f"The arrays of {source.location} differ in length, and some may be tables whose order "
             f"matters. These line up:\n{describe_lengths(families)}\nName an array of each set to "
@@ -113,15 +144,29 @@ def _families(source: Source, columns: Patterns) -> dict[int, list[str]]:
     return families
 
 
-def _kept_in_order(source: Source) -> Iterator[str]:
-    """Yield the groups whose rows are found by their numbers."""
-    for path in source.groups:
-        if is_saved_root(source, path):
-            yield path
-        elif is_pandas_table(source, path):
-            yield from (
-                m for m in source.members[path] if name_of(m) in (CATEGORIES, SEARCH_INDEXES)
+def _check_relations(relations: Relations, families: Mapping[int, list[str]]) -> None:
+    """Refuse to move rows that another array finds by their numbers."""
+    for path, lengths in relations.counts.items():
+        for length in lengths & families.keys():
+            what = relations.ties.get(path, "an index")
+            raise UsageError(
+                f"The rows of {families[length][0]!r} cannot be shuffled: {path!r} is {what}, and "
+                "counts on their order. Convert without shuffle, and shuffle the batches."
             )
+
+
+def _check_earlier_shuffle(source: Source, length: int, paths: list[str]) -> None:
+    """One array of old rows serves all arrays of a length, so they must always move together."""
+    moved = {
+        path
+        for path, leaf in source.nodes.items()
+        if isinstance(leaf, Leaf) and leaf.is_shuffled and leaf.array.shape[:1] == (length,)
+    }
+    if odd := moved ^ {path for path in paths if source.arrays[path].nbytes}:
+        raise UsageError(
+            f"{listing(sorted(odd))} would not move as they did in an earlier shuffle of "
+            f"{source.location}. Shuffle its source instead."
+        )
 
 
 def _check_frames(source: Source, paths: list[str]) -> None:

@@ -12,11 +12,12 @@ from numpy.typing import ArrayLike, DTypeLike
 from chunkflow.arguments import whole_number
 from chunkflow.cluster.connection import ClientChoice, connection_of
 from chunkflow.errors import UsageError, counted
-from chunkflow.loading import views
+from chunkflow.loading import views, xarray_views
 from chunkflow.loading.batching import BatchOptions
 from chunkflow.loading.casts import resolve_casts
 from chunkflow.loading.loader import Loader
 from chunkflow.loading.mapping import map_partitions
+from chunkflow.loading.origins import SourceRows
 from chunkflow.loading.partitions import Partitions
 from chunkflow.loading.ranks import given_rank
 from chunkflow.loading.reader import read_rows
@@ -56,6 +57,8 @@ class Dataset:
     ----------
     attrs
         The attributes of the group that was opened.
+    sources
+        The files or stores in the order used, each with its `name`, `rows` and `attrs`.
     """
 
     def __init__(
@@ -63,12 +66,13 @@ class Dataset:
         table: Table,
         rows: Rows,
         attrs: dict[str, Any],
-        column_attrs: Mapping[str, dict[str, Any]],
+        labels: xarray_views.Labels,
+        sources: list[SourceRows],
         is_shuffled: bool,
         episodes: Sequence[Array],
     ) -> None:
-        self._table, self._rows, self.attrs, self._column_attrs = table, rows, attrs, column_attrs
-        self._is_shuffled, self._episodes = is_shuffled, episodes
+        self._table, self._rows, self.attrs, self._labels = table, rows, attrs, labels
+        self.sources, self._is_shuffled, self._episodes = sources, is_shuffled, episodes
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -108,8 +112,8 @@ class Dataset:
         return views.column_array(self._table, column, self._rows)
 
     def to_xarray(self) -> "xarray.Dataset":
-        """Return the columns as Dask-backed variables, with their values as they are stored."""
-        return views.to_xarray(self._table, self._rows, self.attrs, self._column_attrs)
+        """Return the columns and their coordinates, Dask-backed, with values as they are stored."""
+        return xarray_views.to_xarray(self._table, self._rows, self.attrs, self._labels)
 
     def take(self, rows: ArrayLike | slice, *, cache: bool = True) -> Batch:
         """Read rows, given as for `subset`, into a dict of arrays. No chunk is decoded twice."""
@@ -354,7 +358,7 @@ class Dataset:
     def _with_rows(self, rows: Rows, table: Table | None = None) -> "Dataset":
         table = table or self._table
         return Dataset(
-            table, rows, self.attrs, self._column_attrs, self._is_shuffled, self._episodes
+            table, rows, self.attrs, self._labels, self.sources, self._is_shuffled, self._episodes
         )
 
     def _select(self, rows: ArrayLike | slice) -> Rows:

@@ -10,9 +10,12 @@ from chunkflow.plans.regions import Shape
 ROW_DIMENSION = "row"
 
 
-def is_given_name(name: str | None) -> bool:
-    """Whether a first axis has its name from the data, and not from `name_dimensions`."""
-    return bool(name) and not re.fullmatch(rf"{ROW_DIMENSION}(_\d+)*", name or "")
+def is_given_name(name: str | None, axis: int = 0, array: str = "") -> bool:
+    """Whether an axis has its name from the data, and not from `name_dimensions`."""
+    stem = f"{array}_{axis}" if axis else ROW_DIMENSION
+    if not name or not name.startswith(stem):
+        return bool(name)
+    return not re.fullmatch(r"(_\d+)*", name.removeprefix(stem))
 
 
 def name_dimensions(
@@ -29,7 +32,8 @@ def name_dimensions(
     also needs the one length, and the one coordinate, in all below the group. Declared names give
     way to that only `as_tree`, since netCDF lets each group have its own.
     """
-    one_length = len({shape[0] for shape in shapes.values() if shape}) == 1
+    unnamed = (p for p in shapes if shapes[p] and not is_given_name((declared.get(p) or [None])[0]))
+    one_length = len({shapes[path][0] for path in unnamed}) == 1
     taken = {path.rpartition("/")[2] for path in [*groups, *shapes]}
     group_paths = set(groups)
     lengths: dict[str, dict[str, int]] = defaultdict(dict)

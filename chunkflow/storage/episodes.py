@@ -9,10 +9,12 @@ from chunkflow.plans.regions import Region, Shape
 from chunkflow.storage.arrays import Array, DerivedArray
 from chunkflow.storage.attributes import Attribute
 from chunkflow.storage.forms import Values
-from chunkflow.storage.tree import Leaf, Node, Source, parent_of
+from chunkflow.storage.tree import Leaf, Node, Source, name_of, parent_of
 
 EPISODE_NAMES = "episode_names"
 """The attribute in which such a column has their names."""
+GROUP_NUMBER, GROUP_NAMES = "group_number", "group_names"
+"""The column and the attribute where each group is one row."""
 
 
 def is_episode_column(node: Node) -> bool:
@@ -21,6 +23,18 @@ def is_episode_column(node: Node) -> bool:
         and node.is_episodes
         and (node.array.dtype.kind, len(node.array.shape)) == ("i", 1)
     )
+
+
+def group_names_of(node: Node) -> str | None:
+    """Return the attribute that names the groups which a column numbers, if `gather` made it."""
+    if is_episode_column(node):
+        return EPISODE_NAMES
+    if isinstance(node, Leaf) and (node.array.dtype.kind, len(node.array.shape)) == ("i", 1):
+        is_marked = (
+            name_of(node.array.path).startswith(GROUP_NUMBER) and GROUP_NAMES in node.attributes
+        )
+        return GROUP_NAMES if is_marked else None
+    return None
 
 
 def episode_columns(source: Source, paths: Iterable[str]) -> list[str]:
@@ -33,9 +47,11 @@ def episode_columns(source: Source, paths: Iterable[str]) -> list[str]:
     ]
 
 
-def numbered_through(leaves: Sequence[Leaf]) -> tuple[list[Array], Attribute]:
+def numbered_through(
+    leaves: Sequence[Leaf], attribute: str = EPISODE_NAMES
+) -> tuple[list[Array], Attribute]:
     """Return the columns of joined stores, each going on from the last, and all their names."""
-    listed = (leaf.attributes.get(EPISODE_NAMES, Attribute(None)).plain for leaf in leaves)
+    listed = (leaf.attributes.get(attribute, Attribute(None)).plain for leaf in leaves)
     names = [each if isinstance(each, list) else [] for each in listed]
     # Episodes that were appended have no names, and the attribute may have been changed.
     counts = (max(len(own), _last(leaf.array) + 1) for own, leaf in zip(names, leaves, strict=True))

@@ -16,8 +16,10 @@ NON_COORDINATE_PREFIX = "_nc4_non_coord_"
 SCALE_LINKS = ("DIMENSION_LIST", "_Netcdf4Coordinates")
 """The attributes that tie an array to its dimensions."""
 
+FILE_MARKS = {"_NCProperties", "_nc3_strict"}
+
 _BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
-_NETCDF_MARKS = {"_NCProperties", "_Netcdf4Coordinates", "_Netcdf4Dimid", "_nc3_strict"}
+_NETCDF_MARKS = {*FILE_MARKS, "_Netcdf4Coordinates", "_Netcdf4Dimid"}
 _SCALE_MARKS = {"CLASS", "NAME", "REFERENCE_LIST"}
 _LARGEST_CHECKED_DIMENSION = 2**22
 # What netCDF reads past the end of a variable that has no fill value.

@@ -101,7 +101,12 @@ def _rows_of(source: Source, paths: Iterable[str]) -> Iterator[list[str]]:
 
 def _spelled(node: Node) -> Json:
     attributes = {name: attribute.to_json() for name, attribute in node.attributes.items()}
-    entry: Json = {"attributes": attributes, "hdf5": node.hdf5, "parts": node.parts}
+    entry: Json = {
+        "attributes": attributes,
+        "hdf5": node.hdf5,
+        "parts": node.parts,
+        "context": node.context,
+    }
     if isinstance(node, Leaf):
         array = node.array
         fill = None if array.fill_value is None else _blob(array, array.fill)
@@ -195,6 +200,7 @@ class Pack:
             spelled = entry.get("attributes", {})
             node.attributes = {name: Attribute.from_json(spelled[name]) for name in spelled}
             node.hdf5, node.parts = entry.get("hdf5", {}), entry.get("parts", {})
+            node.context = entry.get("context", {})
             nodes[path] = node
         return nodes
 

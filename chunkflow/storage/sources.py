@@ -4,21 +4,26 @@ import asyncio
 import glob
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import suppress
+from functools import cache, partial
+from itertools import takewhile
 from pathlib import Path
 from typing import TypeAlias
 
-from chunkflow.errors import DeniedError, SourceError, UsageError, listing
+from chunkflow.errors import DeniedError, SourceError, UsageError, listing, warn
 from chunkflow.patterns import natural_order
 from chunkflow.storage.files import SourceFile
-from chunkflow.storage.joining import join
+from chunkflow.storage.joining.join import as_rows, end_to_end, join
+from chunkflow.storage.joining.options import JoinOptions
+from chunkflow.storage.joining.order import sorted_by, warn_of_backward_time
 from chunkflow.storage.locations import Access, Location
+from chunkflow.storage.meaning.context import with_context
 from chunkflow.storage.remote.files import open_file
 from chunkflow.storage.remote.loops import run
 from chunkflow.storage.remote.paths import AnyPath, RemotePath
 from chunkflow.storage.remote.service import Answer, Status
-from chunkflow.storage.tree import Source
+from chunkflow.storage.tree import Source, child
 from chunkflow.storage.zarr.format import METADATA, is_zarr_node, stand_ins
 
 Locations: TypeAlias = "Location | Iterable[Location]"
@@ -37,32 +42,76 @@ _OTHER_FORMATS = {
     b"<!doctype html": "a web page, not the data. Download it again",
     b"<html": "a web page, not the data. Download it again",
 }
-_PLAIN_ACCESS = Access()
+_PLAIN_ACCESS, _PLAIN_JOIN = Access(), JoinOptions()
 
 
-def open_source(location: object, access: Access = _PLAIN_ACCESS, *, lazy: bool = False) -> Source:
+def open_source(
+    location: object,
+    access: Access = _PLAIN_ACCESS,
+    joining: JoinOptions = _PLAIN_JOIN,
+    *,
+    lazy: bool = False,
+) -> Source:
     """Open an HDF5, `.npy` or `.npz` file or a Zarr store; or join a list or glob of them.
 
     `lazy` leaves one HDF5 file unlisted, and one packed store as it is stored, for `Parts`.
     """
-    paths = _expand(location, access)
-    if len(paths) == 1:
+    paths = expand(location, access, joining.sort)
+    if len(paths) == 1 and not joining.stack and not isinstance(joining.sort, str):
         return _open_one(paths[0], access, lazy)
-    return join(_open_one(path, access, lazy=False) for path in paths)
+    wholes = cache(partial(_open_one, access=access, lazy=False))
+    sources = [_in_context(_open_one(path, access, lazy=False), path, wholes) for path in paths]
+    if isinstance(joining.sort, str):
+        sources = sorted_by(sources, joining.sort, joining.group)
+    if len(sources) == 1 and not joining.stack:
+        return sources[0]
+    seam = as_rows(sources, shares_coordinates=True) if joining.stack else end_to_end(sources)
+    joined = join(seam)
+    if not isinstance(joining.sort, bool):
+        warn_of_backward_time(seam.sources, seam.rows, joining.group)
+    sort = joining.sort
+    if isinstance(sort, str) and joining.group:
+        sort = child(joining.group, sort)
+    joined.record["join"] |= {"sort": sort, "stack": joining.stack}
+    return joined
 
 
-def _expand(location: object, access: Access) -> list[AnyPath]:
+def expand(location: object, access: Access, sort: bool | str | None) -> list[AnyPath]:
+    """Return the paths that a name, a glob or a list stands for, in the order of their names."""
     items = list(location) if isinstance(location, list | tuple | Set | Iterator) else [location]
     if not items:
         raise UsageError("The list of sources is empty. Name at least one file or store.")
-    paths = [path for item in items for path in _matches(item, access)]
-    # The name of a store in memory is its address, which would give no steady order.
-    if not any(isinstance(path, RemotePath) and not path.key for path in paths):
-        paths.sort(key=natural_order)
-    counts = Counter(path.resolve() for path in paths)
+    listed = [path for item in items for path in sorted(_matches(item, access), key=natural_order)]
+    counts = Counter(path.resolve() for path in listed)
     if repeated := [path for path, count in counts.items() if count > 1]:
         raise UsageError(f"{listing(repeated)} would be joined more than once. Name each once.")
+    # The name of a store in memory is its address, which would give no steady order.
+    if any(isinstance(path, RemotePath) and not path.key for path in listed):
+        return listed
+    if sort is False and not isinstance(location, Set):
+        return listed
+    paths = sorted(listed, key=natural_order)
+    if sort is None and paths != listed and isinstance(location, list | tuple):
+        warn(
+            "The sources are joined in the order of their names, which is not the list's: "
+            f"{listing((path.name for path in paths), 4)}. Give open_dataset or convert sort=False "
+            "to keep the list's order, or sort=True to keep this one."
+        )
     return paths
+
+
+def _in_context(source: Source, path: AnyPath, open_whole: Callable[[AnyPath], Source]) -> Source:
+    """A part of a Zarr store depends on the rest as it does when the whole is joined."""
+    top, inside = path.resolve(), ""
+    with suppress(DeniedError, SourceError):  # the rest may not be ours to read
+        parents: Iterable[AnyPath] = () if source.handles else top.parents
+        for parent in takewhile(is_zarr_node, parents):
+            top, inside = parent, f"{top.name}/{inside}".rstrip("/")
+        if inside and inside in (whole := open_whole(top)).nodes:
+            is_array = inside in whole.arrays
+            homes = {own: inside if is_array else child(inside, own) for own in source.arrays}
+            return with_context(whole, source, homes)
+    return source
 
 
 def _matches(item: object, access: Access) -> Sequence[AnyPath]:

@@ -26,6 +26,8 @@ class Node:
     """What only `export` needs, such as the exact type. docs/format.md lists the keys."""
     parts: Json = field(default_factory=dict)
     """In a join of several sources, what those after the first have here instead."""
+    context: Json = field(default_factory=dict)
+    """In a part of a source, what a join must know of the arrays that were left behind."""
 
     @property
     def description(self) -> str:

@@ -1,6 +1,7 @@
 """The `verify` function."""
 
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
@@ -11,11 +12,20 @@ from chunkflow.cluster.connection import ClientChoice, connection_of
 from chunkflow.conversion.omissions import omissions
 from chunkflow.conversion.selection import dataset_of, find_unreadable, selected, without
 from chunkflow.conversion.shuffling import unshuffled
-from chunkflow.errors import SourceError, UsageError, counted
+from chunkflow.errors import ChunkflowWarning, SourceError, UsageError, counted, listing
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
+from chunkflow.storage.joining.join import names_apart
+from chunkflow.storage.joining.options import JoinOptions
 from chunkflow.storage.locations import Access, Location, StorageOptions
 from chunkflow.storage.remote.paths import AnyPath
-from chunkflow.storage.sources import Locations, exists, is_folder, missing_source, open_source
+from chunkflow.storage.sources import (
+    Locations,
+    exists,
+    expand,
+    is_folder,
+    missing_source,
+    open_source,
+)
 from chunkflow.storage.tree import Source
 from chunkflow.storage.zarr.source import OUR_KIND
 from chunkflow.text import as_lines
@@ -94,14 +104,17 @@ def verify(
         if not exists(path):
             raise missing_source(path)
         raise SourceError(f"{path} is a file. Name the Zarr store first, and its source second.")
-    with nullcontext() if source is None else closing(open_source(source, access)) as original:
+    paths = [] if source is None else expand(source, access, sort=False)
+    try:
+        stored = open_source(path)
+    except SourceError as error:
+        if missing := [each for each in paths if not exists(each)]:
+            raise missing_source(missing[0]) from None
+        return VerificationReport(path, listing(paths) or None, [str(error)])
+    with closing(_open_as_joined(paths, access, stored)) if paths else nullcontext() as original:
         location = original.location if original else None
         if original and path.resolve() in original.files:
             raise UsageError(f"{path} is given as its own source. Name the original, or none.")
-        try:
-            stored = open_source(path)
-        except SourceError as error:
-            return VerificationReport(path, location, [str(error)])
         if stored.kind != OUR_KIND and not original:
             raise SourceError(
                 f"{path} was not written by chunkflow, so it does not say which files it should "
@@ -110,6 +123,24 @@ def verify(
         problems = list(_problems(stored, original, means))
     seconds = time.perf_counter() - started
     return VerificationReport(path, location, problems, list(omissions(stored)), seconds)
+
+
+def _open_as_joined(paths: list[AnyPath], access: Access, stored: Source) -> Source:
+    """Join sources as the store's were, however they are listed now."""
+    joined, records = stored.record.get("join", {}), stored.record.get("sources", [])
+    if len(paths) == 1:
+        original = open_source(paths, access)
+        is_copy = original.record.get("sources") == records
+        if len(records) != 1 or is_copy or not joined.get("stack"):
+            return original
+        original.close()
+    ranks = {record.get("name"): rank for rank, record in enumerate(records)}
+    names = dict(zip(paths, names_apart(list(map(str, paths))), strict=True))
+    sort = True if joined.get("sort") is None else joined["sort"]
+    if ranks.keys() == set(names.values()) and sort is not True:
+        paths, sort = sorted(paths, key=lambda path: ranks[names[path]]), False
+    with warnings.catch_warnings(action="ignore", category=ChunkflowWarning):
+        return open_source(paths, access, JoinOptions(sort, joined.get("stack", False)))
 
 
 def _problems(stored: Source, original: Source | None, means: Means) -> Iterator[str]:

@@ -12,9 +12,9 @@ from chunkflow.conversion.selection import dataset_of
 from chunkflow.errors import SourceError, TargetError, UsageError, counted, listing, warn
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.patterns import unknown_name
-from chunkflow.storage.alignment import by_length, describe_lengths
 from chunkflow.storage.episodes import episode_columns
 from chunkflow.storage.forms import Reference, Values
+from chunkflow.storage.joining.alignment import by_length, describe_lengths
 from chunkflow.storage.locations import Access, Location, StorageOptions
 from chunkflow.storage.sources import Locations, open_source
 from chunkflow.storage.tree import Compound, Group, Leaf, Source

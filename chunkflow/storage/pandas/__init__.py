@@ -1,5 +1,7 @@
 """What pandas has put in HDF5 files, read without PyTables and without trusting its pickles."""
 
+from chunkflow.errors import DamageError
+from chunkflow.plans.regions import whole
 from chunkflow.storage.tree import Group, Node, Source, child
 
 CATEGORIES, SEARCH_INDEXES = "meta", "_i_table"
@@ -12,3 +14,15 @@ def is_of_pandas(node: Node) -> bool:
 
 def is_pandas_table(source: Source, path: str) -> bool:
     return is_of_pandas(source.nodes[path]) and child(path, "table") in source.nodes
+
+
+def table_facts(source: Source, path: str) -> dict[str, object]:
+    """Return all that gives the rows of a table their meaning, or raise a `DamageError`."""
+    from chunkflow.storage.pandas.formats import Table, refusing_damage
+    from chunkflow.storage.pandas.pickles import RefusedError
+
+    try:
+        with refusing_damage():
+            return Table(source, path, lambda a: a.form.present(a.values(whole(a.shape)))).facts()
+    except RefusedError as error:
+        raise DamageError(str(error)) from None

@@ -24,7 +24,7 @@ RECORD_NAMES = (RECORD, FORMAT_1_RECORD)
 
 _HIDDEN = object()
 # xarray needs these as single numbers, where netCDF stores arrays of one.
-_SINGLE_NUMBERS = ("_FillValue", "missing_value", "scale_factor", "add_offset")
+SINGLE_NUMBERS = ("_FillValue", "missing_value", "scale_factor", "add_offset")
 TEXT_ONLY = ("_Encoding", "_Unsigned", "bounds", "calendar", "coordinates", "dtype", "units")
 """xarray takes these for text."""
 
@@ -37,7 +37,7 @@ def encode_attributes(node: Node, *, is_netcdf: bool) -> tuple[Json, Json]:
     for name, attribute in node.attributes.items():
         plain = attribute.plain
         is_single = attribute.note.get("shape") == [1] and _is_list_of_one(plain)
-        if is_single and (is_netcdf or name in TEXT_ONLY or name in _SINGLE_NUMBERS):
+        if is_single and (is_netcdf or name in TEXT_ONLY or name in SINGLE_NUMBERS):
             plain = plain[0]
         if name in hidden or printable(name) != name:
             visible = _HIDDEN
@@ -84,7 +84,7 @@ def _for_xarray(
         return plain if is_netcdf and isinstance(plain, str) and dtype.kind != "O" else _HIDDEN
     if name == "coordinates":
         return plain if isinstance(plain, str) else _HIDDEN
-    if name not in _SINGLE_NUMBERS:
+    if name not in SINGLE_NUMBERS:
         return plain
     try:
         numbers = np.asarray(attribute.value).reshape(-1)

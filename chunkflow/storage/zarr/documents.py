@@ -76,7 +76,7 @@ def _dimension_names(
 
 def _describe(node: Node, is_netcdf: bool) -> tuple[Json, Json]:
     shown, notes = encode_attributes(node, is_netcdf=is_netcdf)
-    record = {"attributes": notes, "hdf5": node.hdf5, "parts": node.parts}
+    record = {"attributes": notes, "hdf5": node.hdf5, "parts": node.parts, "context": node.context}
     return shown, {key: value for key, value in record.items() if value}
 
 

@@ -53,10 +53,16 @@ class Part(TypedDict, total=False):
     value: Spelled
 
 
+class Context(TypedDict, total=False):
+    needs: dict[str, str]
+    tie: str
+
+
 class Described(TypedDict, total=False):
     attributes: dict[str, Note]
     hdf5: Hdf5
     parts: dict[str, Part]
+    context: Context
 
 
 class Member(Described, total=False):
@@ -88,6 +94,13 @@ class Record(Described, total=False):
     members: dict[Name, Member]
 
 
+class Join(TypedDict, total=False):
+    sort: bool | str | None
+    stack: bool
+    dimensions: list[str]
+    starts: list[Annotated[list[Count], msgspec.Meta(min_length=2)]]
+
+
 class Mark(Record, total=False):
     id: Required[str]
     user_block: bytes
@@ -98,7 +111,7 @@ class Mark(Record, total=False):
     unlinked: Count
     shuffled: dict[str, int]
     sources: list[Json]
-    join: Json
+    join: Join
 
 
 def check(record: object, kind: type[Described]) -> None:

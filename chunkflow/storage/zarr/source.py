@@ -203,4 +203,4 @@ def _describe(
     shown = {name: shown[name] for name in shown if name not in node.lost_attributes}
     node.attributes = decode_attributes(shown, record.get("attributes", {}), dtype)
     node.hdf5 |= record.get("hdf5", {})
-    node.parts = record.get("parts", {})
+    node.parts, node.context = record.get("parts", {}), record.get("context", {})

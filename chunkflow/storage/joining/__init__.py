@@ -1,0 +1,1 @@
+"""Several sources as one: their order, the dimension along which they meet, and the checks."""
