@@ -178,3 +178,34 @@ def test_a_budget_larger_than_the_machine_is_not_taken(tmp_path):
         file.create_dataset("x", (2**28, 2**17), "f8", chunks=(2**3, 2**10), fillvalue=7)
     ds = chunkflow.open_dataset(tmp_path / "in.h5", memory_budget=2**50)
     assert (joined(ds.subset(slice(8)).batches(8))["x"] == 7).all()
+
+
+@pytest.mark.parametrize("odd_one", ["gzip", "lzf", None])
+def test_joined_files_that_fit_compressed_are_read_once(tmp_path, odd_one):
+    """Their lengths are no multiples of their chunks, and their strings differ in width."""
+    parts = np.array_split(np.arange(ROWS), 41)
+    for number, rows in enumerate(parts):
+        arrays = {"x": np.repeat(rows[:, None], 500, 1), "label": rows.astype(f"S{4 + number % 2}")}
+        compression = odd_one if number == 7 else "gzip"
+        with h5py.File(tmp_path / f"{number}.h5", "w") as file:
+            for name, values in arrays.items():
+                chunks = (16, 500) if name == "x" else True
+                file.create_dataset(name, data=values, chunks=chunks, compression=compression)
+    ds = chunkflow.open_dataset(tmp_path / "*.h5", memory_budget="12MiB")
+    loader = ds.batches(64, shuffle=True)
+    assert costs_of_epochs(ds, lambda: loader)[1:] == [0, 0]
+    assert ds.stats.peak_bytes <= 12 * MiB < ds.nbytes / 2
+    epoch = joined(loader)
+    assert (epoch["x"] == epoch["label"].astype(int)[:, None]).all()
+    assert sorted(epoch["x"][:, 0]) == list(range(ROWS))
+
+
+def test_the_library_has_few_of_many_joined_files_open(tmp_path):
+    def open_files():
+        return h5py.h5f.get_obj_count(types=h5py.h5f.OBJ_FILE)
+
+    for number in range(40):
+        write_hdf5(tmp_path / f"{number}.h5", {"x": np.full(9, number)}, compression="lzf")
+    before, ds = open_files(), chunkflow.open_dataset(tmp_path / "*.h5")
+    assert_same(ds.take(slice(None))["x"], np.repeat(np.arange(40), 9))
+    assert open_files() - before <= 8

@@ -21,8 +21,10 @@ from chunkflow.sizes import KiB, MiB
 from chunkflow.storage.arrays import Buffer
 from chunkflow.storage.chunked import ChunkedArray, StoredRegion
 from chunkflow.storage.forms import Values
+from chunkflow.storage.stacked import StackedArray, Stored, StoredParts, has_compressed_chunks
 
 Counts = Counter[str]
+Fetched = ChunkedArray | StackedArray
 Block = tuple[int, list[Move]]
 """Its number, and where its rows go."""
 
@@ -51,6 +53,10 @@ class ColumnReader:
         all_fits = table.ledger.has_room_for_decoded
         self._keeps_decoded = table.keeps_decoded(column, all_fits=all_fits)
         self._is_remote = array.is_remote
+        # Joined sources have no grid of chunks, so they are fetched only to be kept that way.
+        self._fetched: Fetched | None = self._chunked if self._is_remote else None
+        if has_compressed_chunks(array) and (self._chunked or not self._keeps_decoded):
+            self._fetched = array
         # Nearly all blocks of a store are one chunk each, and need no work with regions.
         is_one_chunk = self._chunked and array.chunks == (column.block_rows, *array.shape[1:])
         self._plain_blocks = array.shape[0] // column.block_rows if is_one_chunk else 0
@@ -108,9 +114,10 @@ class ColumnReader:
         if not missing:
             return held
         entries: list[Entry] = []
-        if self._chunked and (self._is_remote or self.column.array.compression != "none"):
-            missing += self._neighbours(self._chunked, missing) if self._early_nbytes else []
-            entries = self._fetch(self._chunked, missing, counts)
+        if self._chunked and self._early_nbytes:
+            missing += self._neighbours(self._chunked, missing)
+        if self._fetched:
+            entries = self._fetch(self._fetched, missing, counts)
         elif self._is_remote:
             entries = self._read_together(missing, counts)
         fresh = {block: stored for block, stored, _ in entries}
@@ -150,7 +157,7 @@ class ColumnReader:
     def _is_wanted(self, nbytes: int) -> bool:
         return self._worth is not None and self._ledger.would_admit(nbytes, self._worth)
 
-    def _fetch(self, array: ChunkedArray, blocks: list[int], counts: Counts) -> list[Entry]:
+    def _fetch(self, array: Fetched, blocks: list[int], counts: Counts) -> list[Entry]:
         try:
             found = self._stored_forms(array, blocks)
         except Exception as error:
@@ -160,14 +167,15 @@ class ColumnReader:
             return [entry for block in blocks for entry in self._fetch(array, [block], counts)]
         sizes = list(map(len, found))
         counts["bytes_read"] += sum(sizes)
-        overhead = ENTRY_OVERHEAD_NBYTES * self.column.chunks_per_block
-        return list(zip(blocks, found, [size + overhead for size in sizes], strict=True))
+        held = [
+            size + ENTRY_OVERHEAD_NBYTES * (self.column.chunks_per_block + _seams(stored))
+            for size, stored in zip(sizes, found, strict=True)
+        ]
+        return list(zip(blocks, found, held, strict=True))
 
-    def _stored_forms(
-        self, array: ChunkedArray, blocks: list[int]
-    ) -> Sequence[Buffer | StoredRegion]:
+    def _stored_forms(self, array: Fetched, blocks: list[int]) -> Sequence[Buffer | Stored]:
         region = self.column.region
-        if max(blocks) >= self._plain_blocks:
+        if isinstance(array, StackedArray) or max(blocks) >= self._plain_blocks:
             return array.fetch(list(map(region, blocks)))
         chunks = array.fetch_chunks([(block, *self._across) for block in blocks])
         return [
@@ -202,10 +210,10 @@ class ColumnReader:
     def _decode(self, block: int, stored: Any, out: Values, counts: Counts) -> None:
         counts["decodes"] += 1
         try:
-            if stored is None or not self._chunked:
-                counts["bytes_read"] += self.column.array.read(self.column.region(block), out)
-            elif isinstance(stored, StoredRegion):
+            if isinstance(stored, StoredRegion | StoredParts):
                 stored.decode(out)
+            elif stored is None or not self._chunked:
+                counts["bytes_read"] += self.column.array.read(self.column.region(block), out)
             else:
                 self._chunked.decode_chunk((block, *self._across), stored, out)
         except Exception as error:
@@ -217,6 +225,11 @@ class ColumnReader:
             f"Cannot read rows {rows.start} to {rows.stop - 1} of column "
             f"{self.column.name!r}: {cause}"
         )
+
+
+def _seams(stored: object) -> int:
+    """Each source that a block of a join draws on adds a record, and a chunk that it cuts."""
+    return 2 * len(stored.parts) if isinstance(stored, StoredParts) else 0
 
 
 def _chunks_of(array: ChunkedArray, regions: Iterable[Region]) -> list[Index]:

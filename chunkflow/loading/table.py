@@ -22,6 +22,7 @@ from chunkflow.storage.arrays import Array
 from chunkflow.storage.chunked import ChunkedArray
 from chunkflow.storage.forms import Values
 from chunkflow.storage.remote.paths import AnyPath
+from chunkflow.storage.stacked import has_compressed_chunks
 from chunkflow.workers import core_count
 
 Batch = dict[str, Values]
@@ -118,9 +119,7 @@ class Table:
 
     def keeps_decoded(self, column: Column, *, all_fits: bool) -> bool:
         """Whether the cache has a column's values, or else its chunks as they are stored."""
-        array = column.array
-        is_compressed = isinstance(array, ChunkedArray) and array.compression != "none"
-        return all_fits or not is_compressed or self.is_shared(column)
+        return all_fits or not has_compressed_chunks(column.array) or self.is_shared(column)
 
     def column(self, name: object) -> Column:
         if not isinstance(name, str) or name not in self.columns:

@@ -5,7 +5,8 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
-from itertools import accumulate
+from itertools import accumulate, chain
+from typing import TypeGuard
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from chunkflow.plans.coverage import Boxes
 from chunkflow.plans.regions import Region, Shape, intersection, seen_from, shape_of, whole
 from chunkflow.plans.row_sizes import RowSizes
 from chunkflow.storage.arrays import Array
+from chunkflow.storage.chunked import ChunkedArray, StoredRegion
 from chunkflow.storage.forms import Values
 
 
@@ -49,16 +51,36 @@ class StackedArray(Array):
 
     def read(self, region: Region, out: Values) -> int:
         parts = list(self._parts_in(region))
-        if sum(math.prod(shape_of(place)) for _, _, place in parts) < out.size:
+        targets = self.targets([(part, place) for part, _, place in parts], out)
+        pairs = zip(parts, targets, strict=True)
+        return sum(part.read(inside, values) for (part, inside, _), values in pairs)
+
+    def targets(self, places: Sequence[tuple[Array, Region]], out: Values) -> Iterator[Values]:
+        """Yield an array for each part to fill, which ends up at its place in `out`."""
+        if sum(math.prod(shape_of(place)) for _, place in places) < out.size:
             out[...] = self.fill
-        nbytes = 0
-        for part, inside, place in parts:
-            is_direct = part.dtype == self.dtype  # strings may be wider in another part
-            values = out[place] if is_direct else np.empty(shape_of(place), part.dtype)
-            nbytes += part.read(inside, values)
-            if not is_direct:
+        for part, place in places:
+            if part.dtype == self.dtype:
+                yield out[place]
+            else:  # strings may be wider in another part
+                yield (values := np.empty(shape_of(place), part.dtype))
                 out[place] = values
-        return nbytes
+
+    @cached_property
+    def has_compressed_chunks(self) -> bool:
+        return any(map(has_compressed_chunks, self.parts))
+
+    def fetch(self, regions: Sequence[Region]) -> "list[StoredParts]":
+        """Return regions as they are stored, asking each part once for all that it has of them."""
+        layouts = [list(self._parts_in(region)) for region in regions]
+        wanted: dict[Array, list[Region]] = {}
+        for part, inside, _ in chain.from_iterable(layouts):
+            wanted.setdefault(part, []).append(inside)
+        fetched = {part: iter(_fetch(part, insides)) for part, insides in wanted.items()}
+        return [
+            StoredParts(self, [(part, place, next(fetched[part])) for part, _, place in layout])
+            for layout in layouts
+        ]
 
     def _parts_in(self, region: Region) -> Iterator[tuple[Array, Region, Region]]:
         """Yield each part that meets a region, with the overlap seen from it and the region."""
@@ -107,6 +129,52 @@ class StackedArray(Array):
     def find_row_sizes(self) -> RowSizes:
         sizes = (part.row_sizes for part in self.parts if part.row_sizes)
         return reduce(RowSizes.followed_by, sizes).lengthened(self.shape[0])
+
+
+@dataclass(slots=True)
+class StoredParts:
+    """A region of a stack: what each part has of it, still compressed, and where that goes."""
+
+    array: StackedArray
+    parts: "list[tuple[Array, Region, Stored]]"
+
+    def __len__(self) -> int:
+        return sum(len(stored) for _, _, stored in self.parts)
+
+    def decode(self, out: Values) -> None:
+        targets = self.array.targets([(part, place) for part, place, _ in self.parts], out)
+        for (_, _, stored), values in zip(self.parts, targets, strict=True):
+            stored.decode(values)
+
+
+@dataclass(slots=True)
+class _Decoded:
+    """Stands for the chunks of a part that only its library can read."""
+
+    values: Values
+    nbytes: int
+
+    def __len__(self) -> int:
+        return self.nbytes
+
+    def decode(self, out: Values) -> None:
+        out[...] = self.values
+
+
+Stored = StoredRegion | StoredParts | _Decoded
+
+
+def has_compressed_chunks(array: Array) -> TypeGuard[ChunkedArray | StackedArray]:
+    """Whether `fetch` gives something smaller than the values."""
+    if isinstance(array, StackedArray):
+        return array.has_compressed_chunks
+    return isinstance(array, ChunkedArray) and array.compression != "none"
+
+
+def _fetch(array: Array, regions: Sequence[Region]) -> Sequence[Stored]:
+    if has_compressed_chunks(array):
+        return array.fetch(regions)
+    return [_Decoded(values, array.true_nbytes(values)) for values in map(array.values, regions)]
 
 
 def _same_fill(part: Array, array: Array) -> bool:
