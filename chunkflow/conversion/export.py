@@ -23,6 +23,7 @@ from chunkflow.sizes import format_size
 from chunkflow.storage.arrays import Array, same_values, view
 from chunkflow.storage.blocks import BLOCK_COPIES
 from chunkflow.storage.forms import Values
+from chunkflow.storage.hdf5.binding import UnboundError
 from chunkflow.storage.hdf5.library import CHUNKS_PER_CALL, H5PY_ERRORS
 from chunkflow.storage.hdf5.outlines import Outline, objects_of, outline_of
 from chunkflow.storage.hdf5.writing import Hdf5Writer, create_file, user_block
@@ -145,6 +146,8 @@ def _write(
                     with Workers(1) as worker, readable(arrays, worker, scratch_of(path)):
                         _copy(writer, name, outlines[name], regions[name], advance)
         file.close()
+    except UnboundError as error:
+        raise TargetError(f"Cannot write /{name} to HDF5: {error}.") from error
     except H5PY_ERRORS as error:
         is_of_the_data = isinstance(error, ValueError | TypeError)
         remedy = (

@@ -1,19 +1,25 @@
 """Source files, read by position from any thread."""
 
 import os
+import platform
 import threading
 import weakref
+import zlib
 from collections import deque
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from operator import attrgetter
 from pathlib import Path
-from typing import IO, Any, Protocol
+from typing import IO, Any, NamedTuple, Protocol
 
 from chunkflow.errors import DamageError, SourceError
 from chunkflow.plans.requests import merge_spans
+from chunkflow.sizes import KiB
 from chunkflow.storage.remote.paths import AnyPath, RemotePath
 
 # A dataset may join more files than a process can have open.
 _MOST_OPEN_FILES = 64
+_SAMPLES, _SAMPLE_NBYTES = 8, 8 * KiB
 
 
 Place = tuple[int, int]
@@ -59,6 +65,42 @@ def open_for_reading(path: str | Path, folder: int | None = None) -> int:
     return os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0), dir_fd=folder)
 
 
+class Version(NamedTuple):
+    """What tells a file from another that takes its place, and from itself once rewritten."""
+
+    size: int
+    modified: int
+    touched: int
+    """When it was last written, whatever its date says; or renamed, or given other rights."""
+    inode: int
+    machine: str
+    sample: int
+    """A checksum of some parts of it."""
+
+    @classmethod
+    def of(cls, descriptor: int) -> "Version":
+        status, sample = os.fstat(descriptor), 0
+        size = min(_SAMPLE_NBYTES, status.st_size)
+        offsets = {(status.st_size - size) * n // (_SAMPLES - 1) for n in range(_SAMPLES)}
+        for offset in sorted(offsets):
+            sample = zlib.crc32(read_bytes(descriptor, offset, size) or b"", sample)
+        return cls(*identity(status), status.st_ctime_ns, status.st_ino, platform.node(), sample)
+
+    def is_untouched(self, status: os.stat_result) -> bool:
+        found = (*identity(status), status.st_ctime_ns, status.st_ino)
+        return found == (self.size, self.modified, self.touched, self.inode)
+
+    def has_the_content_of(self, other: "Version") -> bool:
+        """Another machine may well have a copy of its own."""
+        is_replaced = (
+            self.machine == other.machine
+            and self.inode != other.inode
+            and self.touched != other.touched  # some mounts number a file anew
+        )
+        facts = attrgetter("size", "modified", "sample")
+        return not is_replaced and facts(self) == facts(other)
+
+
 class SourceFile:
     """A file that must stay as it was when first opened. It is opened again as needed."""
 
@@ -66,19 +108,32 @@ class SourceFile:
         self.path: AnyPath = path
         self._name = str(path)
         self._descriptor: _Descriptor | None = None
-        self._identity = identity(path.stat())
+        descriptor = _Descriptor(open_for_reading(path))
+        self._version = Version.of(descriptor.number)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_descriptor": None}
 
     @property
     def size(self) -> int:
-        return self._identity[0]
+        return self._version.size
 
     def check_unchanged(self) -> None:
+        """Call this after a read. A file that is held open may be replaced, but not written."""
         descriptor = self._open()
-        if identity(os.fstat(descriptor.number)) != self._identity:
+        self._require_version(descriptor.number)
+
+    def check_in_place(self) -> None:
+        """Call this after a library has opened the file by its name."""
+        self._open_by_name()
+
+    def _require_version(self, descriptor: int) -> None:
+        if self._version.is_untouched(os.fstat(descriptor)):
+            return
+        if not (found := Version.of(descriptor)).has_the_content_of(self._version):
+            self.release()
             raise SourceError(f"{self.path} has changed since it was opened. Open it again.")
+        self._version = found
 
     def read(self, offset: int, size: int) -> bytes | bytearray | memoryview:
         buffer = bytearray(size)
@@ -112,7 +167,11 @@ class SourceFile:
 
     def stream(self) -> IO[bytes]:
         """Open the file for another library."""
-        return Path(self._name).open("rb")
+        with ExitStack() as on_failure:
+            stream = on_failure.enter_context(Path(self._name).open("rb"))
+            self._require_version(stream.fileno())
+            on_failure.pop_all()
+        return stream
 
     def _truncated(self, needed: int) -> DamageError:
         return DamageError(
@@ -125,13 +184,18 @@ class SourceFile:
 
     def _open(self) -> "_Descriptor":
         if (descriptor := self._descriptor) is None:
-            try:
-                descriptor = self._descriptor = _Descriptor(open_for_reading(self._name))
-            except OSError as error:
-                raise SourceError(f"Cannot open {self.path}: {error.strerror}.") from error
+            descriptor = self._descriptor = self._open_by_name()
             _open_files.append(weakref.ref(self))
             if len(_open_files) > _MOST_OPEN_FILES and (oldest := _open_files.popleft()()):
                 oldest.release()
+        return descriptor
+
+    def _open_by_name(self) -> "_Descriptor":
+        try:
+            descriptor = _Descriptor(open_for_reading(self._name))
+        except OSError as error:
+            raise SourceError(f"Cannot open {self.path}: {error.strerror}.") from error
+        self._require_version(descriptor.number)
         return descriptor
 
 

@@ -47,9 +47,10 @@ class NumpyArray(Array):
         shape = self.shape
         if self.fortran_order:
             shape, region, out = shape[::-1], region[::-1], out.T
-        nbytes = read_raw(self.content, self.offset, shape, self.stored_dtype, region, out)
-        self.file.check_unchanged()
-        return nbytes
+        try:
+            return read_raw(self.content, self.offset, shape, self.stored_dtype, region, out)
+        finally:  # a zip file that is rewritten would pass for damaged
+            self.file.check_unchanged()
 
     def check(self) -> None:
         if self.member is None or self.is_stream:
@@ -87,9 +88,10 @@ class _MappedArray(NumpyArray):
         if out.size:
             # A new map for each read, as the pages of one count as memory until it is closed.
             order: Any = "F" if self.fortran_order else "C"
-            path, dtype = str(self.file.path), self.stored_dtype
+            with self.file.stream() as stream:
+                values = np.memmap(stream, self.stored_dtype, "r", self.offset, self.shape, order)
+            out[...] = view(values, region)
             self.file.check_unchanged()
-            out[...] = view(np.memmap(path, dtype, "r", self.offset, self.shape, order), region)
         return out.nbytes
 
 

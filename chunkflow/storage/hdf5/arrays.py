@@ -31,7 +31,7 @@ from chunkflow.plans.regions import (
 from chunkflow.storage.arrays import Array, Buffer, view
 from chunkflow.storage.attributes import Names
 from chunkflow.storage.chunked import REMOTE_FETCH_NBYTES, ChunkedArray
-from chunkflow.storage.files import ByteSource, Place
+from chunkflow.storage.files import ByteSource, Place, SourceFile
 from chunkflow.storage.forms import Values
 from chunkflow.storage.hdf5 import chunks, filters
 from chunkflow.storage.hdf5.file import Hdf5File, RemoteHdf5File
@@ -54,6 +54,8 @@ class Hdf5Array(Array):
     encoded_type: bytes
     only: frozenset[Names] | None = None
     """The fields to read, if not all."""
+    draws_on: Sequence[SourceFile] = ()
+    """Its virtual sources and external storage, which HDF5 opens by name whenever it likes."""
     fails_on_gaps: bool = False
     """HDF5 refuses to read what is unwritten if the fill value is undefined or of variable size."""
 
@@ -86,6 +88,8 @@ class Hdf5Array(Array):
                 self._read_with_library(part, view(out, seen_from(region, part)))
         finally:
             self.file.check_unchanged()
+            for other in self.draws_on:
+                other.check_in_place()
         return out.nbytes
 
     @cached_property

@@ -15,6 +15,7 @@ from chunkflow.limits import attribute_refusal
 from chunkflow.plans.regions import Shape
 from chunkflow.storage.attributes import Attribute, Typed
 from chunkflow.storage.forms import Json, Values, decode
+from chunkflow.storage.hdf5.binding import UnboundError
 from chunkflow.storage.hdf5.library import H5PY_ERRORS, call, reclaimed
 from chunkflow.storage.hdf5.references import ReferenceReader, address_of
 from chunkflow.storage.hdf5.types import Fields, Type, parse
@@ -35,7 +36,7 @@ def read_attributes(node: Node, item: Any, references: ReferenceReader) -> None:
     for name in names if is_ordered else sorted(names):
         try:
             node.attributes[decode(name)] = _read(h5a.open(item, name), references)
-        except _TooLargeError as error:
+        except (_TooLargeError, UnboundError) as error:
             node.lost_attributes[decode(name)] = str(error)
         except H5PY_ERRORS as error:
             node.lost_attributes[decode(name)] = f"HDF5 cannot read it ({error})"

@@ -11,6 +11,7 @@ from chunkflow.sizes import KiB
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.attributes import Names
 from chunkflow.storage.fields import field_array, field_nodes, field_path
+from chunkflow.storage.files import SourceFile
 from chunkflow.storage.forms import Form, Json, Ragged, Reference
 from chunkflow.storage.hdf5 import chunks, filters
 from chunkflow.storage.hdf5.arrays import ContiguousArray, GzipArray, Hdf5Array, UnfilteredArray
@@ -39,6 +40,7 @@ class Dataset:
         self._has_fill = self._fill_status == h5d.FILL_VALUE_USER_DEFINED
         is_chunked = self._properties.get_layout() == h5d.CHUNKED
         self._chunks = self._properties.get_chunk() if is_chunked else None
+        self.draws_on: list[SourceFile] = []
 
     @property
     def lies_elsewhere(self) -> bool:
@@ -54,9 +56,9 @@ class Dataset:
         """A writer that lacked an optional filter has stored its chunks without it."""
         steps = enumerate(self._pipeline)
         mask = sum(1 << step for step, number in steps if not h5z.filter_avail(number))
-        return bool(
-            self._item.chunk_iter(lambda chunk: True if ~chunk.filter_mask & mask else None)
-        )
+        skipped: set[int] = set()
+        is_known = chunks.visit(self._item, lambda chunk: skipped.add(chunk.filter_mask))
+        return not is_known or any(~each & mask for each in skipped)
 
     def nodes(self) -> dict[str, Node]:
         record = type_record(self._stored, self._references)
@@ -111,6 +113,7 @@ class Dataset:
             "compression": "+".join(self._pipeline.values()) or "none",
             "file": self._references.file,
             "name": self._name,
+            "draws_on": self.draws_on,
             "encoded_type": self._encoded,
             "fails_on_gaps": self._fill_status == h5d.FILL_VALUE_UNDEFINED
             or (self._has_fill and self._type.has_pointers),

@@ -58,7 +58,7 @@ def _missing_storage(
             return f"HDF5 looks for its external storage in the working directory; work in {folder}"
         if path.stat().st_size < offset + size:
             return f"its external storage {path} is truncated: it needs {offset + size:,} bytes"
-        files.raw.add(path)
+        files.add_raw(path)
         left -= size
     return None
 

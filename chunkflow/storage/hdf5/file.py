@@ -3,10 +3,13 @@
 import atexit
 import math
 import os
+import re
+import shlex
+from collections import deque
 from functools import lru_cache, partial
 from pathlib import Path, PurePosixPath
-from typing import Any
-from weakref import WeakSet
+from typing import Any, ClassVar
+from weakref import WeakSet, ref
 
 import h5py
 import hdf5plugin  # noqa: F401  (registers the compression filters)
@@ -27,7 +30,17 @@ CACHED_CHUNKS = 4
 
 
 class Hdf5File(SourceFile):
+    """The library has only the latest few open, as it takes over a megabyte for each."""
+
     _handle: "_Handle | None" = None
+    _latest: ClassVar[deque[ref["Hdf5File"]]] = deque()
+    _MOST_OPEN = 8
+
+    def close_namesakes(self) -> None:
+        """HDF5 has one cache for all who open a file, which is stale if that was rewritten."""
+        for opened in list(self._latest):
+            if (other := opened()) and other._version.inode == self._version.inode:
+                other._handle = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_handle": None}
@@ -58,16 +71,27 @@ class Hdf5File(SourceFile):
     def _opened(self) -> "_Handle":
         if (handle := self._handle) is None:
             file = self._open_with_library()
-            self.check_unchanged()
             _limit_metadata_cache(file)
             handle = self._handle = _Handle(file, Path(str(self.path)))
+            self._latest.append(ref(self))
+            if len(self._latest) > self._MOST_OPEN and (oldest := self._latest.popleft()()):
+                oldest._handle = None
         return handle
 
     def _open_with_library(self) -> h5py.File:
-        return _open(Path(self._name))
+        try:
+            return _open(Path(self._name))
+        finally:
+            self.check_in_place()
+            self.check_unchanged()  # from now on it is held open
 
 
 class RemoteHdf5File(Hdf5File, RemoteFile):
+    """Opening one again costs requests, so more of them stay open."""
+
+    _latest: ClassVar[deque[ref[Hdf5File]]] = deque()
+    _MOST_OPEN = 16
+
     def beside(self, name: str) -> AnyPath | None:
         wanted = PurePosixPath(name)
         path = self.path.parent / (wanted.name if wanted.is_absolute() else name)
@@ -93,7 +117,10 @@ def _close_streamed() -> None:
 
 
 def hdf5_file(path: AnyPath) -> Hdf5File:
-    return RemoteHdf5File(path) if isinstance(path, RemotePath) else Hdf5File(path)
+    if isinstance(path, RemotePath):
+        return RemoteHdf5File(path)
+    (file := Hdf5File(path)).close_namesakes()
+    return file
 
 
 class _Handle:
@@ -160,9 +187,30 @@ def _explain(path: AnyPath, error: Exception) -> SourceError:
         )
     if isinstance(error, BlockingIOError) or "unable to lock" in str(error):
         return SourceError(f"{path} is open for writing in another process. Close it there first.")
+    if members := _family_of(path, str(error)):
+        return SourceError(
+            f"{path} is the first of a family of HDF5 files, which is not read. Make one file of "
+            f"it with `h5repart -family_to_single {shlex.quote(members)} whole.h5`."
+        )
+    if "multi driver" in str(error):
+        return SourceError(
+            f"{path} is part of a split or multi-file HDF5, which is not read. Have its program "
+            "write a single file."
+        )
     if "truncated" in str(error):
         return SourceError(f"{path} is truncated ({error}). Copy or download it again.")
     return damaged_file(path, error)
+
+
+def _family_of(path: AnyPath, complaint: str) -> str | None:
+    """Return the pattern of a family's names. To HDF5, the first of several seems truncated."""
+    if not (name := re.fullmatch(r"(.*?)(0+)(\D*|\.\w+)", path.name)):
+        return None
+    pattern = f"{name[1].replace('%', '%%')}%0{len(name[2])}d{name[3].replace('%', '%%')}"
+    second = path.parent / (pattern % 1)
+    is_there = "truncated" in complaint and isinstance(second, Path) and second.is_file()
+    is_continued = is_there and not h5py.is_hdf5(second)
+    return pattern if is_continued or "family driver" in complaint else None
 
 
 def damaged_file(path: AnyPath, error: Exception) -> SourceError:

@@ -6,7 +6,6 @@ memory layout, and `types.py` takes them apart.
 """
 
 import ctypes
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +16,7 @@ from h5py import h5s
 from h5py._objects import phil  # the library is not safe for threads, and this is h5py's lock
 
 from chunkflow.plans.regions import Region, shape_of
+from chunkflow.storage.hdf5 import binding
 
 H5PY_ERRORS = (OSError, RuntimeError, ValueError, TypeError, KeyError)
 """What h5py, and this module, raise for a file that cannot be read or written."""
@@ -24,9 +24,6 @@ H5PY_ERRORS = (OSError, RuntimeError, ValueError, TypeError, KeyError)
 DEFAULT = ctypes.c_int64(0)
 CHUNKS_PER_CALL = 256
 """HDF5 takes kilobytes of memory for each chunk that one call touches."""
-
-# The very copy of the library that h5py has loaded.
-_library = ctypes.CDLL("hdf5" if sys.platform == "win32" else h5py.h5d.__file__)
 
 
 class _ErrorEntry(ctypes.Structure):
@@ -46,7 +43,7 @@ _ErrorVisitor = ctypes.CFUNCTYPE(
 
 def call(name: str, *arguments: Any, returns: Any = ctypes.c_int) -> int:
     """Call a function with h5py's identifiers, arrays for its buffers, and ctypes values."""
-    function = getattr(_library, name)
+    function = binding.required(name)
     with phil:
         function.restype = returns
         try:
@@ -80,7 +77,8 @@ def _innermost_error() -> str:
         descriptions.append(entry.contents.description or b"")
         return 0
 
-    _library.H5Ewalk2(DEFAULT, 0, _ErrorVisitor(note), None)
+    if walk := binding.function("H5Ewalk2"):
+        walk(DEFAULT, 0, _ErrorVisitor(note), None)
     return b"".join(descriptions[:1]).decode(errors="replace")
 
 

@@ -10,6 +10,7 @@ from h5py import h5, h5g, h5l, h5p
 from chunkflow.errors import SourceError
 from chunkflow.limits import path_refusal, require_few_objects
 from chunkflow.patterns import lineage
+from chunkflow.storage.files import SourceFile
 from chunkflow.storage.forms import decode, encode
 from chunkflow.storage.hdf5.file import Hdf5File, hdf5_file
 from chunkflow.storage.hdf5.library import H5PY_ERRORS
@@ -47,7 +48,9 @@ class Files:
     def __init__(self, main: Hdf5File, *, allows_outside: bool) -> None:
         self.main, real = main, main.path.resolve()
         self.hdf5: dict[AnyPath, Hdf5File] = {real: main}
-        self.raw: set[Path] = set()
+        self.raw: dict[Path, SourceFile] = {}
+        self.used: set[SourceFile] = set()
+        """Those that were asked for since this was last emptied."""
         self._spellings = {real: {main.path}}
         self._folders = None if allows_outside else (main.path.parent.resolve(), real.parent)
 
@@ -56,7 +59,13 @@ class Files:
             self.require_inside(real)
             self.hdf5[real] = hdf5_file(path)
         self._spellings.setdefault(real, set()).add(path)
+        self.used.add(self.hdf5[real])
         return self.hdf5[real]
+
+    def add_raw(self, path: Path) -> None:
+        if path not in self.raw:
+            self.raw[path] = SourceFile(path)
+        self.used.add(self.raw[path])
 
     def find(self, file: Hdf5File, name: str, *, by_hdf5: bool) -> AnyPath | None:
         """Find a file that another names. `by_hdf5`, the library will look for it too."""

@@ -7,6 +7,7 @@ from h5py import h5d, h5t
 from chunkflow.errors import SourceError
 from chunkflow.limits import require_few_objects
 from chunkflow.storage.hdf5.attributes import read_attributes
+from chunkflow.storage.hdf5.binding import UnboundError
 from chunkflow.storage.hdf5.datasets import Dataset
 from chunkflow.storage.hdf5.elsewhere import missing_data
 from chunkflow.storage.hdf5.file import Hdf5File, damaged_file
@@ -26,7 +27,7 @@ def open_hdf5(file: Hdf5File, scope: Scope | None, *, allows_outside: bool) -> S
     for name, place in walk.places.items():
         try:
             nodes |= _describe(walk, name, place)
-        except OutsideError as error:
+        except (OutsideError, UnboundError) as error:
             nodes[name] = Unreadable(reason=str(error))
         except (SourceError, *H5PY_ERRORS) as error:
             if name in walk.nodes:  # a group, whose members can be read all the same
@@ -53,10 +54,12 @@ def _describe(walk: Walk, path: str, place: Place) -> dict[str, Node]:
     nodes: dict[str, Node]
     if isinstance(item, h5d.DatasetID):
         dataset = Dataset(path, place.name, item, references)
+        walk.files.used.clear()
         if reason := dataset.refusal() or (
             dataset.lies_elsewhere and missing_data(place, walk.files)
         ):
             return {path: Unreadable(reason=reason)}
+        dataset.draws_on += walk.files.used - {place.file}
         nodes = dataset.nodes()
     elif isinstance(item, h5t.TypeID):
         encoded = base64.b64encode(item.encode()).decode()

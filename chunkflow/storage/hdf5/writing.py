@@ -10,6 +10,7 @@ import h5py
 import numpy as np
 from h5py import h5a, h5d, h5g, h5o, h5p, h5s, h5t
 
+from chunkflow.errors import TargetError
 from chunkflow.plans.regions import Region, Shape, shape_of
 from chunkflow.storage.attributes import Attribute
 from chunkflow.storage.forms import Json, Values, encode, form_from_json
@@ -157,6 +158,11 @@ class Hdf5Writer:
 
 def create_file(path: Path, source: Source) -> h5py.File:
     properties, access = h5p.create(h5p.FILE_CREATE), h5p.create(h5p.FILE_ACCESS)
+    if not hasattr(access, "set_file_locking"):
+        raise TargetError(
+            f"Export needs a later HDF5 than this h5py has, {h5py.version.hdf5_version}. "
+            "Install h5py from PyPI or conda-forge."
+        )
     properties.set_userblock(len(user_block(source)))
     track_order(properties, source.nodes[""])
     # The oldest format that holds attributes of any size. Newer ones are used only where needed.
