@@ -23,23 +23,32 @@ def there_and_back(source, **options):
 def contents(path):
     with contextlib.chdir(path.parent), h5py.File(path) as file:
         homes, facts = {file["/"]: b""}, {"user block": path.read_bytes()[: file.userblock_size]}
-        groups = [file["/"]]
-        for group in groups:
-            for name in sorted(group.id):
-                where, kind = homes[group] + b"/" + name, group.id.links.get_info(name).type
-                if kind == h5py.h5l.TYPE_SOFT or (item := _open(group, name)) is None:
-                    facts[where] = group.id.links.get_val(name)
-                elif homes.setdefault(item, where) != where:
-                    facts[where] = ("hard link", homes[item])
-                elif isinstance(item, h5py.Group):
-                    groups.append(item)
-        for item, where in homes.items():
+        _walk(file["/"], homes, facts)
+        items = list(homes)
+        for item in items:  # grows with what only references lead to
+            where, known = homes[item], len(homes)
             facts[where] = _object(item, homes)
             for name in item.attrs:
                 attribute = item.attrs.get_id(name)
                 value = _value(lambda item=item, name=name: item.attrs[name], item.file, homes)
                 facts[where, name] = (_type(attribute.get_type()), attribute.shape, value)
+            for found in list(homes)[known:]:
+                _walk(found, homes, facts)
+            items += list(homes)[known:]
     return facts
+
+
+def _walk(top, homes, facts):
+    groups = [top] if isinstance(top, h5py.Group) else []
+    for group in groups:
+        for name in sorted(group.id):
+            where, kind = homes[group] + b"/" + name, group.id.links.get_info(name).type
+            if kind == h5py.h5l.TYPE_SOFT or (item := _open(group, name)) is None:
+                facts[where] = group.id.links.get_val(name)
+            elif homes.setdefault(item, where) != where:
+                facts[where] = ("hard link", homes[item])
+            elif isinstance(item, h5py.Group):
+                groups.append(item)
 
 
 def _open(group, name):
@@ -95,7 +104,8 @@ def _value(read, file, homes):
             if not value:
                 return None
             is_region = isinstance(value, h5py.RegionReference)
-            return homes[file[value]], is_region and plain(file[value][value])
+            home = homes.setdefault(file[value], b"unlinked %d" % len(homes))
+            return home, is_region and plain(file[value][value])
         if isinstance(value, str | bytes | h5py.Empty):
             return repr(value)
         array = np.asarray(value)

@@ -1,13 +1,16 @@
-"""Generated HDF5 trees go there and back."""
+"""Generated HDF5 trees, and the names of axes, go there and back."""
 
 import tempfile
 from pathlib import Path
 
 import h5py
 import numpy as np
+import pytest
+import xarray
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import chunkflow
 from tests.oracle import there_and_back
 
 NAMES = st.sampled_from(["a", "A", "b", "..", "zarr.json", "__c", "é\\", "%41", "row", "a_1", "c"])
@@ -112,8 +115,38 @@ def test_any_tree(data):
                     item.attrs.create(
                         name, values_of(dtype, draw(SHAPES), random, items), dtype=dtype
                     )
+            if len(file) > 1 and draw(st.booleans()):
+                # References may still lead to it, and a group that has no name keeps it.
+                keeper, name = (
+                    file.create_group("keeper"),
+                    draw(st.sampled_from(sorted({*file} - {"keeper"}))),
+                )
+                keeper["itself"] = keeper
+                file.move(name, "keeper/moved")
+                del file["keeper"]
+                shapes = []
         options = {"chunks": draw(st.sampled_from([None, 1, 2]))}
         has_rows = any(shape and shape[0] > 1 for shape in shapes)
         if has_rows and draw(st.booleans()):
             options["shuffle_columns"] = "*"
         there_and_back(Path(folder, "in.h5"), **options)
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize("way", ["direct", "converted", "packed"])
+def test_an_export_has_the_dimension_names_of_xarray(tmp_path, target, way, zarr_format):
+    axes = {"a": ("t", "é"), "b": ("row", "col"), "c": ("dim_0", "dim_1"), "row": ("row",)}
+    arrays = {name: (names, np.ones([2] * len(names))) for name, names in axes.items()}
+    store = tmp_path / "xarray.zarr"
+    xarray.Dataset(arrays).to_zarr(store, zarr_format=zarr_format, consolidated=False)
+    if way != "direct":
+        store = chunkflow.convert(store, target, pack=way == "packed").target
+    copy = chunkflow.export(store, tmp_path / "back.h5").target
+    with h5py.File(copy) as file:
+        assert {name: tuple(axis.label for axis in file[name].dims) for name in file} == axes
+    tree = chunkflow.open_datatree(copy)
+    assert {name: tree[name].dims for name in axes} == axes
+    assert chunkflow.verify(store, copy).problems == []
+    with h5py.File(copy, "a") as file:
+        file["a"].dims[0].label = "other"
+    assert "/a@DIMENSION_LABELS" in str(chunkflow.verify(store, copy))

@@ -27,6 +27,7 @@ from chunkflow.storage.hdf5.binding import UnboundError
 from chunkflow.storage.hdf5.library import CHUNKS_PER_CALL, H5PY_ERRORS
 from chunkflow.storage.hdf5.outlines import Outline, objects_of, outline_of
 from chunkflow.storage.hdf5.writing import Hdf5Writer, create_file, user_block
+from chunkflow.storage.labels import labelled
 from chunkflow.storage.locations import Access, Location, StorageOptions
 from chunkflow.storage.remote.paths import AnyPath
 from chunkflow.storage.reordered import readable, spill_nbytes
@@ -89,7 +90,7 @@ def export(
         )
     source = open_source(folder)
     check_target(path, overwrite)
-    source = unshuffled(source, ledger.limit)
+    source = labelled(unshuffled(source, ledger.limit))
     reading = ReadCosts(
         sum(array.index_nbytes for array in source.arrays.values()),
         max((array.scratch_nbytes for array in source.arrays.values()), default=0),
@@ -145,6 +146,7 @@ def _write(
                     arrays = outlines[name].arrays.values()
                     with Workers(1) as worker, readable(arrays, worker, scratch_of(path)):
                         _copy(writer, name, outlines[name], regions[name], advance)
+        writer.hide_unlinked()
         file.close()
     except UnboundError as error:
         raise TargetError(f"Cannot write /{name} to HDF5: {error}.") from error

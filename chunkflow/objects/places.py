@@ -93,7 +93,8 @@ def _no_mapping(place: Place) -> UsageError:
 def find_place(parts: Parts, root: object, reads: Reads) -> Place:
     if root is not None and not isinstance(root, str):
         raise UsageError(f"root must be a name, not {root!r:.40}. Did you mean into=?")
-    name, place = (root or "").strip("/"), _place_at(parts, "", reads)
+    parts.reach(name := (root or "").strip("/"))
+    place = _place_at(parts, "", reads)
     if isinstance(place, NodePlace) and DEFAULT_ROOT in (tops := _names_in(place)):
         is_inside = root is None or (name and name.partition("/")[0] not in tops)
         if is_inside and is_saved_root(parts.around(DEFAULT_ROOT, deep=False), DEFAULT_ROOT):

@@ -1,9 +1,14 @@
 """Listing only the part of a source that is wanted, where listing all of it would be slow."""
 
+from typing import TYPE_CHECKING
+
 from chunkflow.storage.locations import Access
 from chunkflow.storage.packs import Pack
 from chunkflow.storage.sources import open_source
-from chunkflow.storage.tree import Link, Source
+from chunkflow.storage.tree import UNLINKED, Link, Source
+
+if TYPE_CHECKING:
+    from chunkflow.storage.hdf5.unlinked import Unlinked
 
 
 class Parts:
@@ -15,13 +20,19 @@ class Parts:
         self.location = self._top.location
         self.are_separate = self._top.kind == "HDF5" or self._pack is not None
         """Whether each part is a source of its own."""
+        self._unlinked: Unlinked | None = None
 
     def close(self) -> None:
         self._top.close()
 
+    def reach(self, path: str) -> None:
+        """Only the whole of an HDF5 file shows what references alone lead to."""
+        if self._top.kind == "HDF5" and path.startswith(UNLINKED):
+            self._top, self.are_separate = self._hdf5_part("", deep=True), False
+
     def around(self, path: str, *, deep: bool) -> Source:
         """Return a source that has a path, and all below it, or else only its members' names."""
-        if self._top.kind == "HDF5":
+        if self._top.kind == "HDF5" and self.are_separate:
             return self._hdf5_part(path, deep)
         if self._pack is None:
             return self._top
@@ -36,9 +47,11 @@ class Parts:
     def _hdf5_part(self, path: str, deep: bool) -> Source:
         from chunkflow.storage.hdf5.file import Hdf5File
         from chunkflow.storage.hdf5.links import Scope
-        from chunkflow.storage.hdf5.source import open_hdf5
+        from chunkflow.storage.hdf5.source import open_hdf5, unlinked_of_parts
 
         file = self._top.handles[0]
         assert isinstance(file, Hdf5File)
         file.check_unchanged()
-        return open_hdf5(file, Scope(path, deep), allows_outside=self._allows_outside)
+        outside = self._allows_outside
+        self._unlinked = self._unlinked or unlinked_of_parts(file, outside)
+        return open_hdf5(file, Scope(path, deep), allows_outside=outside, unlinked=self._unlinked)

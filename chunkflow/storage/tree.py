@@ -15,6 +15,8 @@ from chunkflow.storage.remote.paths import AnyPath
 
 MOST_LINK_HOPS = 16
 """As in HDF5. A longer chain of links counts as a loop."""
+UNLINKED = "#unlinked#"
+"""The usual name of the group for the objects of an HDF5 file that only references lead to."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -108,7 +110,7 @@ class Source:
     """All that the values come from. A store stands for its files."""
     handles: Sequence[SourceFile] = ()
     unlinked: Collection[object] = ()
-    """The objects that only references lead to. It grows as references are read."""
+    """The deleted objects that references still lead to. It grows as references are read."""
     record: Json = field(default_factory=dict)
     """What is known of the whole: the user block, and what a conversion joined or left out."""
     outer_episodes: Sequence[Leaf] = ()
@@ -153,6 +155,11 @@ class Source:
     def source_rows(self) -> list[str]:
         """The arrays that say where each row was, before those of their length were shuffled."""
         return [path for path in self.record.get("shuffled", {}) if path in self.arrays]
+
+    @property
+    def unlinked_groups(self) -> list[str]:
+        """Those that hold what only references lead to. The source has no such group itself."""
+        return [path for path in self.members[""] if self.nodes[path].hdf5.get("unlinked")]
 
     @cached_property
     def groups(self) -> list[str]:

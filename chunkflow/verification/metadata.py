@@ -7,6 +7,7 @@ from typing import Any
 from chunkflow.storage.arrays import Array, same_values
 from chunkflow.storage.attributes import Attribute
 from chunkflow.storage.forms import Json
+from chunkflow.storage.labels import LABELS, labelled
 from chunkflow.storage.tree import Leaf, Node, Source, Unreadable, parent_of
 
 _DETAILS = {
@@ -28,9 +29,11 @@ def compare_metadata(source: Source, store: Source) -> Iterator[str]:
             is_top = path not in other.nodes and parent_of(path) in other.nodes
             if is_top and not isinstance(node, Unreadable):
                 yield f"/{path} is not in {where}."
+    exported = labelled(store).nodes
     for path, node in source.nodes.items():
         if path in store.nodes and not isinstance(node, Unreadable):
-            yield from _compare_nodes(f"/{path}", node, store.nodes[path])
+            found = exported[path] if LABELS in node.attributes else store.nodes[path]
+            yield from _compare_nodes(f"/{path}", node, found)
 
 
 def comparable_arrays(source: Source, store: Source) -> Iterator[str]:

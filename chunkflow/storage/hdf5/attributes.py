@@ -22,6 +22,9 @@ from chunkflow.storage.hdf5.types import Fields, Type, parse
 from chunkflow.storage.hdf5.usual_types import is_usual
 from chunkflow.storage.tree import Node
 
+# HDF5 leaves a deleted dataset in these, which is no reason to bring it back.
+_SCALE_LISTS = (b"DIMENSION_LIST", b"REFERENCE_LIST")
+
 
 class _TooLargeError(Exception):
     pass
@@ -35,7 +38,8 @@ def read_attributes(node: Node, item: Any, references: ReferenceReader) -> None:
     h5a.iterate(item, names.append, index_type=h5.INDEX_CRT_ORDER if is_ordered else h5.INDEX_NAME)
     for name in names if is_ordered else sorted(names):
         try:
-            node.attributes[decode(name)] = _read(h5a.open(item, name), references)
+            with references.unlinked.adopting(name not in _SCALE_LISTS):
+                node.attributes[decode(name)] = _read(h5a.open(item, name), references)
         except (_TooLargeError, UnboundError) as error:
             node.lost_attributes[decode(name)] = str(error)
         except H5PY_ERRORS as error:

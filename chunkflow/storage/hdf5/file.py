@@ -5,6 +5,7 @@ import math
 import os
 import re
 import shlex
+import sys
 from collections import deque
 from functools import lru_cache, partial
 from pathlib import Path, PurePosixPath
@@ -13,13 +14,13 @@ from weakref import WeakSet, ref
 
 import h5py
 import hdf5plugin  # noqa: F401  (registers the compression filters)
-from h5py import h5d, h5o, h5p
+from h5py import h5d, h5o, h5p, h5r
 
 from chunkflow.errors import SourceError
 from chunkflow.sizes import MiB
 from chunkflow.storage.files import SourceFile
 from chunkflow.storage.forms import encode
-from chunkflow.storage.hdf5.library import H5PY_ERRORS
+from chunkflow.storage.hdf5.library import DEFAULT, H5PY_ERRORS, open_with
 from chunkflow.storage.remote.files import RemoteFile
 from chunkflow.storage.remote.paths import AnyPath, RemotePath
 
@@ -27,6 +28,7 @@ _OPEN_DATASETS = 64
 _METADATA_CACHE_NBYTES = MiB // 2
 _CHUNK_CACHE_SLOTS = 521
 CACHED_CHUNKS = 4
+_BY_ADDRESS = "\0"  # no name has it
 
 
 class Hdf5File(SourceFile):
@@ -130,12 +132,25 @@ class _Handle:
         self.dataset = lru_cache(_OPEN_DATASETS)(partial(_open_dataset, file, path))
 
     def node(self, path: str) -> Any:
-        return h5o.open(self.file.id, encode(f"/{path}"))
+        return h5o.open(*_start_and_rest(self.file, path))
+
+
+def name_by_address(address: int) -> str:
+    """Return what begins the path of an object that has no name."""
+    return f"{_BY_ADDRESS}{address}"
+
+
+def _start_and_rest(file: h5py.File, path: str, access: Any = DEFAULT) -> tuple[Any, bytes]:
+    if not path.startswith(_BY_ADDRESS):
+        return file.id, encode(f"/{path}")
+    address, _, rest = path[1:].partition("/")
+    reference = int(address).to_bytes(8, sys.byteorder)
+    access = DEFAULT if rest else access
+    return open_with("H5Rdereference2", file.id, access, h5r.OBJECT, reference), encode(rest or ".")
 
 
 def _open_dataset(file: h5py.File, location: Path, path: str, cached_item_nbytes: int) -> Any:
-    name = encode(f"/{path}")
-    dataset = h5d.open(file.id, name)
+    dataset = h5d.open(*_start_and_rest(file, path))
     properties, access = dataset.get_create_plist(), h5p.create(h5p.DATASET_ACCESS)
     if properties.get_external_count():
         folder = external_folder(location, properties)
@@ -146,7 +161,7 @@ def _open_dataset(file: h5py.File, location: Path, path: str, cached_item_nbytes
     else:
         return dataset
     del dataset  # only its first opening takes these settings
-    return h5d.open(file.id, name, access)
+    return h5d.open(*_start_and_rest(file, path, access), access)
 
 
 def external_folder(location: Path, properties: Any) -> Path:

@@ -9,15 +9,17 @@ from h5py import h5, h5g, h5l, h5p
 
 from chunkflow.errors import SourceError
 from chunkflow.limits import path_refusal, require_few_objects
-from chunkflow.patterns import lineage
+from chunkflow.patterns import free_name, lineage
 from chunkflow.storage.files import SourceFile
 from chunkflow.storage.forms import decode, encode
-from chunkflow.storage.hdf5.file import Hdf5File, hdf5_file
+from chunkflow.storage.hdf5.file import Hdf5File, hdf5_file, name_by_address
 from chunkflow.storage.hdf5.library import H5PY_ERRORS
 from chunkflow.storage.hdf5.references import ReferenceReader, address_of
+from chunkflow.storage.hdf5.unlinked import Unlinked
 from chunkflow.storage.remote.paths import AnyPath, lies_in
 from chunkflow.storage.tree import (
     MOST_LINK_HOPS,
+    UNLINKED,
     Group,
     Link,
     Node,
@@ -143,11 +145,11 @@ class Scope(NamedTuple):
 class Walk:
     """Finds the groups and links of a file, and the place of every object."""
 
-    def __init__(self, files: Files, scope: Scope | None) -> None:
+    def __init__(self, files: Files, scope: Scope | None, unlinked: Unlinked) -> None:
         self.files, self._scope, self.main = files, scope, files.main
         self.nodes: dict[str, Node] = {}
         self.places: dict[str, Place] = {}
-        self.unlinked: set[object] = set()
+        self.unlinked = unlinked
         self._references: dict[Hdf5File, ReferenceReader] = {}
         self._count = 0
         self._groups: deque[str] = deque()
@@ -155,6 +157,19 @@ class Walk:
         self._soft: deque[tuple[str, Link]] = deque()
         root = Place(self.main, "")
         self._add("", root, address_of(root.open()), root.open(), b".")
+        self._finish()
+        unlinked.group = free_name(UNLINKED, {*self.nodes, *self.places})
+
+    def add_unlinked(self) -> None:
+        """Add the objects that the references read so far have brought to light."""
+        while self.unlinked.adopted:
+            path, file, address = self.unlinked.adopted.popleft()
+            self.nodes.setdefault(self.unlinked.group, Group(hdf5={"unlinked": True}))
+            place = Place(file, name_by_address(address))
+            self._add(path, place, address, place.open(), b".")
+        self._finish()
+
+    def _finish(self) -> None:
         # An object's own path is its shortest, and one with no link to another file if it has one.
         while self._groups or self._external or self._soft:
             if self._groups:

@@ -15,6 +15,7 @@ from h5py import h5f, h5g, h5i, h5s
 from chunkflow.storage.forms import Json, decode, encode
 from chunkflow.storage.hdf5.file import Hdf5File
 from chunkflow.storage.hdf5.library import DEFAULT, H5PY_ERRORS, call, open_space_with, open_with
+from chunkflow.storage.hdf5.unlinked import Unlinked
 
 # The three types of reference, by their size in memory. HDF5 1.12 added the last, for any target.
 _OBJECT_NBYTES, _REGION_NBYTES = 8, 12
@@ -29,11 +30,13 @@ def address_of(node: Any) -> int:
 @dataclass(eq=False)
 class ReferenceReader:
     file: Hdf5File
-    unlinked: set[object] = field(default_factory=set)
+    unlinked: Unlinked = field(default_factory=Unlinked)
     paths: dict[int, str] = field(default_factory=dict)
     """The path in the source of each object of this file, by its address."""
     is_partial: bool = False
     """Whether `paths` may lack objects that the source has."""
+    opened: int = 0
+    """How many references it has had to open, which is slow."""
 
     def spell(self, reference: bytes) -> bytes:
         if not any(reference):
@@ -42,6 +45,7 @@ class ReferenceReader:
             path = self.paths.get(int(np.frombuffer(reference, np.uint64)[0]))
             if path is not None:
                 return encode(f"/{path}")
+        self.opened += 1
         if len(reference) > _REGION_NBYTES:
             return self._spell_new(reference)
         root = self.file.node("")
@@ -49,7 +53,8 @@ class ReferenceReader:
         try:
             target = open_with("H5Rdereference2", root, DEFAULT, kind, reference)
         except H5PY_ERRORS:
-            return b""  # its target was deleted
+            self.unlinked.lost.add((self.file.path, reference))
+            return b""
         if kind == _OBJECT:
             return self._spelled(target, {})
         return self._spelled(
@@ -83,9 +88,11 @@ class ReferenceReader:
             # It lies in a file, or a part of one, that is not copied.
             file = self.file.path.name if is_here else decode(h5f.get_name(target))
             found = {"file": file, "path": decode(name), **details}
-        else:
+        elif is_here and (path := self.unlinked.path_of(self.file, address_of(target))):
             # What is left of a deleted object looks just like one that was kept on purpose.
-            self.unlinked.add((self.file.path, address_of(target)))
+            self.paths[address_of(target)], found = path, {"path": f"/{path}", **details}
+        else:
+            self.unlinked.lost.add((self.file.path, address_of(target)))
             return b""
         return encode(json.dumps(found, ensure_ascii=False) if len(found) > 1 else found["path"])
 

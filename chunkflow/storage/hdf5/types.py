@@ -104,7 +104,9 @@ class _String(Type):
 
 class _Reference(Type):
     def _read(self, items: Values, reading: Reading) -> Values:
-        return objects(map(reading.spell, items.reshape(-1).tolist()), items.shape)
+        references = items.reshape(-1).tolist()
+        spelled = {each: reading.spell(each) for each in dict.fromkeys(references)}
+        return objects(map(spelled.__getitem__, references), items.shape)
 
     def join(self, fields: Fields, items: Values, writing: Writing) -> None:
         made = b"".join(writing.make(text, items.itemsize) for text in fields[()].flat)

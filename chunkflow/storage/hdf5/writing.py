@@ -39,6 +39,7 @@ class Hdf5Writer:
         self._places = {"": b"/"}
         """A path by which each object that has been made can be reached."""
         self._named_types: dict[str, Any] = {}
+        self._referenced: set[str] = set()
         self.lost_references: dict[str, str] = {}
         """For each place with a reference to something that is not in the file, one such."""
 
@@ -153,7 +154,18 @@ class Hdf5Writer:
 
     def _find(self, path: str) -> Any | None:
         own = self._source.resolve(path)
-        return self.open(own) if own is not None and own in self._places else None
+        if own is None or own not in self._places:
+            return None
+        self._referenced.add(own)
+        return self.open(own)
+
+    def hide_unlinked(self) -> None:
+        """Take away the names that the source did not have, if references lead to all of them."""
+        for path in self._source.unlinked_groups:
+            if self._referenced.issuperset(self._source.members[path]):
+                # HDF5 keeps whatever has a link, be that its own.
+                (group := self.open(path)).links.create_hard(b"itself", group, b".")
+                self._root.unlink(encode(path))
 
 
 def create_file(path: Path, source: Source) -> h5py.File:
