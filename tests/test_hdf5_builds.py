@@ -10,6 +10,7 @@ import pytest
 import chunkflow
 from chunkflow import ChunkflowError
 from chunkflow.storage.hdf5 import binding
+from chunkflow.storage.hdf5.library import DEFAULT, call, open_with, space_of, transfer
 from tests.helpers import add_unknown_filter, assert_same, read_with_zarr, write_hdf5
 from tests.oracle import there_and_back
 
@@ -90,6 +91,24 @@ def test_what_needs_a_hidden_symbol_is_refused_by_name(tmp_path, target, hidden_
     with pytest.raises(ChunkflowError, match=r"/type .*H5Tcommit_anon.*PyPI or conda-forge"):
         chunkflow.export(target, tmp_path / "back.h5")
     assert not (tmp_path / "back.h5").exists()
+
+
+@pytest.fixture
+def new_references(tmp_path):
+    library = ctypes.CDLL(h5py.defs.__file__)
+    with h5py.File(write_hdf5(tmp_path / "in.h5", {"x": [1]}), "a") as file:
+        stored = open_with("H5Tcopy", ctypes.c_int64.in_dll(library, "H5T_STD_REF_g"))
+        call("H5Rcreate_object", file.id, b"x", DEFAULT, made := np.zeros(1, "V64"))
+        dataset = h5py.h5d.create(file.id, b"new", stored, space_of((1,)))
+        transfer("H5Dwrite", dataset, stored, (slice(0, 1),), made)
+        call("H5Rdestroy", made)
+    return tmp_path / "in.h5"
+
+
+def test_only_references_of_hdf5_1_12_are_then_unreadable(new_references, target, hidden_symbols):
+    report = chunkflow.convert(new_references, target, skip_unreadable=True)
+    assert (list(report.arrays), list(report.skipped)) == (["x"], ["/new"])
+    assert "needs H5Rcopy" in report.skipped["/new"]
 
 
 def write_family(pattern, values):
