@@ -84,6 +84,20 @@ def test_those_of_a_linked_file_are_carried(model, tmp_path, target):
     assert read_with_zarr(target, read_with_zarr(target, "layers")[1]).tolist() == ["a", "b", "é"]
 
 
+def test_external_storage_is_found_beside_the_file(tmp_path, target, monkeypatch):
+    np.arange(4, dtype="u1").tofile(tmp_path / "raw")
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        hidden = file.create_group("hidden")
+        hidden["itself"] = hidden
+        file.attrs["x"] = hidden.create_dataset("x", (4,), "u1", external=[("raw", 0, 4)]).ref
+        del file["hidden"]
+    (tmp_path / "decoy").mkdir()
+    (tmp_path / "decoy/raw").write_bytes(bytes(4))
+    monkeypatch.chdir(tmp_path / "decoy")
+    chunkflow.convert(tmp_path / "in.h5", target)
+    assert read_with_zarr(target, "#unlinked#/0").tolist() == [0, 1, 2, 3]
+
+
 def test_a_deleted_dataset_is_not_brought_back_by_its_scale(tmp_path, target):
     source = write_hdf5(tmp_path / "in.h5", {"time": [1, 2], "gone": [3, 4], "kept": [5, 6]})
     with h5py.File(source, "a") as file:

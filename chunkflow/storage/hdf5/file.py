@@ -132,7 +132,8 @@ class _Handle:
         self.dataset = lru_cache(_OPEN_DATASETS)(partial(_open_dataset, file, path))
 
     def node(self, path: str) -> Any:
-        return h5o.open(*_start_and_rest(self.file, path))
+        start, rest = _start_and_rest(self.file, path)
+        return start if rest == b"." else h5o.open(start, rest)  # HDF5 1.12 crashes on a type's "."
 
 
 def name_by_address(address: int) -> str:
