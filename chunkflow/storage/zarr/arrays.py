@@ -31,6 +31,7 @@ from chunkflow.storage.remote.paths import AnyPath, RemotePath
 from chunkflow.storage.zarr.folder import Folder
 from chunkflow.storage.zarr.format import METADATA_NAMES
 from chunkflow.storage.zarr.stamps import History
+from chunkflow.storage.zarr.watch import Watch
 
 # zarr-python decodes all the chunks of a call at once.
 _FALLBACK_CALL_NBYTES = MiB
@@ -52,6 +53,8 @@ class ZarrArray(Array):
     """What the stamps of its shards have to agree with, if they have any."""
     checksum: int | None = None
     """That of a scalar's file, if its record tells it."""
+    watch: Watch | None = None
+    """For an array of another program's."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "opened": None}
@@ -68,7 +71,7 @@ class ZarrArray(Array):
             except RemoteError:
                 raise
             except Exception as error:  # each codec has errors of its own
-                self.folder.check_still_there()
+                self._check_still_there()
                 raise self._damaged(self.folder.path / self.key, repr(error)) from error
             target = view(out, part)
             if self.dtype.hasobject:
@@ -79,8 +82,16 @@ class ZarrArray(Array):
             elif self.dtype.kind == "V":
                 values = np.ascontiguousarray(values).view(self.dtype).reshape(target.shape)
             target[...] = values
-        self.folder.check_still_there()
+        self._check_still_there()
         return out.nbytes
+
+    def _check_still_there(self) -> None:
+        self.folder.check_still_there()
+        self._check_not_rewritten()
+
+    def _check_not_rewritten(self) -> None:
+        if self.watch:
+            self.watch.confirm()
 
     def _open(self) -> "zarr.Array[Any]":
         if self.opened is None:

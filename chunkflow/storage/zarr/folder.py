@@ -38,6 +38,14 @@ class Folder(ABC):
     def for_zarr(self) -> Store: ...
 
     @abstractmethod
+    def folders_in(self, key: str) -> Iterable[str]:
+        """Return the names of those just below a folder, and perhaps of files too."""
+
+    def version_of(self, key: str) -> object:
+        """Return what changes when a file is written, if that is known without a request."""
+        return None
+
+    @abstractmethod
     def keys_below(self, key: str) -> Iterable[str]:
         """Return the files below a folder of the store, by their paths from that."""
 
@@ -71,6 +79,14 @@ class LocalFolder(Folder):
 
     def for_zarr(self) -> Store:
         return LocalStore(self.path, read_only=True)  # a string would be cut at a "#"
+
+    def folders_in(self, key: str) -> list[str]:
+        return [entry.name for entry in (self.path / key).iterdir() if entry.is_dir()]
+
+    def version_of(self, key: str) -> object:
+        with suppress(OSError):
+            return identity(os.stat(f"{self.path}/{key}"))  # noqa: PTH116 (a Path is slow to make)
+        return None
 
     def keys_below(self, key: str) -> Iterator[str]:
         for folder, _, names in os.walk(top := self.path / key, followlinks=True, onerror=_fail):

@@ -55,6 +55,7 @@ class LocalArray(DirectArray):
                 chunks += self._fetch_from(file, key, [inner for _, inner in places], into)
             except (DamagedChunkError, OSError) as error:
                 raise self._explain(key, error) from error
+        self._check_not_rewritten()
         return chunks
 
     def expect(self, indices: Sequence[Index]) -> None:
@@ -92,7 +93,7 @@ class LocalArray(DirectArray):
     def _explain(self, key: str, error: DamagedChunkError | OSError) -> SourceError:
         if isinstance(error, OSError):
             return SourceError(f"Cannot read {self.folder.path / key}: {error.strerror}.")
-        self.folder.check_still_there()
+        self._check_still_there()
         return self._damaged(self.folder.path / key, error)
 
     def _fetch_from(

@@ -16,6 +16,7 @@ from chunkflow.storage.zarr.folder import Folder, LocalFolder
 from chunkflow.storage.zarr.local_array import LocalArray
 from chunkflow.storage.zarr.remote_array import RemoteArray
 from chunkflow.storage.zarr.stamps import History
+from chunkflow.storage.zarr.watch import Watch
 
 _MOST_FILES = 2**32
 
@@ -30,11 +31,14 @@ def open_array(folder: Folder, path: str, array: "zarr.Array[Any]", record: Json
     if folder.store_id:
         _check_record(array, form, shape, record)
     fill_value, sizes = array.fill_value, record.get("sizes")
+    if fill_value is None and not form.dtype.hasobject:  # in format 2; for dates it is not zero
+        fill_value = array.metadata.dtype.default_scalar()
     if form.dtype.hasobject and not isinstance(fill_value, bytes):
         fill_value = fill_value.encode() if isinstance(fill_value, str) else None
     elif form.dtype.kind == "V" and fill_value is not None:
         fill_value = np.asarray(fill_value, array.dtype).tobytes()
         fill_value *= form.dtype.itemsize // array.dtype.itemsize
+    key = f"{array.path}/" if array.path else ""
     common: dict[str, Any] = {
         "path": path,
         "shape": shape,
@@ -47,12 +51,13 @@ def open_array(folder: Folder, path: str, array: "zarr.Array[Any]", record: Json
         else None,
         "fill_value": fill_value,
         "folder": folder,
-        "key": f"{array.path}/" if array.path else "",
+        "key": key,
         "opened": array,
         "recorded_sizes": sizes and RowSizes(np.array(sizes["rows"]), np.array(sizes["totals"])),
         "written": record.get("written"),
         "history": History.from_json(record["stamps"]) if "stamps" in record else None,
         "checksum": record.get("crc32c"),
+        "watch": None if folder.store_id else Watch(folder, key, array),
     }
     direct = _direct_v3 if array.metadata.zarr_format == 3 else _direct_v2
     if not array.dtype.names and (arguments := direct(document)):

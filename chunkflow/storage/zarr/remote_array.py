@@ -40,6 +40,7 @@ class RemoteArray(DirectArray):
 
     def fetch_chunks(self, indices: Sequence[Index]) -> list[Buffer | None]:
         places = list(map(self._locate, indices))
+        self._check_not_rewritten()
         try:
             return self._fetch(places)
         except SourceError:

@@ -38,6 +38,9 @@ class RemoteFolder(Folder):
     def for_zarr(self) -> Store:
         return PathStore(self.path, self._known)
 
+    def folders_in(self, key: str) -> list[str]:
+        return run((self.path / key).names())
+
     def keys_below(self, key: str) -> Iterable[str]:
         return run((self.path / key).files()) if self.can_list else ()
 

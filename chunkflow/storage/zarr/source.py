@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import zarr
 
-from chunkflow.errors import ChunkflowError, DeniedError, SourceError
+from chunkflow.errors import ChunkflowError, DeniedError, SourceError, warn
 from chunkflow.limits import chunk_refusal, nesting_refusal
 from chunkflow.patterns import lineage
 from chunkflow.storage.attributes import Attribute
@@ -37,7 +37,7 @@ from chunkflow.storage.tree import (
     parent_of,
 )
 from chunkflow.storage.zarr import records
-from chunkflow.storage.zarr.attributes import decode_attributes
+from chunkflow.storage.zarr.attributes import RECORD_NAMES, decode_attributes
 from chunkflow.storage.zarr.folder import Folder, LocalFolder
 from chunkflow.storage.zarr.format import (
     METADATA,
@@ -48,6 +48,7 @@ from chunkflow.storage.zarr.format import (
     record_name,
     sound_mark,
 )
+from chunkflow.storage.zarr.members import Member, find_members
 from chunkflow.storage.zarr.names import unquoted
 from chunkflow.storage.zarr.opening import open_array
 from chunkflow.storage.zarr.remote_folder import RemoteFolder
@@ -57,6 +58,7 @@ _SOURCE_RECORD = (
     *("user_block", "selections", "skipped", "unlinked", "shuffled", "pack"),
     *("sources", "join"),
 )
+_LASTING = ("attributes", "is_shuffled")
 
 
 def open_zarr(path: AnyPath, document: Answer | None = None, *, unpack: bool = True) -> Source:
@@ -81,7 +83,8 @@ def open_zarr(path: AnyPath, document: Answer | None = None, *, unpack: bool = T
         with warnings.catch_warnings():
             # zarr-python warns of types outside its specification and of stray files.
             warnings.simplefilter("ignore")
-            return _list(folder, path, mark, unpack)
+            members = find_members(folder)
+            source = _list(folder, members, path, mark, unpack)
     except ChunkflowError:
         raise
     except Exception as error:  # zarr-python has no one error for metadata that it cannot read
@@ -89,6 +92,18 @@ def open_zarr(path: AnyPath, document: Answer | None = None, *, unpack: bool = T
             f"zarr-python cannot read the metadata of {path} ({error!r}). It is damaged, or needs "
             "a codec or a release of zarr that is not installed."
         ) from error
+    if not mark and any(map(_has_a_record, members.values())):
+        warn(
+            f"{path} has arrays that chunkflow wrote, but not the record of their store's root, "
+            "which xarray drops as it appends. It is read as ordinary Zarr, so a lost or misplaced "
+            "file goes unnoticed. Convert it to a new store to have those checks again."
+        )
+    return source
+
+
+def _has_a_record(member: Member) -> bool:
+    shown = member.attrs if isinstance(member, zarr.Array) else {}
+    return any(isinstance(shown.get(name), dict) for name in RECORD_NAMES)
 
 
 def _find_root(path: AnyPath) -> tuple[AnyPath, Json]:
@@ -102,24 +117,28 @@ def _find_root(path: AnyPath) -> tuple[AnyPath, Json]:
     return path, {}
 
 
-def _list(folder: Folder, path: AnyPath, mark: Json, unpack: bool) -> Source:
-    top = _open_top(folder)
+def _list(
+    folder: Folder, members: dict[str, Member], path: AnyPath, mark: Json, unpack: bool
+) -> Source:
+    top: Any = members[""]
     nodes: dict[str, Node] = {"": Group()}
-    members: dict[str, Any] = {NPY_COLUMN: top}
-    if isinstance(top, zarr.Group):
-        members = {"": top, **dict(top.members(max_depth=None))}
-    paths = {"": ""}
-    for key in sorted(members):
-        shown = dict(members[key].attrs)
-        name = record_name({"attributes": dict(top.attrs) if mark else shown})
+    members = members if isinstance(top, zarr.Group) else {NPY_COLUMN: top}
+    paths, own_name = {"": ""}, record_name({"attributes": dict(top.attrs)})
+    for key, member in sorted(members.items()):
+        if isinstance(member, Node):
+            paths[key] = key
+            nodes[key] = member
+            continue
+        shown = dict(member.attrs)
+        name = own_name if mark else record_name({"attributes": shown})
         record = unquoted(shown.pop(name)) if isinstance(shown.get(name), dict) else {}
-        if record and not mark:  # a copy by another program, which may have changed any array
-            record = {"attributes": record.get("attributes", {})}
+        if not mark:  # another program may have changed any array
+            record = {kept: record[kept] for kept in _LASTING if kept in record}
         with records.refusing_malformed(folder.path, key):
             if record:
                 records.check(record, records.Mark if mark and not key else records.Record)
             paths[key] = key and child(paths[parent_of(key)], record.get("name", name_of(key)))
-            nodes |= _nodes(folder, paths[key], members[key], shown, record)
+            nodes |= _nodes(folder, paths[key], member, shown, record)
     source = Source(
         location=str(path),
         kind=OUR_KIND if mark else f"Zarr v{top.metadata.zarr_format}",
@@ -142,23 +161,6 @@ def _list(folder: Folder, path: AnyPath, mark: Json, unpack: bool) -> Source:
     if inside in source.arrays:
         return replace(source, nodes={"": Group(), NPY_COLUMN: source.nodes[inside]}, record={})
     return replace(source, nodes=rooted_at(source, inside), record={})
-
-
-def _open_top(folder: Folder) -> "zarr.Group | zarr.Array[Any]":
-    store = folder.for_zarr()
-    if folder.store_id:
-        return zarr.open_group(store, mode="r", zarr_format=3)
-    top = zarr.open(store, mode="r")
-    if not isinstance(top, zarr.Group):
-        return top
-    if folder.can_list:  # another program's list of members may be stale
-        return zarr.open_group(store, mode="r", use_consolidated=False)
-    if top.metadata.consolidated_metadata is None:
-        raise SourceError(
-            f"The members of {folder.path} cannot be listed. Run zarr.consolidate_metadata on the "
-            "store, or name one array in it."
-        )
-    return top
 
 
 def _key_of(path: AnyPath, root: AnyPath) -> str:
