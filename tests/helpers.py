@@ -119,6 +119,10 @@ def spelled(value):
     return value.to_dict() if hasattr(value, "to_dict") else value
 
 
+def record_of(store, path):
+    return json.loads(zarr.open_array(store, path=path, mode="r").attrs[RECORD])
+
+
 def stamp_alike(monkeypatch):
     """Have all conversions stamp as one, so that their files can be compared."""
     monkeypatch.setattr(Target, "opening", Opening("store", "run"))
@@ -128,8 +132,12 @@ def forget_stamps(store):
     """Let zarr-python change the values of a store, which chunkflow would notice."""
 
     def forget(root):
-        for document in root["consolidated_metadata"]["metadata"].values():
-            document["attributes"].get(RECORD, {}).pop("stamps", None)
+        for key, document in root["consolidated_metadata"]["metadata"].items():
+            if document["node_type"] == "array":
+                record = json.loads(document["attributes"][RECORD])
+                record.pop("stamps", None)
+                document["attributes"][RECORD] = json.dumps(record)
+            (store / key / "zarr.json").write_text(json.dumps(document))
 
     reseal(store, forget)
 

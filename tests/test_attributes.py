@@ -64,7 +64,7 @@ def test_attributes_are_valid_json_that_reads_naturally_and_comes_back_exactly(t
 def test_plain_attributes_need_no_note(tmp_path):
     store = convert_with(tmp_path, {"unit": "m", "count": 3})
     found = dict(zarr.open_array(store, path="x", mode="r").attrs)
-    assert "attributes" not in found.pop("_nc_chunkflow")
+    assert "attributes" not in json.loads(found.pop("_nc_chunkflow"))
     assert found == {"unit": "m", "count": 3}
 
 

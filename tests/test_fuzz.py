@@ -14,7 +14,7 @@ from random import Random
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import assume, example, given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import chunkflow
@@ -22,9 +22,11 @@ from chunkflow import ChunkflowError
 from chunkflow.conversion.options import wishes
 from chunkflow.sizes import format_size, parse_size
 from chunkflow.storage.pandas.pickles import RefusedError, unpickle
+from chunkflow.storage.zarr.attributes import RECORD, RECORD_NAMES
 from chunkflow.storage.zarr.codecs import checksum
-from tests.formats.kinds import STORES, unpack
-from tests.helpers import assert_same, flat, ids, reseal, run_command
+from chunkflow.storage.zarr.format import FORMAT_VERSION
+from tests.formats.kinds import CONVERTED, STORES, unpack
+from tests.helpers import assert_same, flat, ids, reseal, run_command, spelled
 
 EFFORT = int(os.environ.get("CHUNKFLOW_FUZZ_EFFORT", 1))
 ODD = [
@@ -69,33 +71,76 @@ def mutate(value, random, among=lambda found: found):
 
 
 def in_records(found):
-    """Keep to what is below a chunkflow attribute, as zarr-python parses the rest."""
-    return [place for holder, key in found if key == "chunkflow" for place in places(holder[key])]
+    """Keep to what is in the records, as zarr-python parses the rest."""
+    return [place for holder, key in found if key in RECORD_NAMES for place in places(holder[key])]
+
+
+def mutate_root(root, random):
+    """The record of an array may be text, which is changed as the JSON that it is."""
+    owners = [holder for holder, key in places(root) if key == RECORD and type(holder[key]) is str]
+    for holder in owners:
+        holder[RECORD] = json.loads(holder[RECORD])
+    change = mutate(root, random, random.choice([in_records, in_records, lambda found: found]))
+    for holder in filter(lambda holder: RECORD in holder, owners):
+        holder[RECORD] = json.dumps(holder[RECORD], ensure_ascii=False)
+    return change
+
+
+def outcomes(store, source):
+    """Return what each use of a store gives, or its error."""
+    found, folder = {}, store.parent
+    for name, use in {
+        "load": lambda: spelled(chunkflow.load(store, "")),
+        "take": lambda: chunkflow.open_dataset(store).take([0]),
+        "tree": lambda: chunkflow.open_datatree(store),
+        "verify": lambda: chunkflow.verify(store, source).ok,
+        "convert": lambda: str(chunkflow.convert(store, folder / "out.zarr", dry_run=True)),
+        "export": lambda: str(chunkflow.export(store, folder / "out.h5", overwrite=True)),
+        "info": lambda: run_command("info", store).exit_code,
+    }.items():
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                found[name] = use()
+        except ChunkflowError as error:
+            found[name] = error
+    return found
 
 
 @pytest.mark.parametrize("name", STORES)
 def test_a_store_s_metadata(tmp_path, name):
-    store, random = unpack(1, tmp_path) / f"{name}.zarr", Random(name)
-    original, changes = (store / "zarr.json").read_bytes(), []
-    for _ in range(6 * EFFORT):
-        (store / "zarr.json").write_bytes(original)
-        among = random.choice([in_records, in_records, lambda found: found])
-        reseal(store, lambda root, among=among: changes.append(mutate(root, random, among)))
-        for use in (
-            lambda: chunkflow.load(store, ""),
-            lambda: chunkflow.open_dataset(store).take([0]),
-            lambda: chunkflow.open_datatree(store),
-            lambda: str(chunkflow.verify(store)),
-            lambda: str(chunkflow.convert(store, tmp_path / "out.zarr", dry_run=True)),
-            lambda: str(chunkflow.export(store, tmp_path / "out.h5", overwrite=True)),
-            lambda: run_command("info", store),
+    """Any change is refused. With a checksum to match, it still cannot pass for what was there."""
+    random = Random(name)
+    store = unpack(1 + STORES.index(name) % FORMAT_VERSION, tmp_path) / f"{name}.zarr"
+    source = tmp_path / CONVERTED[name][0] if name in CONVERTED else None
+    original, sound = (store / "zarr.json").read_text(), outcomes(store, source)
+    assert (sound["verify"], sound["info"], type(sound["load"])) == (True, 0, dict)
+    for _ in range(5 * EFFORT):
+        root = json.loads(original)
+        change = mutate_root(root, random)
+        if json.dumps(root) == json.dumps(json.loads(original)) or change == (
+            "checksum",
+            "deleted",
         ):
-            try:
-                with suppress(ChunkflowError), warnings.catch_warnings(action="ignore"):
-                    use()
-            except Exception as error:
-                error.add_note(f"after the change {changes[-1]}")
-                raise
+            continue
+        (store / "zarr.json").write_text(json.dumps(root))
+        with pytest.raises(ChunkflowError, match=str(store)):
+            chunkflow.load(store, "")
+        reseal(store, lambda _: None)
+        try:
+            found = outcomes(store, source)
+        except Exception as error:
+            error.add_note(f"after the change {change}")
+            raise
+        if copies_in(root) != copies_in(json.loads(original)):
+            assert found["verify"] is not True, change
+        if source and found["verify"] is True:
+            assert found["load"] == sound["load"], change
+
+
+def copies_in(root):
+    with suppress(LookupError, TypeError):
+        return root["consolidated_metadata"]["metadata"]
+    return None
 
 
 @settings(max_examples=60 * EFFORT)
@@ -112,8 +157,6 @@ def test_a_shard_s_index_with_a_checksum_that_matches(
     key = f"{column}/c" + "/0" * data[column].ndim
     content = (store / key).read_bytes()
     index = bytearray(content[-164:-4])
-    # One that names another whole chunk is a sound index, of other data.
-    assume(number not in struct.unpack("<20Q", index)[::2])
     struct.pack_into("<Q", index, 8 * entry, number)
     (forged / key).write_bytes(content[:-164] + index + checksum(bytes(index)))
     try:

@@ -10,7 +10,7 @@ import zarr
 
 import chunkflow
 from chunkflow import ChunkflowError
-from tests.helpers import assert_rows, joined, write_hdf5
+from tests.helpers import assert_rows, joined, record_of, write_hdf5
 
 BOUNDS = {1: (0, 30), 2: (30, 30), 9: (30, 31), 10: (31, 100)}
 DATA = {
@@ -59,7 +59,7 @@ def test_scalars_and_attributes_that_differ_are_recorded(parts, target):
     assert (root.attrs["day"], root["count"][()]) == (1, 30)
     assert [source["name"] for source in record["sources"]] == [f"part{n}.h5" for n in BOUNDS]
     assert record["parts"]["3"] == {"attributes": {"day": {"value": 10}}}
-    assert root["count"].attrs["_nc_chunkflow"]["parts"]["3"] == {"value": {"value": 69}}
+    assert record_of(target, "count")["parts"]["3"] == {"value": {"value": 69}}
 
 
 def test_sources_of_any_format_and_stores_are_joined(tmp_path, target):

@@ -15,6 +15,7 @@ from tests.helpers import (
     assert_rows,
     assert_same,
     flip,
+    forget_stamps,
     read_with_tensorstore,
     read_with_zarr,
     shard_files,
@@ -168,6 +169,7 @@ def test_verify_names_the_source_s_row_and_finds_a_wrong_or_damaged_order(
         tmp_path / "other.h5", data | {"id": data["id"] + (data["id"] == 77)}, compression="gzip"
     )
     assert chunkflow.verify(target, other).problems == ["/id differs in 1 value, first in row 77."]
+    forget_stamps(target)
     rows = zarr.open_array(target, path="source_row", mode="r+")
     rows[:2] = rows[:2][::-1]
     assert "/id differs in 2 values" in str(chunkflow.verify(target, hdf5))

@@ -2,7 +2,6 @@
 
 import shutil
 import sys
-from contextlib import suppress
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -143,8 +142,11 @@ def test_the_working_directory_is_never_searched(download, tmp_path, monkeypatch
             chunkflow.load(source, "x")
     else:
         assert chunkflow.load(source, "x").tolist() == (-SECRET).tolist()
-    with suppress(ChunkflowError):
-        assert chunkflow.load(link, "x").tolist() == (-SECRET).tolist()
+    if add in (add_virtual, WAYS["virtual of storage"]):
+        with pytest.raises(ChunkflowError, match="work in"):
+            chunkflow.load(link, "x")
+        monkeypatch.chdir(download)
+    assert chunkflow.load(link, "x").tolist() == (-SECRET).tolist()
 
 
 def test_a_virtual_series_does_not_go_on_in_the_working_directory(download, tmp_path, monkeypatch):
@@ -205,7 +207,7 @@ FORGERIES = {
         copies(root).update({"../../mine": copies(root)["nested"]}),
     ),
     "a name with steps": lambda root, _: copies(root)["x"]["attributes"].update(
-        _nc_chunkflow={"name": "../../../mine/x"}
+        _nc_chunkflow='{"name": "../../../mine/x"}'
     ),
     "a member below a link": lambda root, mine: mark(root).update(
         members={

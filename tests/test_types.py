@@ -13,7 +13,7 @@ from h5py import h5a, h5d, h5s, h5t
 
 import chunkflow
 from chunkflow.storage.hdf5.library import DEFAULT, call, open_with
-from tests.helpers import assert_same, joined, read_with_tensorstore, read_with_zarr
+from tests.helpers import assert_same, joined, read_with_tensorstore, read_with_zarr, record_of
 from tests.oracle import there_and_back
 
 TEXT, RAGGED = h5py.string_dtype(), h5py.vlen_dtype("i2")
@@ -91,7 +91,7 @@ def test_fields_are_plain_arrays_and_columns(file):
     assert_same(read_with_tensorstore(store, "t/pair/m%2Fs"), values["pair"]["m/s"])
     assert read_with_zarr(store, "t/name").tolist() == values["name"].tolist()
     assert np.frombuffer(read_with_zarr(store, "t/steps")[2], "<i2").tolist() == [0, 1, 2, 3]
-    record = zarr.open_array(store, path="t/pair/colour", mode="r").attrs["_nc_chunkflow"]
+    record = record_of(store, "t/pair/colour")
     assert record["hdf5"]["enum"] == {"red": 1, "grün": 300}
     for source in (store, store.with_name("in.h5")):
         ds = chunkflow.open_dataset(source, group="t")

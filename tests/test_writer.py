@@ -1,5 +1,6 @@
 """Appending batches, committing, crashing and going on."""
 
+import itertools
 import os
 import random
 import subprocess
@@ -284,6 +285,112 @@ def test_the_budget_is_kept_or_refused(target):
         writer.append(batch)
         assert 0 < budget.reserved_bytes <= budget.nbytes
     assert (budget.reserved_bytes, len(chunkflow.open_dataset(target))) == (0, 3000)
+
+
+def long_rows(count, nbytes=2**17):
+    return [os.urandom(nbytes // 2).hex() for _ in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("budget", "is_remote", "is_committed"),
+    [("8MiB", False, False), ("1GiB", False, True), ("128MiB", True, False)],
+)
+def test_a_column_is_cut_again_for_rows_that_outgrow_the_first(
+    target, budget, is_remote, is_committed
+):
+    budget, texts = chunkflow.MemoryBudget(budget), [*map(str, range(100))]
+    place = zarr.storage.LocalStore(target) if is_remote else target
+    schema = {"text": (str, ()), "id": ("int64", ())}
+    with Writer(place, memory_budget=budget, schema=schema, compression="none") as writer:
+        if is_committed:  # with no rows
+            writer.commit()
+        writer.append({"text": texts, "id": range(100)})
+        for _ in range(20):
+            writer.append({"text": (more := long_rows(8)), "id": len(writer) + np.arange(8)})
+            texts += more
+    stored = zarr.open_group(target, mode="r")
+    assert stored["text"].chunks[0] <= 16
+    assert (stored["text"][:].tolist(), stored["id"][:].tolist()) == (texts, list(range(260)))
+    assert chunkflow.verify(target).problems == []
+
+
+def test_one_long_row_leaves_the_chunks_as_they_are(target):
+    with Writer(target, compression="none") as writer:
+        for texts in (["a"] * 100, ["b" * 20_000_000], ["c"] * 100):
+            writer.append({"text": texts})
+    assert zarr.open_array(target / "text", mode="r").chunks[0] > 1000
+
+
+def test_after_a_commit_such_rows_are_refused_where_they_do_not_fit(target, tmp_path):
+    first, later = ["a"] * 100, long_rows(32)
+    with Writer(target, memory_budget="8MiB") as writer:
+        writer.append({"text": first})
+        writer.commit()
+        with pytest.raises(ChunkflowError, match=r"shorter ones.*two as a list") as error:
+            writer.append({"text": later})
+        writer.append({"text": ["b"]})
+    with Writer(tmp_path / "rest.zarr", memory_budget="8MiB") as writer:
+        writer.append({"text": later})
+    assert everything([target, tmp_path / "rest.zarr"])["text"].tolist() == [*first, "b", *later]
+    with Writer(target, "append", memory_budget="13MiB") as writer:
+        assert chunkflow.MemoryBudget(smallest_budget(error)).nbytes <= 13 * 2**20
+        writer.append({"text": later})
+    assert everything(target)["text"].tolist() == [*first, "b", *later]
+
+
+@pytest.mark.parametrize("mode", ["create", "overwrite", "append"])
+def test_a_commit_that_fails_says_if_its_rows_are_in(tmp_path, monkeypatch, mode):
+    fsync, said = os.fsync, set()
+
+    def attempt(target, moment):
+        calls = itertools.count()
+
+        def fail_once(descriptor):
+            if next(calls) == moment:
+                raise OSError(5, "Input/output error")
+            fsync(descriptor)
+
+        options = {"overwrite": True} if mode == "overwrite" else {"mode": mode}
+        with monkeypatch.context() as patch, Writer(target, **options) as writer:
+            writer.append({"x": [7, 8]})
+            patch.setattr(os, "fsync", fail_once)
+
+    for moment in itertools.count():
+        target, before = tmp_path / str(moment), [] if mode == "create" else [1]
+        if before:
+            with Writer(target) as writer:
+                writer.append({"x": before})
+        try:
+            attempt(target, moment)
+            break
+        except ChunkflowError as error:
+            said.add(is_in := "its rows are in the store" in str(error))
+        with Writer(target, "append", schema={"x": "int64"}):
+            pass
+        after = [1, 7, 8] if mode == "append" else [7, 8]
+        assert read_with_zarr(target, "x").tolist() == (after if is_in else before), moment
+        assert chunkflow.verify(target).problems == []
+    assert said == {False, True}
+
+
+def test_a_commit_whose_end_cannot_be_seen_says_how_to_find_out(bucket):
+    url, puts = f"{bucket.url}/out.zarr", []
+
+    def cut_off(request):
+        if request.method == "PUT" and request.path.endswith("out.zarr/zarr.json"):
+            puts.append(request)
+        return 503 if puts else None
+
+    writer = Writer(url, **bucket.access)
+    writer.append({"x": [1]})
+    writer.commit()
+    writer.append({"x": [2]})
+    bucket.proxy.fault = cut_off
+    with pytest.raises(ChunkflowError, match=r"may have happened.*mode='append'"):
+        writer.close()
+    bucket.proxy.fault = lambda _: None
+    with Writer(url, "append", **bucket.access) as writer:
+        assert len(writer) == 1
 
 
 WRITING = """if True:

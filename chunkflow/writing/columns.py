@@ -1,5 +1,6 @@
 """One array that grows: its rows are cut into chunks, and those are written in the background."""
 
+import math
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, suppress
@@ -13,7 +14,8 @@ from chunkflow.conversion.compression import choose_codec
 from chunkflow.conversion.shard_tasks import padded
 from chunkflow.errors import DamageError
 from chunkflow.plans.layout import Layout
-from chunkflow.plans.regions import Index, cells, grid_shape
+from chunkflow.plans.permutation import Integers
+from chunkflow.plans.regions import Index, cell_count, cells, grid_shape
 from chunkflow.plans.row_sizes import RowSizes
 from chunkflow.storage.arrays import Array, Buffer
 from chunkflow.storage.forms import Values
@@ -22,6 +24,7 @@ from chunkflow.storage.remote.paths import AnyPath
 from chunkflow.storage.zarr.codecs import Codec, DamagedChunkError, checksum
 from chunkflow.storage.zarr.destinations import Destination
 from chunkflow.storage.zarr.format import shard_key
+from chunkflow.storage.zarr.opening import unrecorded_array
 from chunkflow.storage.zarr.shards import ShardWriter
 from chunkflow.storage.zarr.stamps import Stamper
 from chunkflow.workers import Workers
@@ -48,14 +51,14 @@ class GrowingColumn:
         self.array, self.separator, self.layout, self.codec = array, separator, layout, codec
         self.length, self.sizes = array.shape[0], array.row_sizes
         self._stored_length, self._band_rows = self.length, layout.chunks[0]
-        self.stamper = stamper
+        self.stamper, self._store, self._key = stamper, store, key
         self._shards = _Shards(array, store, key, separator, layout, stamper)
         self._band: Values | None = None
         self._last: Future[None] | None = None
 
     def add(self, values: Values, destination: Destination, workers: Workers) -> Iterator[Sent]:
         if self.sizes and len(values):
-            row_sizes = np.reshape(list(map(len, values.flat)), (len(values), -1)).sum(1, np.int64)
+            row_sizes = _content_sizes(values)
             marks = RowSizes(np.arange(len(values) + 1), np.append(0, np.cumsum(row_sizes)))
             self.sizes = self.sizes.followed_by(marks)
         while len(values):
@@ -67,6 +70,42 @@ class GrowingColumn:
             if not self.length % self._band_rows:
                 self._band = None
                 yield self._send(band, destination, workers)
+
+    def measure(self, values: Values) -> Integers:
+        """Return the memory that each of some rows of strings or ragged items takes."""
+        return _content_sizes(values) + self.array.form.overhead_nbytes * math.prod(
+            values.shape[1:]
+        )
+
+    @property
+    def unsent(self) -> Values:
+        """The rows of the band that is being filled."""
+        held = self.length % self._band_rows
+        return self._new_band(held)[:held] if self._band is None else self._band[:held]
+
+    def stored_bands(self, destination: Destination) -> Iterator[Values]:
+        """Read back the rows of a column that has been settled, but never committed."""
+        if isinstance(self.codec, str):
+            return
+        shape = (self.length, *self.array.shape[1:])
+        stored = unrecorded_array(
+            destination.folder,
+            path=self.array.path,
+            key=f"{self._key}/",
+            shape=shape,
+            form=self.array.form,
+            chunks=self.layout.chunks,
+            shards=self.layout.shards,
+            codec=self.codec,
+            key_separator=self.separator,
+            written=[(0, cell_count(shape, self.layout.shards))],
+            history=self.stamper.history(self.length) if self.stamper else None,
+        )
+        yield from map(stored.values, cells(shape, (self._band_rows, *shape[1:])))
+
+    def begun_again(self, layout: Layout) -> "GrowingColumn":
+        place = self._store, self._key, self.separator
+        return GrowingColumn(self.array, *place, layout, self.codec, self.stamper)
 
     def _new_band(self, held: int) -> Values:
         band = self.array.form.blank((self._band_rows, *self.array.shape[1:]))
@@ -108,6 +147,11 @@ class GrowingColumn:
 
     def abandon(self) -> None:
         self._shards.abandon()
+
+
+def _content_sizes(values: Values) -> Integers:
+    lengths = np.fromiter(map(len, values.flat), np.int64, values.size)
+    return lengths.reshape(len(values), math.prod(values.shape[1:])).sum(1)
 
 
 class _Shards:

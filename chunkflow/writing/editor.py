@@ -1,5 +1,6 @@
 """A store that is being written, new or not, and the documents that its next commit will have."""
 
+import json
 import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -23,7 +24,13 @@ from chunkflow.storage.zarr.amendment import Amendment, require_our_store
 from chunkflow.storage.zarr.attributes import RECORD, encode_attributes
 from chunkflow.storage.zarr.destinations import Destination
 from chunkflow.storage.zarr.documents import Storage, documents
-from chunkflow.storage.zarr.format import METADATA, group_document
+from chunkflow.storage.zarr.format import (
+    METADATA,
+    documents_in,
+    group_document,
+    read_document,
+    root_mark,
+)
 from chunkflow.storage.zarr.local_target import undo_broken_swap
 from chunkflow.storage.zarr.names import escape, folded, free_key, quoted, unquoted
 from chunkflow.storage.zarr.stamps import History, Stamper
@@ -31,6 +38,12 @@ from chunkflow.storage.zarr.target import Job, Target
 from chunkflow.storage.zarr.targets import new_target
 from chunkflow.workers import Workers
 from chunkflow.writing.batches import checked_path
+
+_IS_IN = "But the commit has happened: its rows are in the store, so do not write them again."
+_MAY_BE_IN = (
+    "The commit may have happened. Before you write its rows again, open a writer with "
+    "mode='append' and see how many the store has."
+)
 
 
 class Editor:
@@ -225,24 +238,65 @@ class Editor:
             with explaining_errors(self.path):
                 self._site.trim(self.keys[path])
 
+    def clear(self, path: str) -> None:
+        """Delete the shards of an array that has no committed rows."""
+        if self.keys[path] in self.documents:
+            self.trim(path)
+        else:
+            self._site.discard(self.keys[path])
+
     def commit(self) -> None:
+        """If this fails once the commit has happened, the error says so."""
         _name_axes(self.documents, self._found)
-        with explaining_errors(self.path):
-            if isinstance(self._site, Amendment):
-                self._uncommitted = []  # even a commit that fails may have happened
-                obsolete, self._obsolete = self._obsolete, []
-                self._site.publish(self.documents, obsolete)
-            else:
-                if self._replaces and (added := self._entries() - self._replaces):
-                    raise TargetError(
-                        f"{listing(sorted(added))} came into {self.path} meanwhile, so nothing was "
-                        "replaced. Save again."
-                    )
-                self._site.finish(self.documents, {})
-                self._uncommitted = []
-                self._held.close()
-                self._site = Amendment(self.path, self._held)
-                self.documents = self._site.documents
+        is_in: bool | None = False
+        try:
+            with explaining_errors(self.path):
+                self._publish()
+                is_in = True
+                self._settle()
+        except BaseException as error:
+            if (is_in := is_in or self._shows_commit()) is False:
+                raise
+            self._uncommitted = []
+            note = _IS_IN if is_in else _MAY_BE_IN
+            if isinstance(error, ChunkflowError):
+                raise type(error)(f"{error} {note}") from error
+            error.add_note(note)
+            raise
+
+    def _publish(self) -> None:
+        if isinstance(self._site, Amendment):
+            self._uncommitted = []  # even a commit that fails may have happened
+            obsolete, self._obsolete = self._obsolete, []
+            self._site.publish(self.documents, obsolete)
+            return
+        if self._replaces and (added := self._entries() - self._replaces):
+            raise TargetError(
+                f"{listing(sorted(added))} came into {self.path} meanwhile, so nothing was "
+                "replaced. Save again."
+            )
+        self._site.finish(self.documents, {})
+        self._uncommitted = []
+        self._held.close()
+
+    def _settle(self) -> None:
+        if isinstance(self._site, Amendment):
+            self._site.settle()
+        else:
+            self._site = Amendment(self.path, self._held)
+            self.documents = self._site.documents
+
+    def _shows_commit(self) -> bool | None:
+        """Whether the store's root has these documents, or None if that cannot be found out."""
+        try:
+            root = read_document(self.path) or {}
+        except SourceError:  # a damaged store, which was to be replaced
+            return False
+        except (OSError, ChunkflowError):
+            return None
+        if not (root_mark(root) or {}).get("finished") or not root.get("consolidated_metadata"):
+            return False
+        return _content(documents_in(root)) == _content(self.documents)
 
     def close(self) -> None:
         with suppress(CancelledError), self._held:
@@ -259,6 +313,12 @@ class Editor:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _content(documents: Mapping[str, Json]) -> str:
+    """Leave out the root's record, which has the state of the commit too."""
+    root = {"attributes": documents[""]["attributes"] | {RECORD: None}}
+    return json.dumps({**documents, "": root}, sort_keys=True)
 
 
 def _shapes(documents: Mapping[str, Json]) -> dict[str, Shape]:

@@ -130,6 +130,7 @@ class Writer:
             if self._appender is None and not len(next(iter(values.values()))):
                 return  # an empty list says nothing of its type
             appender = self._begin(kinds, values) if self._appender is None else self._appender
+            appender.make_room(values, self._at_stake)
             with self._at_stake():
                 appender.append(values)
 

@@ -22,7 +22,7 @@ from chunkflow.storage.forms import Json
 from chunkflow.storage.remote.loops import run
 from chunkflow.storage.remote.paths import AnyPath, RemotePath
 from chunkflow.storage.zarr import format, remote_guards
-from chunkflow.storage.zarr.attributes import RECORD, RECORD_NAMES
+from chunkflow.storage.zarr.attributes import RECORD_NAMES
 from chunkflow.storage.zarr.destinations import Destination, LocalDestination, RemoteDestination
 from chunkflow.storage.zarr.remote_target import delete_keys
 from chunkflow.storage.zarr.shards import PARTIAL_SUFFIX
@@ -54,16 +54,13 @@ class Amendment:
         self._is_settling: bool = mark.pop(SETTLING, False)
         self._begun: list[str] = mark.pop(format.BEGUN, [])
         mark.pop("editor", None)
-        copies = root.pop("consolidated_metadata")["metadata"]
         # A store keeps its format, so that whoever could read it still can.
         self.opening = Opening(mark["id"], uuid.uuid4().hex) if mark["version"] > 1 else None
         self._record_name = format.record_name(root)
-        self.documents: dict[str, Json] = {
-            key: format.with_record_renamed(document, self._record_name, RECORD)
-            for key, document in {"": root, **copies}.items()
-        }
+        self.documents = format.documents_in(root)
         self._published = self._serialized(self.documents)
         self._created: set[str] = set()
+        self._lagging: list[str] = []
         if isinstance(path, RemotePath):
             run((path / format.METADATA).put(self._root()))
         else:
@@ -90,7 +87,7 @@ class Amendment:
         self._write("", self._root())
 
     def publish(self, documents: Mapping[str, Json], obsolete: Sequence[str]) -> None:
-        """Commit. For other readers of Zarr, the documents of the arrays follow the root's."""
+        """Commit. `settle` has to follow."""
         contents = self._serialized(documents)
         changed = [
             key
@@ -103,10 +100,14 @@ class Amendment:
             self._flush_folders(self.path, changed)
         self._published = self._serialized(documents)
         self._begun, self._is_settling = [*obsolete], True
+        self._lagging = changed
         self._write("", self._root())
-        for key in changed:
+
+    def settle(self) -> None:
+        """For other readers of Zarr, have the documents of the arrays follow the root's."""
+        for key in self._lagging:
             self._write(key, self._published[key])
-        for key in obsolete:
+        for key in self._begun:
             self.discard(key)
         self._begun, self._is_settling = [], False
         self._write("", self._root())
@@ -120,10 +121,8 @@ class Amendment:
                 attributes[name] = natural_json(found[name])
 
     def _serialized(self, documents: Mapping[str, Json]) -> dict[str, bytes]:
-        return {
-            key: format.serialize(format.with_record_renamed(document, RECORD, self._record_name))
-            for key, document in documents.items()
-        }
+        stored = format.as_stored(documents, self._record_name)
+        return {key: format.serialize(document) for key, document in stored.items()}
 
     def _root(self) -> bytes:
         documents = {key: json.loads(content) for key, content in self._published.items()}

@@ -17,7 +17,7 @@ from chunkflow.text import printable
 RECORD = "_nc_chunkflow"
 """The one attribute under which chunkflow says what Zarr cannot.
 
-xarray passes over names that begin with `_nc`, so it neither stumbles on it nor copies it.
+On a group, xarray passes over names that begin with `_nc`, so no copy gets the mark of a store.
 """
 FORMAT_1_RECORD = "chunkflow"
 RECORD_NAMES = (RECORD, FORMAT_1_RECORD)

@@ -13,7 +13,7 @@ from chunkflow.storage.arrays import Buffer
 from chunkflow.storage.durability import flush
 from chunkflow.storage.forms import Json
 from chunkflow.storage.remote.loops import run
-from chunkflow.storage.remote.paths import RemotePath
+from chunkflow.storage.remote.paths import AnyPath, RemotePath
 from chunkflow.storage.zarr.codecs import DamagedChunkError
 from chunkflow.storage.zarr.format import read_root_mark
 from chunkflow.storage.zarr.shards import WholeFile, Writable, checked_tail, chunks_in, tail_nbytes
@@ -21,6 +21,9 @@ from chunkflow.storage.zarr.stamps import StampCheck
 
 
 class Destination(Protocol):
+    @property
+    def folder(self) -> AnyPath: ...
+
     def create(self, key: str) -> AbstractContextManager[Writable]:
         """Begin a file, which takes its name only when it is whole."""
 

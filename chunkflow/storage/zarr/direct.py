@@ -32,6 +32,7 @@ from chunkflow.storage.zarr import records, shards
 from chunkflow.storage.zarr.arrays import ZarrArray
 from chunkflow.storage.zarr.attributes import RECORD
 from chunkflow.storage.zarr.codecs import Codec, DamagedChunkError, verified
+from chunkflow.storage.zarr.format import record_in
 from chunkflow.storage.zarr.stamps import History, Stamp
 
 _MOST_INDEX_NBYTES = 4 * MiB
@@ -156,7 +157,7 @@ class DirectArray(ChunkedArray, ZarrArray):
         # A root that has lost this array, or is another store's, vouches for nothing.
         with suppress(LookupError, TypeError, ValueError):
             document = (root or {})["consolidated_metadata"]["metadata"][self.key.rstrip("/")]
-            records.check(record := document["attributes"][RECORD], records.Record)
+            records.check(record := record_in(document["attributes"], RECORD) or {}, records.Record)
             if history.leads_to(later := History.from_json(record["stamps"])):
                 history = later
         history.require(file, self._end_of(file), stamp)

@@ -50,6 +50,10 @@ class Folder(ABC):
         """Return the files below a folder of the store, by their paths from that."""
 
     @abstractmethod
+    def end_of(self, key: str, nbytes: int) -> bytes:
+        """Return the last bytes of a file, or all of a shorter one."""
+
+    @abstractmethod
     def nbytes_below(self, key: str) -> int: ...
 
     @abstractmethod
@@ -91,6 +95,11 @@ class LocalFolder(Folder):
     def keys_below(self, key: str) -> Iterator[str]:
         for folder, _, names in os.walk(top := self.path / key, followlinks=True, onerror=_fail):
             yield from ((Path(folder) / name).relative_to(top).as_posix() for name in names)
+
+    def end_of(self, key: str, nbytes: int) -> bytes:
+        with (self.path / key).open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - nbytes))
+            return file.read()
 
     def nbytes_below(self, key: str) -> int:
         return folder_nbytes(self.path / key)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeGuard
 
@@ -52,9 +53,41 @@ def record_name(document: Json) -> str:
     return FORMAT_1_RECORD if FORMAT_1_RECORD in names and RECORD not in names else RECORD
 
 
-def with_record_renamed(document: Json, old: str, new: str) -> Json:
-    attributes = document.get("attributes", {})
-    return document | {"attributes": {new if n == old else n: attributes[n] for n in attributes}}
+def record_in(attributes: Mapping[str, object], name: str) -> Json | None:
+    """Return a node's record, unless it has none or that is no JSON object."""
+    record = attributes.get(name)
+    if name == RECORD and isinstance(record, str):
+        with suppress(ValueError, RecursionError):
+            record = json.loads(record)
+    return record if isinstance(record, dict) else None
+
+
+def as_stored(documents: Mapping[str, Json], name: str = RECORD) -> dict[str, Json]:
+    """Name the records. An array's becomes text, as xarray could not save an object again."""
+
+    def stored(document: Json) -> Json:
+        attributes = dict(document["attributes"])
+        if (record := attributes.pop(RECORD, None)) is not None:
+            is_text = name == RECORD and document.get("node_type") == "array"
+            attributes[name] = serialize(record).decode() if is_text else record
+        return document | {"attributes": attributes}
+
+    return {key: stored(document) for key, document in documents.items()}
+
+
+def documents_in(root: Json) -> dict[str, Json]:
+    """Return those of a finished store by key, as they were before `as_stored`."""
+    name, own = record_name(root), dict(root)
+
+    def parsed(document: Json) -> Json:
+        attributes = dict(document.get("attributes", {}))
+        if (record := record_in(attributes, name)) is not None:
+            del attributes[name]
+            attributes[RECORD] = record
+        return document | {"attributes": attributes}
+
+    copies = own.pop("consolidated_metadata")["metadata"]
+    return {key: parsed(document) for key, document in {"": own, **copies}.items()}
 
 
 def root_document(documents: Mapping[str, Json], mark: Json) -> Json:

@@ -74,9 +74,11 @@ class LocalTarget(Target):
                 yield
             except BaseException:
                 self._remove_scratch()
-                if not self._has_shards():
+                is_in_place = self.folder == self.path
+                is_finished = is_in_place and (guards.mark_of(self.path) or {}).get("finished")
+                if not is_finished and not self._has_shards():
                     self._empty()
-                    if (is_new or self.folder != self.path) and not any(self.folder.iterdir()):
+                    if (is_new or not is_in_place) and not any(self.folder.iterdir()):
                         self.folder.rmdir()
                 raise
             if self.folder != self.path:
@@ -91,6 +93,7 @@ class LocalTarget(Target):
 
     def finish(self, documents: Mapping[str, Json], record: Json) -> int:
         self._remove_scratch()
+        documents = format.as_stored(documents)
         for key in filter(None, documents):
             (folder := self.folder / key).mkdir(exist_ok=True)
             (folder / format.METADATA).write_bytes(format.serialize(documents[key]))

@@ -1,6 +1,7 @@
 """From an array's metadata to the fastest reader that is sure to give zarr-python's values."""
 
 import sys
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,13 @@ from chunkflow.plans.regions import Shape, cell_count
 from chunkflow.plans.row_sizes import RowSizes
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.forms import Bytes, Form, Json, Text, form_from_json, form_of
+from chunkflow.storage.remote.paths import AnyPath
 from chunkflow.storage.zarr.arrays import ZarrArray
 from chunkflow.storage.zarr.codecs import Codec
 from chunkflow.storage.zarr.folder import Folder, LocalFolder
 from chunkflow.storage.zarr.local_array import LocalArray
 from chunkflow.storage.zarr.remote_array import RemoteArray
+from chunkflow.storage.zarr.remote_folder import RemoteFolder
 from chunkflow.storage.zarr.stamps import History
 from chunkflow.storage.zarr.watch import Watch
 
@@ -67,6 +70,14 @@ def open_array(folder: Folder, path: str, array: "zarr.Array[Any]", record: Json
     if record.keys() & {"stamps", "crc32c"}:
         raise ValueError("the array has codecs that chunkflow does not write")
     return ZarrArray(**common)
+
+
+def unrecorded_array(store: AnyPath, **fields: Any) -> Array:
+    """Open shards of ours that no document describes yet."""
+    fields |= {"opened": None, "key_prefix": ("c",), "key_suffix": ()}
+    if isinstance(store, Path):
+        return LocalArray(folder=LocalFolder(store, None), **fields)
+    return RemoteArray(folder=RemoteFolder(store, None), **fields)
 
 
 def _check_record(array: "zarr.Array[Any]", form: Form, shape: Shape, record: Json) -> None:

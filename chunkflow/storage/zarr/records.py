@@ -116,7 +116,12 @@ class Mark(Record, total=False):
 
 def check(record: object, kind: type[Described]) -> None:
     """Raise a ValueError or a TypeError, unless a record has the form of its kind."""
-    for note in _notes(dict(msgspec.convert(record, kind))):
+    checked: Json = dict(msgspec.convert(record, kind))
+    for selection in checked.get("selections", ()):
+        ways = [selection.get("gather_as") == [way] for way in ("rows", "episodes")]
+        if "gather" in selection and not (len(selection["gather"]) == 1 and any(ways)):
+            raise ValueError("it does not say how groups were gathered")
+    for note in _notes(checked):
         if "dtype" in note:
             form_from_json(note["dtype"])
         # HDF5's lengths are unsigned, and msgspec takes no bound beyond int64.

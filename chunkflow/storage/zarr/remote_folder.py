@@ -44,6 +44,9 @@ class RemoteFolder(Folder):
     def keys_below(self, key: str) -> Iterable[str]:
         return run((self.path / key).files()) if self.can_list else ()
 
+    def end_of(self, key: str, nbytes: int) -> bytes:
+        return run((self.path / key).get(-nbytes)).content
+
     def nbytes_below(self, key: str) -> int:
         return sum(status.size for status in run((self.path / key).files()).values())
 

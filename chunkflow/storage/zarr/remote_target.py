@@ -92,6 +92,7 @@ class RemoteTarget(Target):
         self._require_ownership()
         if self.folder != self.path:
             self._move_into_place()
+        documents = format.as_stored(documents)
         files = {f"{k}/{format.METADATA}": format.serialize(documents[k]) for k in documents if k}
         _in_groups(partial((self.path / key).put, content) for key, content in files.items())
         sizes = {key: status.size for key, status in run(self.path.files()).items()}

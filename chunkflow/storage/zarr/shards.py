@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from chunkflow.plans.regions import Index, Shape
 from chunkflow.storage.arrays import Buffer
 from chunkflow.storage.files import read_at, read_bytes
+from chunkflow.storage.zarr.attributes import RECORD
 from chunkflow.storage.zarr.codecs import (
     CHECKSUM,
     CRC32C,
@@ -75,7 +76,10 @@ def _parse_stamp(stored: memoryview) -> tuple[Stamp, NDArray[np.uint32]]:
     try:
         content = verified(stored)
     except DamagedChunkError:
-        raise DamagedChunkError("it has lost its stamp, or another program wrote it") from None
+        raise DamagedChunkError(
+            "it has lost its stamp, or another program wrote it (to read it all the same, delete "
+            f"{RECORD} from the store's own attributes)"
+        ) from None
     return Stamp.unpack(content[:STAMP_NBYTES]), np.frombuffer(content[STAMP_NBYTES:], "<u4")
 
 

@@ -37,7 +37,8 @@ from chunkflow.storage.tree import (
     parent_of,
 )
 from chunkflow.storage.zarr import records
-from chunkflow.storage.zarr.attributes import RECORD_NAMES, decode_attributes
+from chunkflow.storage.zarr.attributes import decode_attributes
+from chunkflow.storage.zarr.descent import was_ours
 from chunkflow.storage.zarr.folder import Folder, LocalFolder
 from chunkflow.storage.zarr.format import (
     METADATA,
@@ -45,6 +46,7 @@ from chunkflow.storage.zarr.format import (
     is_zarr_node,
     parse_document,
     read_document,
+    record_in,
     record_name,
     sound_mark,
 )
@@ -58,7 +60,6 @@ _SOURCE_RECORD = (
     *("user_block", "selections", "skipped", "unlinked", "shuffled", "pack"),
     *("sources", "join"),
 )
-_LASTING = ("attributes", "is_shuffled")
 
 
 def open_zarr(path: AnyPath, document: Answer | None = None, *, unpack: bool = True) -> Source:
@@ -84,7 +85,8 @@ def open_zarr(path: AnyPath, document: Answer | None = None, *, unpack: bool = T
             # zarr-python warns of types outside its specification and of stray files.
             warnings.simplefilter("ignore")
             members = find_members(folder)
-            source = _list(folder, members, path, mark, unpack)
+            is_amended = not mark and any(was_ours(folder, each) for each in members.values())
+            source = _list(folder, members, path, mark, unpack, is_amended)
     except ChunkflowError:
         raise
     except Exception as error:  # zarr-python has no one error for metadata that it cannot read
@@ -92,18 +94,13 @@ def open_zarr(path: AnyPath, document: Answer | None = None, *, unpack: bool = T
             f"zarr-python cannot read the metadata of {path} ({error!r}). It is damaged, or needs "
             "a codec or a release of zarr that is not installed."
         ) from error
-    if not mark and any(map(_has_a_record, members.values())):
+    if is_amended:
         warn(
             f"{path} has arrays that chunkflow wrote, but not the record of their store's root, "
             "which xarray drops as it appends. It is read as ordinary Zarr, so a lost or misplaced "
             "file goes unnoticed. Convert it to a new store to have those checks again."
         )
     return source
-
-
-def _has_a_record(member: Member) -> bool:
-    shown = member.attrs if isinstance(member, zarr.Array) else {}
-    return any(isinstance(shown.get(name), dict) for name in RECORD_NAMES)
 
 
 def _find_root(path: AnyPath) -> tuple[AnyPath, Json]:
@@ -118,7 +115,12 @@ def _find_root(path: AnyPath) -> tuple[AnyPath, Json]:
 
 
 def _list(
-    folder: Folder, members: dict[str, Member], path: AnyPath, mark: Json, unpack: bool
+    folder: Folder,
+    members: dict[str, Member],
+    path: AnyPath,
+    mark: Json,
+    unpack: bool,
+    is_amended: bool,
 ) -> Source:
     top: Any = members[""]
     nodes: dict[str, Node] = {"": Group()}
@@ -131,9 +133,14 @@ def _list(
             continue
         shown = dict(member.attrs)
         name = own_name if mark else record_name({"attributes": shown})
-        record = unquoted(shown.pop(name)) if isinstance(shown.get(name), dict) else {}
-        if not mark:  # another program may have changed any array
-            record = {kept: record[kept] for kept in _LASTING if kept in record}
+        if (record := unquoted(record_in(shown, name))) is not None:
+            del shown[name]
+        elif mark and name in shown:
+            raise damaged_document(folder.path)
+        record = record or {}
+        if not mark:  # another program may have changed any array, and in a copy its order too
+            lasting = {"attributes", "is_shuffled"} if is_amended else {"attributes"}
+            record = {kept: record[kept] for kept in lasting & record.keys()}
         with records.refusing_malformed(folder.path, key):
             if record:
                 records.check(record, records.Mark if mark and not key else records.Record)
