@@ -12,7 +12,7 @@ from chunkflow import ChunkflowError
 from chunkflow.plans.chunking import Chunking
 from chunkflow.plans.epoch import EpochPlan, Position, Stage
 from chunkflow.plans.sequences import cover, sequence_starts
-from chunkflow.plans.weighting import Weighting
+from chunkflow.plans.weighting import Weighting, Weights
 from chunkflow.plans.windows import Lane
 
 seeds = st.integers(0, 2**63)
@@ -100,7 +100,7 @@ def test_a_position_goes_on_with_the_batches_of_an_unbroken_run(chunking, layout
 def test_the_remaining_rows_come_once_through_any_changes_of_layout(chunks, changes, seed, data):
     if seed is not None and chunks.row_count and data.draw(st.booleans()):
         weights = np.random.default_rng(seed).choice([0.1, 1, 50], chunks.row_count)
-        chunks = Weighting(chunks, weights).draws(seed, 0)
+        chunks = Weighting(chunks, Weights.of(weights)).draws(seed, 0)
     left = Counter(row for rows in chunks.pieces(np.arange(len(chunks))) for row in rows)
     position = Position(seed)
     for layout in changes:
@@ -149,7 +149,7 @@ def test_seeded_orders_never_change():
     assert run(chunking, position) == [[[11, 0, 1, 10], [6, 7, 12, 2], [13, 3, 9, 8], [5, 4]]]
     position = position.after(1).going_on_with(Stage(2, 2, 2, 2, False))
     assert run(chunking, position) == [[[8, 9], [12, 13], [2]], [[3, 7], [4, 5], [6]]]
-    draws = Weighting(chunking, np.arange(14.0)).draws(7, 1)
+    draws = Weighting(chunking, Weights.of(np.arange(14.0))).draws(7, 1)
     assert run(draws, Position(7, 1, (Stage(2, 1, 7, 2, False),))) == [
         [[13, 4, 12, 13, 9, 8, 8]],
         [[13, 3, 10, 6, 7, 10, 11]],
@@ -178,7 +178,9 @@ def test_a_huge_dataset_needs_no_array_over_its_chunks(rows, ranks):
 def test_a_row_is_drawn_as_often_as_its_weight_says(weights, chunk_rows, seed):
     weights = np.array([*weights, 1])
     due, counts = weights / weights.sum() * len(weights), np.zeros(len(weights))
-    weighting = Weighting(Chunking.along_storage(range(len(weights)), chunk_rows), weights)
+    weighting = Weighting(
+        Chunking.along_storage(range(len(weights)), chunk_rows), Weights.of(weights)
+    )
     for epoch in range(100):
         draws = weighting.draws(seed, epoch)
         pieces = draws.pieces(np.arange(len(draws)))
@@ -198,7 +200,7 @@ def test_sequences_are_runs_without_a_gap_or_a_change(rows, length, step, seed):
             first = place
         if place - first + 1 >= length and (place - first + 1 - length) % step == 0:
             expected.append(rows[place] - length + 1)
-    assert list(sequence_starts(rows, length, step, np.diff(groups) != 0)) == expected
+    assert list(sequence_starts(rows, length, step, [groups])) == expected
 
 
 @given(ranges | picked, st.integers(1, 9))

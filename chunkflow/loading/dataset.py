@@ -21,15 +21,15 @@ from chunkflow.loading.origins import SourceRows
 from chunkflow.loading.partitions import Partitions
 from chunkflow.loading.ranks import given_rank
 from chunkflow.loading.reader import read_rows
-from chunkflow.loading.row_values import RowValues, labels_of, weights_of
+from chunkflow.loading.row_values import RowValues, episodes_of, labels_of, weights_of
 from chunkflow.loading.schedule import Schedule
 from chunkflow.loading.stats import Stats
 from chunkflow.loading.summary import Summary
 from chunkflow.loading.table import Batch, Table
 from chunkflow.memory.cache import Worth
 from chunkflow.plans.partitions import PartitionPlan
-from chunkflow.plans.regions import ceil_div, round_up, whole
-from chunkflow.plans.rows import Rows, as_array, pick, positions_of
+from chunkflow.plans.regions import ceil_div, round_up
+from chunkflow.plans.rows import Rows, pick, positions_of
 from chunkflow.plans.sequences import sequence_starts
 from chunkflow.plans.splits import split_by_chunk, split_by_group, split_by_row
 from chunkflow.plans.working_set import default_partition_nbytes
@@ -174,13 +174,10 @@ class Dataset:
                 f"The rows of {self._table.location} were shuffled as it was converted, so they "
                 "form no sequences. Convert the source without shuffle."
             )
-        changes = None
+        groups = [episodes_of(column, self._rows) for column in self._episodes]
         if group is not None:
-            changes = np.diff(labels_of(self._table, self._rows, group, "group")) != 0
-        for column in self._episodes:
-            ends = np.diff(column.values(whole(column.shape))[as_array(self._rows)]) != 0
-            changes = ends if changes is None else changes | ends
-        starts = sequence_starts(self._rows, length, step, changes)
+            groups.append(labels_of(self._table, self._rows, group, "group"))
+        starts = sequence_starts(self._rows, length, step, groups)
         if not len(starts):
             raise UsageError(
                 f"No {length:,} of the dataset's {counted(len(self), 'row')} follow each other "

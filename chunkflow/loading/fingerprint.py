@@ -1,13 +1,14 @@
 """Telling one dataset from another, wherever each lies and without reading it all."""
 
 import hashlib
-from itertools import chain
+from collections.abc import Iterable
 
 import numpy as np
 
 from chunkflow.loading.table import Table
 from chunkflow.plans.regions import clip, grow
-from chunkflow.plans.rows import Rows
+from chunkflow.plans.rows import Rows, as_array
+from chunkflow.plans.strips import strips
 from chunkflow.plans.weighting import Weights
 from chunkflow.sizes import KiB
 from chunkflow.storage.arrays import Array
@@ -18,23 +19,29 @@ _SAMPLE_NBYTES = 256 * KiB
 
 def fingerprint(table: Table, rows: Rows, weights: Weights | None) -> str:
     """Hash what an order depends on, and the start, middle and end of each column."""
-    parts = [repr((table.chunk_rows, table.span)).encode(), _spelled(rows)]
-    parts += [] if weights is None else [_as_bytes(weights)]
-    columns = (
-        [repr((name, array.shape, array.form.name)).encode(), *_samples(array)]
-        for name, array in sorted(table.arrays.items())
-    )
     digest = hashlib.blake2b(digest_size=16)
-    for part in chain(parts, chain.from_iterable(columns)):
-        digest.update(len(part).to_bytes(8, "little"))
-        digest.update(part)
-    return digest.hexdigest()
 
+    def add(*parts: bytes) -> None:
+        for part in parts:
+            digest.update(len(part).to_bytes(8, "little"))
+            digest.update(part)
 
-def _spelled(rows: Rows) -> bytes:
+    def add_numbers(numbers: Iterable[Values]) -> None:
+        """Add one part, of 8 bytes for each row."""
+        digest.update((8 * len(rows)).to_bytes(8, "little"))
+        for strip in numbers:
+            digest.update(_as_bytes(strip))
+
+    add(repr((table.chunk_rows, table.span)).encode())
     if isinstance(rows, range):
-        return repr((rows.start, len(rows), rows.step)).encode()
-    return _as_bytes(rows)
+        add(repr((rows.start, len(rows), rows.step)).encode())
+    else:
+        add_numbers(as_array(rows[strip]) for strip in strips(len(rows)))
+    if weights is not None:
+        add_numbers(weights[strip] for strip in strips(len(rows)))
+    for name, array in sorted(table.arrays.items()):
+        add(repr((name, array.shape, array.form.name)).encode(), *_samples(array))
+    return digest.hexdigest()
 
 
 def _samples(array: Array) -> list[bytes]:

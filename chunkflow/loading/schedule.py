@@ -5,8 +5,6 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
-
 from chunkflow.cluster.connection import Connection
 from chunkflow.errors import UsageError, counted
 from chunkflow.loading.batching import Batcher, BatchOptions
@@ -18,7 +16,7 @@ from chunkflow.loading.table import Table
 from chunkflow.plans.chunking import Chunking, Chunks
 from chunkflow.plans.epoch import EpochPlan, Position, Stage
 from chunkflow.plans.regions import ceil_div, round_up
-from chunkflow.plans.rows import Rows, is_ascending, is_run
+from chunkflow.plans.rows import Rows, is_ascending, is_run, stored_order
 from chunkflow.plans.weighting import Weighting, Weights
 from chunkflow.plans.windows import PassPlan
 from chunkflow.plans.working_set import WorkingSet, default_window, widen
@@ -55,8 +53,7 @@ class Schedule:
             self._chunking = Chunking.along_storage(rows, round_up(span, table.chunk_rows))
         self._weighting = None
         if weights is not None:
-            stored_order = slice(None) if is_ascending(rows) else np.argsort(rows, kind="stable")
-            self._weighting = Weighting(self._chunking, weights[stored_order])
+            self._weighting = Weighting(self._chunking, weights.reordered(stored_order(rows)))
 
     @property
     def row_count(self) -> int:

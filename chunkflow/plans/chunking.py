@@ -9,7 +9,7 @@ import numpy as np
 
 from chunkflow.plans.permutation import Integers
 from chunkflow.plans.regions import ceil_div
-from chunkflow.plans.rows import Rows, block_bounds
+from chunkflow.plans.rows import Rows, block_bounds, in_stored_order, spelled_out
 from chunkflow.sizes import MiB
 
 CHUNK_NBYTES = MiB
@@ -86,7 +86,7 @@ class Chunking(Chunks):
     def along_storage(cls, rows: Rows, chunk_rows: int) -> "Chunking":
         """Sort the rows and cut them where stored chunks end, so that each is read once."""
         if not isinstance(rows, range):
-            ascending = np.sort(rows)
+            ascending = in_stored_order(rows)
             return cls(ascending, chunk_rows, block_bounds(ascending, chunk_rows))
         if rows.step > chunk_rows or not rows:
             return cls(rows, rows.step)
@@ -121,7 +121,7 @@ class Chunking(Chunks):
 
     def pieces(self, chunks: Integers) -> list[Rows]:
         bounds = zip(self.starts(chunks).tolist(), self.starts(chunks + 1).tolist(), strict=True)
-        return [self.rows[start:stop] for start, stop in bounds]
+        return [spelled_out(self.rows[start:stop]) for start, stop in bounds]
 
     def maybe_short(self) -> Integers:
         is_even = self._bounds is None and self.stride % self._step == 0

@@ -2,15 +2,21 @@
 
 import hashlib
 import math
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from chunkflow.plans.strips import strips
+
 Integers = NDArray[np.int64]
 Keys = NDArray[np.uint64]
+Labels = NDArray[np.unsignedinteger[Any]]
+"""A number from 0 for each row, in as few bytes as will do."""
 
 _ROUNDS = 6
-_STRIP = 2**16
+_BIN_BITS = 14
 
 
 def derive_key(*parts: int | str | None) -> int:
@@ -26,16 +32,51 @@ def random_keys(key: int, count: int) -> Keys:
 
 def permutation(count: int, key: int) -> Integers:
     """Return 0 to `count` - 1 in a random order, using 8 bytes for each."""
-    # With its number in the low bits of each key, a plain sort does the work of a slower argsort.
-    low_bits = np.uint64(2 ** count.bit_length() - 1)
     keys = random_keys(key, count)
-    for start in range(0, count, _STRIP):
-        strip = keys[start : start + _STRIP]
-        strip &= ~low_bits
-        strip |= np.arange(start, start + len(strip), dtype=np.uint64)
+    for strip in strips(count):
+        _number(keys[strip], strip, count)
     keys.sort()
-    keys &= low_bits
+    keys &= _low_bits(count)
     return keys.view(np.int64)
+
+
+def _low_bits(count: int) -> np.uint64:
+    return np.uint64(2 ** count.bit_length() - 1)
+
+
+def _number(keys: Keys, strip: slice, count: int) -> Keys:
+    """With its number in the low bits of each key, a plain sort does a slower argsort's work."""
+    keys &= ~_low_bits(count)
+    keys |= np.arange(strip.start, strip.stop, dtype=np.uint64)
+    return keys
+
+
+def shares_of_permutation(count: int, key: int, ends: Integers) -> Iterator[Labels]:
+    """Cut `permutation(count, key)` at `ends`, and yield each number's share, in strips.
+
+    The order is never built. Its keys are drawn three times: to count those of each bin, to sort
+    the few bins in which a share ends, and to compare each with the first key of every share.
+    """
+
+    def drawn() -> Iterator[Keys]:
+        stream = np.random.PCG64(key)
+        return (_number(stream.random_raw(s.stop - s.start), s, count) for s in strips(count))
+
+    def bins(keys: Keys) -> Integers:
+        return (keys >> np.uint64(64 - _BIN_BITS)).view(np.int64)
+
+    ends, sizes = ends[ends < count], np.zeros(2**_BIN_BITS, np.int64)
+    for keys in drawn():
+        sizes += np.bincount(bins(keys), minlength=len(sizes))
+    homes = np.searchsorted(np.cumsum(sizes), ends, "right")
+    is_home = np.isin(np.arange(len(sizes)), homes)
+    near = np.concatenate([np.empty(0, np.uint64), *(k[is_home[bins(k)]] for k in drawn())])
+    firsts = np.sort(near)[ends - np.cumsum(sizes * ~is_home)[homes]]
+    for keys in drawn():
+        shares = np.zeros(len(keys), np.min_scalar_type(len(firsts)))
+        for first in firsts:
+            shares += keys >= first
+        yield shares
 
 
 def permute(positions: Integers, count: int, keys: Keys) -> Integers:

@@ -2,24 +2,43 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from chunkflow.errors import RowError, UsageError, counted, listing
 from chunkflow.plans.permutation import Integers
+from chunkflow.plans.selections import Part, Runs, Selection, Stepped, rows_at
+from chunkflow.plans.strips import strips
 
-Rows = range | Integers
+Rows = range | Selection | Integers
 """Row numbers in the order wanted. A range ascends."""
 
 Move = tuple[slice | Integers, slice | Integers]
 """Rows of a block, and the places in the result where they go."""
 
+# A subset of a subset of a subset, and so on, becomes an array before it gets slow.
+_MOST_DEPTH = 8
+
 
 def as_array(rows: Rows) -> Integers:
-    return np.arange(rows.start, rows.stop, rows.step) if isinstance(rows, range) else rows
+    if isinstance(rows, range):
+        return np.arange(rows.start, rows.stop, rows.step)
+    return np.asarray(rows)
+
+
+def spelled_out(rows: Rows) -> range | Integers:
+    """Return rows that are about to be read in a form that is quick to go through."""
+    if not isinstance(rows, Selection):
+        return rows
+    if len(rows):
+        first, last = rows[np.array([0, len(rows) - 1])].tolist()
+        if last - first + 1 == len(rows):
+            return range(first, last + 1)
+    return as_array(rows)
 
 
 def is_run(rows: Rows) -> TypeGuard[range]:
@@ -36,14 +55,48 @@ def joined(pieces: Sequence[Rows]) -> Rows:
 
 
 def pick(rows: Rows, positions: Rows) -> Rows:
-    """Return the rows at the given positions of a selection."""
+    """Return the rows at some positions, which are picked from `range(len(rows))`."""
     if isinstance(positions, range):
         return rows[positions.start : positions.stop]
-    return positions * rows.step + rows.start if isinstance(rows, range) else rows[positions]
+    if not isinstance(positions, Selection):
+        return rows_at(rows, positions)
+    if isinstance(rows, np.ndarray):
+        return rows[as_array(positions)]
+    if isinstance(rows, Selection) and rows.depth >= _MOST_DEPTH:
+        return as_array(replace(positions, among=rows))
+    return replace(positions, among=rows)
+
+
+def parts_of(rows: Rows, numbers: Iterable[NDArray[Any]], count: int) -> list[Rows]:
+    """Divide rows into `count` parts, given the part of each row in each of the `strips`."""
+    parts = Part.each_of(range(len(rows)), numbers, count)
+    return [pick(rows, part) for part in parts]
+
+
+def runs_of(rows: Rows, firsts: Integers, counts: Integers, step: int = 1) -> Rows:
+    """Return the rows at some runs of positions."""
+    if not counts.any():
+        return np.empty(0, np.int64)
+    return pick(rows, Runs(range(len(rows)), firsts[counts > 0], counts[counts > 0], step))
 
 
 def is_ascending(rows: Rows) -> bool:
-    return isinstance(rows, range) or bool(np.all(rows[:-1] <= rows[1:]))
+    if isinstance(rows, np.ndarray):
+        return bool(np.all(rows[:-1] <= rows[1:]))
+    return isinstance(rows, range) or rows.ascends or len(rows) < 2
+
+
+def in_stored_order(rows: Rows) -> Rows:
+    if is_ascending(rows):
+        return rows
+    return rows[::-1] if isinstance(rows, Selection) else np.sort(rows)
+
+
+def stored_order(rows: Rows) -> slice | Integers:
+    """Return the index that puts a value for each row `in_stored_order`."""
+    if is_ascending(rows):
+        return slice(None)
+    return slice(None, None, -1) if isinstance(rows, Selection) else np.argsort(rows, kind="stable")
 
 
 def describe_rows(rows: Integers) -> str:
@@ -71,16 +124,29 @@ def moves_by_block(pieces: Iterable[Rows], block_rows: int) -> dict[int, list[Mo
 
 def _array_moves(rows: Integers, block_rows: int, offset: int) -> Iterator[tuple[int, Move]]:
     order = None if is_ascending(rows) else np.argsort(rows)
-    ascending = rows if order is None else rows[order]
+    ascending = rows.copy() if order is None else rows[order]
     for start, stop in pairwise(block_bounds(ascending, block_rows).tolist()):
-        block = int(ascending[start]) // block_rows
-        places = (
-            slice(offset + start, offset + stop) if order is None else order[start:stop] + offset
-        )
-        yield block, (ascending[start:stop] - block * block_rows, places)
+        # Changed in place, as a window of narrow rows is mostly these numbers.
+        block, sources = int(ascending[start]) // block_rows, ascending[start:stop]
+        sources -= block * block_rows
+        if order is None:
+            yield block, (sources, slice(offset + start, offset + stop))
+        else:
+            order[start:stop] += offset
+            yield block, (sources, order[start:stop])
 
 
-def block_bounds(ascending: Integers, block_rows: int) -> Integers:
+def block_starts(ascending: Rows, block_rows: int) -> Integers:
+    """Return the positions at which sorted rows, of which there are some, enter a new block."""
+    first, last = (int(ascending[end]) // block_rows for end in (0, -1))
+    if not isinstance(ascending, np.ndarray) and last - first < len(ascending):
+        rows = Stepped(ascending, range(len(ascending)))
+        return np.unique(rows.count_below(np.arange(first, last + 1) * block_rows))
+    blocks = as_array(ascending) // block_rows
+    return np.append(0, np.flatnonzero(blocks[1:] != blocks[:-1]) + 1)
+
+
+def block_bounds(ascending: Rows, block_rows: int) -> Integers:
     """Return where sorted rows enter a new block, from position 0 to their count.
 
     Repeats can give a block more rows than it has. Those are cut too, so no run is longer than a
@@ -88,9 +154,7 @@ def block_bounds(ascending: Integers, block_rows: int) -> Integers:
     """
     if not len(ascending):
         return np.zeros(1, np.int64)
-    blocks = ascending // block_rows
-    starts = np.flatnonzero(blocks[1:] != blocks[:-1]) + 1
-    bounds = np.concatenate([[0], starts, [len(ascending)]])
+    bounds = np.append(block_starts(ascending, block_rows), len(ascending))
     crowded = np.flatnonzero(np.diff(bounds) > block_rows)
     cuts = [np.arange(bounds[run] + block_rows, bounds[run + 1], block_rows) for run in crowded]
     return np.sort(np.concatenate([bounds, *cuts]))
@@ -102,6 +166,8 @@ def positions_of(rows: ArrayLike | slice, length: int) -> Rows:
         rows = range(length)[rows] if isinstance(rows, slice) else rows
         if isinstance(rows, range) and rows.step == 1 and 0 <= rows.start <= rows.stop <= length:
             return rows
+        if isinstance(rows, range) and rows[1:] and all(0 <= rows[n] < length for n in (0, -1)):
+            return Stepped(range(length), rows)
         numbers = np.asarray(rows)
     except (TypeError, ValueError):
         raise _not_rows(rows) from None
@@ -110,7 +176,9 @@ def positions_of(rows: ArrayLike | slice, length: int) -> Rows:
             raise RowError(
                 f"A mask needs one value for each of the {length:,} rows, not {numbers.shape}."
             )
-        return np.flatnonzero(numbers)
+        if 64 * np.count_nonzero(numbers) <= length:  # their numbers are smaller than the bits
+            return np.flatnonzero(numbers)
+        return parts_of(range(length), (numbers[strip] for strip in strips(length)), 2)[1]
     if numbers.ndim != 1 or (numbers.size and numbers.dtype.kind not in "iu"):
         raise _not_rows(rows)
     for extreme in (int(numbers.min()), int(numbers.max())) if numbers.size else ():

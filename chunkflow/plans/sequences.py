@@ -1,24 +1,30 @@
 """Overlapping runs of rows. A sequence is known by its first row, and none is ever stored."""
 
+from collections.abc import Sequence
+
 import numpy as np
-from numpy.typing import NDArray
 
-from chunkflow.plans.permutation import Integers
-from chunkflow.plans.rows import Rows, as_array, is_run, pick
+from chunkflow.plans.permutation import Integers, Labels
+from chunkflow.plans.rows import Rows, as_array, is_run, runs_of
+from chunkflow.plans.strips import strips
 
 
-def sequence_starts(
-    rows: Rows, length: int, step: int, changes: NDArray[np.bool_] | None = None
-) -> Rows:
-    """Return the first rows of sequences, none of which spans a gap or a change between rows."""
-    if is_run(rows) and changes is None:
+def sequence_starts(rows: Rows, length: int, step: int, groups: Sequence[Labels] = ()) -> Rows:
+    """Return the first rows of sequences, none of which spans a gap or a change of any group."""
+    if is_run(rows) and not groups:
         return rows[: max(0, len(rows) - length + 1) : step]
-    numbers = as_array(rows)
-    is_break = np.diff(numbers) != 1
-    bounds = np.flatnonzero(is_break if changes is None else is_break | changes) + 1
-    firsts = np.append(0, bounds)
-    counts = np.maximum(0, (np.append(bounds, len(numbers)) - firsts - length) // step + 1)
-    return pick(numbers, np.repeat(firsts, counts) + _numbered_runs(counts) * step)
+    runs, begun = [], 0
+    for strip in strips(len(rows)):
+        reach = slice(strip.start, strip.stop + 1)
+        is_last = np.diff(as_array(rows[reach])) != 1
+        for labels in groups:
+            is_last |= np.diff(labels[reach]) != 0
+        is_last = np.append(is_last, True)[: strip.stop - strip.start]
+        bounds = np.append(begun, strip.start + 1 + np.flatnonzero(is_last))
+        counts, begun = (np.diff(bounds) - length) // step + 1, int(bounds[-1])
+        runs.append(np.stack([bounds[:-1], counts])[:, counts > 0])
+    firsts, counts = np.concatenate([np.empty((2, 0), np.int64), *runs], axis=1)
+    return runs_of(rows, firsts, counts, step)
 
 
 def cover(starts: Rows, length: int) -> tuple[Rows, Integers]:

@@ -4,17 +4,20 @@ Each epoch shares its rows out among the chunks by their weight, and each chunk'
 both levels the draws are evenly spaced, so a row comes about as often as is due in every epoch.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from chunkflow.plans.chunking import Chunking, Chunks
-from chunkflow.plans.permutation import Integers, derive_key, permutation, random_keys
+from chunkflow.plans.permutation import Integers, Labels, derive_key, permutation, random_keys
 from chunkflow.plans.regions import ceil_div
 from chunkflow.plans.rows import Rows, pick
+from chunkflow.plans.strips import strips
 
-Weights = NDArray[np.float64]
+Floats = NDArray[np.float64]
 
 # Whole numbers of these parts of a row add up exactly, on every machine.
 _PARTS = 2**20
@@ -22,10 +25,58 @@ _PARTS = 2**20
 _MOST_EXCESS = 2
 
 
-def balanced(labels: Integers, weights: Weights) -> Weights:
-    """Scale weights so that each label, numbered from 0, has the same total."""
-    totals = np.bincount(labels, weights)
-    return weights / np.where(totals > 0, totals, 1)[labels]
+def label_totals(labels: Labels, weights: Callable[[slice], Floats | float]) -> Floats:
+    totals = np.zeros(int(labels.max()) + 1 if len(labels) else 0)
+    for strip in strips(len(labels)):
+        np.add.at(totals, labels[strip], weights(strip))
+    return totals
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    """A weight of at most 1 for each row, worked out from what was given as it is asked for.
+
+    Seeded orders depend on every bit of these, and so on the order of the divisions.
+    """
+
+    given: NDArray[Any]
+    most_given: float
+    labels: Labels | None = None
+    totals: Floats | None = None
+    """Of each label."""
+    most_balanced: float = 1.0
+
+    @classmethod
+    def of(cls, given: NDArray[Any], labels: Labels | None = None) -> "Weights":
+        """With labels, scale the weights so that each label has the same total."""
+        weights = cls(given, float(given.max()))  # so that no sum overflows
+        if labels is None:
+            return weights
+        totals = label_totals(labels, weights.__getitem__)
+        weights = replace(weights, labels=labels, totals=np.where(totals > 0, totals, 1))
+        return replace(weights, most_balanced=max(weights[s].max() for s in strips(len(given))))
+
+    def __len__(self) -> int:
+        return len(self.given)
+
+    def __getitem__(self, rows: slice) -> Floats:
+        weights = self.given[rows].astype(np.float64) / self.most_given
+        if self.labels is None or self.totals is None:
+            return weights
+        return weights / self.totals[self.labels[rows]] / self.most_balanced
+
+    def reordered(self, order: slice | Integers) -> "Weights":
+        labels = None if self.labels is None else self.labels[order]
+        return replace(self, given=self.given[order], labels=labels)
+
+    def totals_before(self, ascending: Integers) -> Floats:
+        """Return the sum of the weights before each of some positions."""
+        totals, total = np.empty(len(ascending)), 0.0
+        for strip in strips(len(self)):
+            sums = np.cumsum(np.append(total, self[strip]))
+            own = slice(*np.searchsorted(ascending, [strip.start, strip.stop + 1]))
+            totals[own], total = sums[ascending[own] - strip.start], sums[-1]
+        return totals
 
 
 class Weighting:
@@ -35,9 +86,9 @@ class Weighting:
     """
 
     def __init__(self, chunking: Chunking, weights: Weights) -> None:
-        self.chunking, self.weights = chunking, weights / weights.max()
-        totals = np.append(0, np.cumsum(self.weights))
-        ends = totals[chunking.starts(np.arange(len(chunking) + 1))] / totals[-1]
+        self.chunking, self.weights = chunking, weights
+        totals = weights.totals_before(chunking.starts(np.arange(len(chunking) + 1)))
+        ends = totals / totals[-1]
         dues = np.diff(np.rint(ends * len(weights) * _PARTS).astype(np.int64))
         self.most_rows = min(ceil_div(int(dues.max()), _PARTS), _MOST_EXCESS * chunking.most_rows)
         visits = -(-dues // (self.most_rows * _PARTS))
@@ -63,7 +114,7 @@ class Draws(Chunks):
 
     weighting: Weighting
     counts: Integers
-    phases: Weights
+    phases: Floats
     """Where each visit's first draw falls, from 0 up to 1."""
 
     @property
