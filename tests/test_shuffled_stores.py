@@ -11,6 +11,7 @@ from click.testing import CliRunner
 import chunkflow
 from chunkflow import ChunkflowError
 from chunkflow.cli.main import main
+from chunkflow.storage.buckets import Buckets
 from tests.helpers import (
     assert_rows,
     assert_same,
@@ -227,3 +228,34 @@ def test_a_pandas_table_is_shuffled_without_its_categories(tmp_path, target):
     pd.DataFrame(np.eye(6)).to_hdf(source, key="df", mode="w")
     with pytest.raises(ChunkflowError, match="format='table'"):
         chunkflow.convert(source, target, shuffle=True, overwrite=True)
+
+
+@pytest.fixture
+def pieces(monkeypatch):
+    """Boxes of 16 KiB, so that a small array is very many. Gets each piece's length of box."""
+    monkeypatch.setattr("chunkflow.storage.reordered.box_nbytes", lambda *_: 2**14)
+    written, add = [], Buckets.add
+    monkeypatch.setattr(Buckets, "add", lambda to, *row: (written.append(to.rows), add(to, *row)))
+    return written
+
+
+def test_very_many_buckets_take_more_passes_and_give_the_same_order(tmp_path, request):
+    values = {"x": np.arange(2**17).reshape(-1, 16)}  # 64 boxes
+    source, options = write_hdf5(tmp_path / "in.h5", values), {"shuffle": True, "chunks": 120}
+    plain = chunkflow.convert(source, tmp_path / "plain", **options)
+    written = request.getfixturevalue("pieces")
+    report = chunkflow.convert(source, tmp_path / "passes", **options)
+    assert_same(assert_shuffled(report.target, values), assert_shuffled(plain.target, values))
+    assert len(written) < 1400  # one pass would write 3,800
+    assert report.scratch_bytes > plain.scratch_bytes
+
+
+def test_strings_and_columns_of_chunks_go_there_and_back_through_heaps(tmp_path, pieces):
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        file["text"] = ["é" * (row % 90) for row in range(2500)]
+        wide = np.arange(2500 * 20).reshape(2500, 20)
+        file.create_dataset("wide", data=wide, chunks=(2500, 3), compression="gzip")
+    store = there_and_back(tmp_path / "in.h5", shuffle=True, chunks=16)
+    rows = assert_shuffled(store, {"wide": wide})
+    assert read_with_zarr(store, "text").tolist() == ["é" * (row % 90) for row in rows]
+    assert len(set(pieces)) > 4  # two kinds of bucket each way, and then heaps

@@ -69,8 +69,13 @@ class ArrayPlan:
     @property
     def scratch_nbytes(self) -> int:
         """What it takes on disk on its way. In a bucket, each row has its number."""
-        numbers = 8 * self.array.shape[0] if isinstance(self.array, ReorderedArray) else 0
-        return self.nbytes + numbers if self.tile else 0
+        if not isinstance(self.array, ReorderedArray):
+            return self.nbytes if self.tile else 0
+        assert self.array.plan
+        length = self.array.shape[0]
+        # A heap stays until all of it has been dealt out, and each thread works on one.
+        twice = min(length, core_count() * max(self.array.plan.heap_rows, default=0))
+        return (self.nbytes + 8 * length) * (length + twice) // length
 
     def nbytes_of(self, regions: list[Region]) -> int:
         return self.array.item_nbytes * sum(math.prod(shape_of(region)) for region in regions)

@@ -16,6 +16,8 @@ from chunkflow.storage.raw import as_bytes
 
 
 class Piece(NamedTuple):
+    """Rows on their way, with the numbers that they will have."""
+
     rows: Integers
     across: Region
     """Its part of each row."""
@@ -23,7 +25,10 @@ class Piece(NamedTuple):
 
 
 class Buckets:
-    def __init__(self, array: Array, folder: Path) -> None:
+    """A file for each box, all of which are `rows` long."""
+
+    def __init__(self, array: Array, folder: Path, rows: int) -> None:
+        self.rows = rows
         self._dtype, self._axes, self._folder = array.dtype, len(array.shape), folder
         self._lock = threading.Lock()
 
@@ -58,4 +63,47 @@ class Buckets:
         return np.frombuffer(content, self._dtype)
 
     def _path(self, bucket: Index) -> Path:
-        return self._folder / "-".join(map(str, ("bucket", *bucket)))
+        return self._folder / "-".join(map(str, ("bucket", self.rows, *bucket)))
+
+
+class Heaps(Buckets):
+    """Boxes too large to be read at once, whose rows are dealt out again.
+
+    Each part of the rows has a file of its own, so that a file's pieces can be joined.
+    """
+
+    def __init__(self, array: Array, folder: Path, rows: int) -> None:
+        super().__init__(array, folder, rows)
+        self._nbytes_of = array.true_nbytes
+        self._filled: set[Index] = set()
+
+    def add(self, bucket: Index, piece: Piece) -> None:
+        heap = (bucket[0], *(axis.start for axis in piece.across))
+        super().add(heap, piece)
+        self._filled.add(heap)
+
+    def filled(self) -> list[Index]:
+        return sorted(self._filled)
+
+    def strips(self, heap: Index, most_rows: int, most_nbytes: int) -> Iterator[Piece]:
+        """Yield a heap's pieces, joined up to some length and size."""
+        held: list[Piece] = []
+        rows = nbytes = 0
+        for piece in self.pieces(heap):
+            own_nbytes = self._nbytes_of(piece.values)
+            if held and (rows + len(piece.rows) > most_rows or nbytes + own_nbytes > most_nbytes):
+                yield _drained(held)
+                rows = nbytes = 0
+            held.append(piece)
+            rows, nbytes = rows + len(piece.rows), nbytes + own_nbytes
+        yield _drained(held)
+
+    def remove(self, heap: Index) -> None:
+        self._path(heap).unlink()
+
+
+def _drained(pieces: list[Piece]) -> Piece:
+    """Join pieces, and empty their list so that they are freed."""
+    rows, across, values = zip(*pieces, strict=True)
+    pieces.clear()
+    return Piece(np.concatenate(rows), across[0], np.concatenate(values, dtype=values[0].dtype))

@@ -26,11 +26,11 @@ from chunkflow.plans.regions import (
     seen_from,
     within,
 )
-from chunkflow.plans.reordering import SORTING_NBYTES, ReorderPlan, box_nbytes
+from chunkflow.plans.reordering import SORTING_NBYTES, ReorderPlan, box_nbytes, heap_rows
 from chunkflow.plans.row_sizes import RowSizes
 from chunkflow.progress import Advance
 from chunkflow.storage.arrays import MEASURED_ITEMS, Array
-from chunkflow.storage.buckets import Buckets, Piece
+from chunkflow.storage.buckets import Buckets, Heaps, Piece
 from chunkflow.storage.forms import Values
 from chunkflow.storage.scratch import read_tiles, temporary_copy, tile_for
 from chunkflow.workers import Workers
@@ -67,7 +67,9 @@ class ReorderedArray(Array):
         # A bucket has a flag for each row.
         items = int(nbytes * share) // (self.footprint.allowing_for_skew().item_nbytes + 1)
         bucket = grow(clip(unit, self.shape), self.shape, items)
-        plan = ReorderPlan(tile, max(1, min(tile[0], nbytes // SORTING_NBYTES)), bucket)
+        strip_rows = max(1, min(tile[0], nbytes // SORTING_NBYTES))
+        heaps = heap_rows(self.shape[0], bucket[0], strip_rows, nbytes)
+        plan = ReorderPlan(tile, strip_rows, bucket, heaps)
         return self._changed(plan=plan, chunks=bucket)
 
     def through_library(self) -> Array:
@@ -95,7 +97,7 @@ class ReorderedArray(Array):
 
     @property
     def spill_nbytes(self) -> int:
-        """The most that a thread holds in the first pass: a tile, and a piece of it."""
+        """The most that a thread holds as it deals rows: a tile, and a piece of it."""
         assert self.plan
         sorting = self.plan.strip_rows * SORTING_NBYTES
         return self._reading_nbytes + 2 * self.source.box_nbytes(self.plan.tile) + sorting
@@ -121,31 +123,45 @@ class ReorderedArray(Array):
         return RowSizes.of_bands(0, []).followed_by(RowSizes(rows, np.append(0, np.cumsum(bins))))
 
     def spill(self, folder: Path, workers: Workers, advance: Advance) -> None:
-        """Make the first pass, into an empty folder."""
+        """Make all passes but the last, into an empty folder."""
         assert self.plan
-        self.buckets, tile = Buckets(self, folder), self.plan.tile
-        tiles = list(np.ndindex(grid_shape(self.shape, tile)))
-        read_tiles(self.source, tile, tiles, partial(self._spill_tile, advance), workers)
+        self.buckets = Buckets(self, folder, self.plan.bucket[0])
+        all_heaps = [Heaps(self, folder, rows) for rows in self.plan.heap_rows]
+        first, *later = [*all_heaps, self.buckets]
+        tiles = list(np.ndindex(grid_shape(self.shape, self.plan.tile)))
+        spill_tile = partial(self._spill_tile, first, advance)
+        read_tiles(self.source, self.plan.tile, tiles, spill_tile, workers)
+        for heaps, target in zip(all_heaps, later, strict=True):
+            workers.run(partial(self._deal_heap, heaps, i, target, advance) for i in heaps.filled())
 
-    def _spill_tile(self, advance: Advance, index: Index, values: Values) -> None:
+    def _spill_tile(self, target: Buckets, advance: Advance, index: Index, values: Values) -> None:
         assert self.plan
         tile = cell_region(index, self.plan.tile, self.shape)
         for _, _, (strip,) in overlaps(tile[:1], (self.plan.strip_rows,)):
             places = self._places_of(*within(tile[:1], (strip,)))
-            self._deal(places, tile[1:], values[strip])
+            self._deal(Piece(places, tile[1:], values[strip]), target)
         advance(values.size * self.item_nbytes)
 
-    def _deal(self, places: Integers, across: Region, values: Values) -> None:
+    def _deal_heap(self, heaps: Heaps, index: Index, target: Buckets, advance: Advance) -> None:
         assert self.plan
-        assert self.buckets
-        homes = places // self.plan.bucket[0]
+        nbytes = self.source.box_nbytes(self.plan.tile)
+        for strip in heaps.strips(index, self.plan.strip_rows, nbytes):
+            self._deal(strip, target)
+            del strip  # before the next is put together
+            advance(0)  # which is where a conversion notices that it has been stopped
+        heaps.remove(index)
+
+    def _deal(self, strip: Piece, target: Buckets) -> None:
+        assert self.plan
+        places, across, values = strip
+        homes = places // target.rows
         homes = homes.astype(np.min_scalar_type(homes.max()))  # small numbers sort by radix
         order = np.argsort(homes, kind="stable")
         for picks in np.split(order, np.flatnonzero(np.diff(homes[order])) + 1):
             for index, _, part in overlaps(across, self.plan.bucket[1:]):
                 picked = np.ascontiguousarray(values[(slice(None), *part)][picks])
                 piece = Piece(places[picks], within(across, part), picked)
-                self.buckets.add((int(homes[picks[0]]), *index), piece)
+                target.add((int(homes[picks[0]]), *index), piece)
 
     def read(self, region: Region, out: Values) -> int:
         assert self.plan
