@@ -24,6 +24,8 @@ class BatchOptions:
     transform: Callable[[Batch], Any] | None
     row_index: str | None
     cache: bool
+    reads_gaps: bool = False
+    """Whether a window has the rows between its sequences too, which spares their numbers."""
 
     @property
     def worth(self) -> Worth | None:
@@ -65,7 +67,8 @@ class Batcher:
         return arrays
 
     def as_read(self, window: Window) -> Window:
-        return window.of_sequences(self.table.span) if self.table.span else window
+        span, with_gaps = self.table.span, self.options.reads_gaps
+        return window.of_sequences(span, with_gaps=with_gaps) if span else window
 
     def jobs(self, reader: Reader, window: Window, buffer: Batch) -> Iterator[Job]:
         """Yield the jobs that fill a buffer with a window `as_read`."""

@@ -60,10 +60,25 @@ class Forecast:
         return f"Each epoch after the first has a hit rate of {self.hit_rate:.0%}, and {work}."
 
 
+@dataclass(frozen=True, repr=False)
+class _OfScatteredRows(Forecast):
+    """For a pass in order that comes back to its chunks."""
+
+    _times_read: float
+
+    @property
+    def _outlook(self) -> str:
+        return (
+            f"{super()._outlook}\nThat is {self._times_read:,.0f} times the chunks that it needs, "
+            "as its rows are out of order: sort them, give shuffle=True, or raise the budget."
+        )
+
+
 class _Demand(NamedTuple):
     """What an epoch wants of one column."""
 
     lookups: float
+    blocks: float
     cache_nbytes: float
     """To hold all of those blocks."""
     stored_nbytes: float
@@ -73,10 +88,16 @@ class _Demand(NamedTuple):
 
 
 def forecast(
-    table: Table, plan: PassPlan, memory: WorkingSet, *, caches: bool, on_cluster: bool
+    table: Table,
+    plan: PassPlan,
+    memory: WorkingSet,
+    *,
+    caches: bool,
+    on_cluster: bool,
+    is_scattered: bool,
 ) -> Forecast:
     room = max(0, table.ledger.limit - memory.nbytes)
-    return Forecast(
+    shares = (
         table.ledger.limit,
         memory.window_chunks,
         memory.windows * memory.window_nbytes,
@@ -84,13 +105,19 @@ def forecast(
         memory.threads,
         memory.reads.total(memory.threads),
         room,
-        *((None, None, None) if on_cluster else _later_epoch(table, plan, room * caches)),
     )
+    if on_cluster:
+        return Forecast(*shares, None, None, None)
+    demands = list(_demands(table, plan, table.ledger.decoded_nbytes <= room * caches))
+    hit_rate, nbytes, decodes = _later_epoch(demands, room * caches)
+    times = nbytes / max(1, sum(demand.blocks * demand.stored_nbytes for demand in demands))
+    if is_scattered and round(times) > 1:
+        return _OfScatteredRows(*shares, hit_rate, nbytes, decodes, times)
+    return Forecast(*shares, hit_rate, nbytes, decodes)
 
 
-def _later_epoch(table: Table, plan: PassPlan, room: int) -> tuple[float, int, int]:
+def _later_epoch(demands: list[_Demand], room: int) -> tuple[float, int, int]:
     """Fill the cache as a pass does: with the blocks that windows share, and then with the rest."""
-    demands = list(_demands(table, plan, table.ledger.decoded_nbytes <= room))
     hits = nbytes = decodes = 0.0
     for is_shared in (True, False):
         tier = [demand for demand in demands if demand.is_shared == is_shared]
@@ -120,9 +147,11 @@ def _demands(table: Table, plan: PassPlan, all_fits: bool) -> Iterator[_Demand]:
         is_decoded = table.keeps_decoded(column, all_fits=all_fits)
         held = column.array.nbytes / block_count if is_decoded else stored
         held += ENTRY_OVERHEAD_NBYTES * (1 if is_decoded else column.chunks_per_block)
+        needed = min(block_count, len(blocks[column.block_rows]) * scale)
         yield _Demand(
             lookups[column.block_rows] * scale,
-            held * min(block_count, len(blocks[column.block_rows]) * scale),
+            needed,
+            held * needed,
             stored,
             table.is_shared(column),
             is_decoded,

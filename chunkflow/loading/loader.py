@@ -52,6 +52,7 @@ class Loader:
         facts = [f"{counted(len(self), 'batch')} of {counted(stage.batch_rows, 'row')}", "in order"]
         if position.seed is not None:
             facts[1] = f"shuffled in windows of {counted(stage.window_chunks, 'chunk')}"
+            facts[1] += f" of {position.piece_rows:,} rows" if position.piece_rows else ""
         facts += [f"for rank {rank} of {world_size}"] if world_size > 1 else []
         facts += [f"at epoch {position.epoch}"]
         facts += [f"after {counted(position.steps, 'step')}"] if position.steps else []
@@ -61,7 +62,7 @@ class Loader:
         """Say how the budget will divide and what the cache will spare, without reading a row."""
         position = self._laid_out(self._progress.upcoming.at_epoch(self.epoch))
         plan = self._schedule.plan(position, self._rank.number, turn=0)
-        return self._schedule.forecast(plan, position.stages[-1])
+        return self._schedule.forecast(plan, position)
 
     @property
     def epoch(self) -> int:
@@ -114,7 +115,7 @@ class Loader:
         begun, following = Bookmark(position), position.at_epoch(position.epoch + 1)
         shows_bar = self._rank.number == 0 and self._shows_bar
         with (
-            closing(self._schedule.run(plan, position.stages[-1], then)) as batches,
+            closing(self._schedule.run(plan, position, then)) as batches,
             progress_bar(
                 f"Epoch {position.epoch}", len(plan.given), shows_bar, "batches"
             ) as advance,

@@ -10,8 +10,9 @@ from chunkflow.plans.epoch import Position, Stage
 
 State = dict[str, Any]
 
-STATE_VERSION = 1
+STATE_VERSION = 2
 _MOST_RANKS = 2**20
+_DAMAGED = "This state is damaged or was edited. Load another, or choose an epoch with set_epoch."
 
 
 class Bookmark(NamedTuple):
@@ -26,6 +27,7 @@ class Bookmark(NamedTuple):
             "seed": seed,
             "epoch": epoch,
             "stages": stages_json,
+            "piece_rows": self.position.piece_rows,
             "next_worker": self.next_worker,
         }
 
@@ -33,7 +35,9 @@ class Bookmark(NamedTuple):
     def from_json(cls, state: Mapping[str, Any]) -> "Bookmark":
         stages = tuple(_stage(**entry) for entry in state["stages"])
         seed = None if state["seed"] is None else _count(state["seed"], most=math.inf)
-        return cls(Position(seed, _count(state["epoch"]), stages), _count(state["next_worker"]))
+        piece_rows = None if state["piece_rows"] is None else _count(state["piece_rows"])
+        position = Position(seed, _count(state["epoch"]), stages, piece_rows)
+        return cls(position, _count(state["next_worker"]))
 
 
 def _stage(drop_last: object, steps: object, **sizes: object) -> Stage:
@@ -51,7 +55,11 @@ def _count(value: object, least: int = 0, most: float = 2**62) -> int:
 
 def save_state(bookmark: Bookmark, schedule: Schedule) -> State:
     data = {"rows": schedule.row_count, "data": schedule.fingerprint}
-    return {"chunkflow": STATE_VERSION, **data, **bookmark.to_json()}
+    state = {"chunkflow": STATE_VERSION, **data, **bookmark.to_json()}
+    if state["piece_rows"] == 0 or not schedule.piece_lengths:  # format 1 can say that
+        del state["piece_rows"]
+        state["chunkflow"] = 1
+    return state
 
 
 def load_state(state: object, schedule: Schedule) -> Bookmark:
@@ -98,18 +106,18 @@ def _states_in(state: object) -> Iterator[Mapping[str, Any]]:
 
 
 def _load_one(state: Mapping[str, Any], schedule: Schedule) -> Bookmark:
-    if state["chunkflow"] != STATE_VERSION:
+    if state["chunkflow"] == 1:
+        state = {**state, "piece_rows": 0}
+    elif state["chunkflow"] != STATE_VERSION:
         raise UsageError(
-            f"This state has format {state['chunkflow']!r:.20}, and this chunkflow reads format "
-            f"{STATE_VERSION}. Upgrade chunkflow."
+            f"This state has format {state['chunkflow']!r:.20}, and this chunkflow reads those "
+            f"up to {STATE_VERSION}. Upgrade chunkflow."
         )
     try:
         bookmark, rows, data = Bookmark.from_json(state), _count(state["rows"]), state["data"]
         _check_steps(bookmark.position, rows)
     except (KeyError, TypeError, ValueError):
-        raise UsageError(
-            "This state is damaged or was edited. Load another, or choose an epoch with set_epoch."
-        ) from None
+        raise UsageError(_DAMAGED) from None
     if (rows, data) != (schedule.row_count, schedule.fingerprint):
         difference = "other values, columns, rows, chunks or weights"
         if rows != schedule.row_count:
@@ -123,10 +131,14 @@ def _load_one(state: Mapping[str, Any], schedule: Schedule) -> Bookmark:
             f"This state is from a loader with shuffle={not schedule.shuffles}. Give this one the "
             "same, or choose an epoch with set_epoch."
         )
+    if (piece_rows := bookmark.position.piece_rows) and piece_rows not in schedule.piece_lengths:
+        raise UsageError(_DAMAGED)
     return bookmark
 
 
 def _check_steps(position: Position, rows: int) -> None:
+    if position.stages and position.piece_rows is None:
+        raise ValueError
     for stage in position.stages:
         if stage.ranks * stage.workers > _MOST_RANKS or stage.steps > len(stage.steps_of(0, rows)):
             raise ValueError

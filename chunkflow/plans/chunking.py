@@ -101,6 +101,11 @@ class Chunking(Chunks):
         return ceil_div(self.stride, self._step)
 
     @property
+    def longest(self) -> int:
+        """The rows of the fullest chunk. `most_rows`, on which orders depend, may be far more."""
+        return self.most_rows if self._bounds is None else int(np.diff(self._bounds).max())
+
+    @property
     def _step(self) -> int:
         return self.rows.step if isinstance(self.rows, range) else 1
 

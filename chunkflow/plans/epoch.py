@@ -51,6 +51,11 @@ class Position:
     """None keeps the rows in order."""
     epoch: int = 0
     stages: tuple[Stage, ...] = ()
+    piece_rows: int | None = None
+    """The length to which chunks are cut so that sequences mix, or 0 where they stay whole.
+
+    It is None until a run's first pass is laid out, and then holds for the run.
+    """
 
     @property
     def steps(self) -> int:
@@ -63,7 +68,7 @@ class Position:
 
     def at_epoch(self, epoch: int) -> "Position":
         """Return the start of an epoch, with the latest layout so that its window is kept."""
-        return Position(self.seed, epoch, tuple(stage.layout for stage in self.stages[-1:]))
+        return replace(self, epoch=epoch, stages=tuple(stage.layout for stage in self.stages[-1:]))
 
     def going_on_with(self, layout: Stage) -> "Position":
         if self.stages and self.stages[-1].layout == layout:

@@ -23,16 +23,14 @@ _ENTRY = np.dtype([("place", ">u4"), ("value", ">u8")])
 
 def numbered(scan: Scan, count: int) -> Labels:
     """A row of several values, such as a one-hot row, is one label, compared field by field."""
-    labels: Labels = np.zeros(count, np.uint8)
-    if not count:
-        return labels
-    _, sample = next(iter(scan()))
-    fields = math.prod(sample.shape[1:])
+    sample = next((values[:0].copy() for _, values in scan()), np.empty((0, 0)))
+    if not (fields := math.prod(sample.shape[1:])):
+        return np.zeros(count, np.uint8)
     if fields > _FEW_FIELDS and sample.dtype.kind in "biuf" and sample.itemsize <= 8:
         return _numbered_by_keys(scan, count)
-    for field in range(fields):
-        own = _ranks(partial(_field, scan, field), count)
-        labels = _ranks(partial(_pairs, labels, own), count) if field else own
+    labels = _ranks(partial(_field, scan, 0), count)
+    for field in range(1, fields):
+        labels = _ranks(partial(_pairs, labels, _ranks(partial(_field, scan, field), count)), count)
     return labels
 
 

@@ -146,6 +146,14 @@ def block_starts(ascending: Rows, block_rows: int) -> Integers:
     return np.append(0, np.flatnonzero(blocks[1:] != blocks[:-1]) + 1)
 
 
+def block_changes(rows: Rows, block_rows: int) -> int:
+    """Count the rows that lie in another block than the one before them."""
+    if not isinstance(rows, np.ndarray):
+        return len(block_starts(in_stored_order(rows), block_rows)) - 1
+    blocks = (rows[strip.start : strip.stop + 1] // block_rows for strip in strips(len(rows)))
+    return sum(int(np.count_nonzero(np.diff(each))) for each in blocks)
+
+
 def block_bounds(ascending: Rows, block_rows: int) -> Integers:
     """Return where sorted rows enter a new block, from position 0 to their count.
 

@@ -170,7 +170,8 @@ class Part(Selection):
             for digit in range(digits):
                 packed = np.packbits((own >> digit & 1).astype(bool))
                 bits[digit, strip.start // 8 :][: len(packed)] = packed
-        return [cls(among, bits.reshape(digits, lines, _LINE_NBYTES), n) for n in range(count)]
+        shared = bits.reshape(digits, lines, _LINE_NBYTES)
+        return [cls(among, shared, number) for number in range(count)]
 
     def _marks(self, lines: slice | Integers) -> NDArray[np.uint8]:
         """Return some lines, with a set bit for each position that is this part's."""

@@ -41,6 +41,12 @@ def cover(starts: Rows, length: int) -> tuple[Rows, Integers]:
     return rows, np.searchsorted(rows, numbers)
 
 
+def enclose(starts: Rows, length: int) -> tuple[Rows, Integers]:
+    """As `cover`, for some ascending sequences, but with the rows in the gaps between them."""
+    numbers = as_array(starts)
+    return range(int(numbers[0]), int(numbers[-1]) + length), numbers - numbers[0]
+
+
 def _numbered_runs(counts: Integers) -> Integers:
     """Turn [2, 3] into [0, 1, 0, 1, 2]."""
     return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)

@@ -11,7 +11,7 @@ from chunkflow.plans.chunking import Chunks
 from chunkflow.plans.permutation import Integers, derive_key, permutation, permute, random_keys
 from chunkflow.plans.regions import ceil_div
 from chunkflow.plans.rows import Rows, as_array, joined, pick
-from chunkflow.plans.sequences import cover
+from chunkflow.plans.sequences import cover, enclose
 from chunkflow.plans.shares import Share
 from chunkflow.plans.steps import Steps
 
@@ -37,11 +37,11 @@ class Window:
         order = permutation(len(self), self.shuffle_key)
         return order if self.places is None else self.places[order]
 
-    def of_sequences(self, length: int) -> "Window":
+    def of_sequences(self, length: int, *, with_gaps: bool = False) -> "Window":
         """Return the window with the rows that follow each of its own, those of a piece once."""
         pieces, places, offset = [], [], 0
         for starts in self.pieces:
-            rows, own_places = cover(starts, length)
+            rows, own_places = (enclose if with_gaps else cover)(starts, length)
             pieces.append(rows)
             places.append(own_places + offset)
             offset += len(rows)

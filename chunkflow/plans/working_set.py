@@ -14,6 +14,7 @@ _MOST_BATCHES_PER_TASK = 64
 _FETCH_AHEAD_NBYTES = 4 * MiB
 # A loop over partitions has the last one, the one that it is loading, and the one read ahead.
 _PARTITIONS_ALIVE = 3
+_SORTING_NBYTES, _PLANNED_BLOCK_NBYTES = 16, 512
 # Threads that read remote storage mostly wait.
 _WAITING_THREADS = 32
 
@@ -113,6 +114,27 @@ def widen(
         if wider.nbytes <= room:
             best = wider
     return best
+
+
+def deepen(
+    least: WorkingSet, chunk_count: int, chunk_rows: int, blocks: int, room: int, cores: int
+) -> WorkingSet:
+    """Spend `room` on one long window, for rows so scattered that each window reads all `blocks`.
+
+    Two windows of half the length would overlap their reading, and read twice as much.
+    """
+    bare = replace(least, window_chunks=0)
+    bare = widen(bare, 1, min(room, max(room // 3, bare.nbytes)), cores, group_batches=False)
+    spare, nbytes = room - bare.nbytes, least.chunk_nbytes + chunk_rows * _SORTING_NBYTES
+    # The plan of a window has an entry for each block, or for each row if those are fewer.
+    count = max(
+        (spare - blocks * _PLANNED_BLOCK_NBYTES) // nbytes,
+        spare // (nbytes + chunk_rows * _PLANNED_BLOCK_NBYTES),
+    )
+    if (count := min(count, chunk_count)) <= least.window_chunks:
+        return least
+    nbytes += min(blocks, count * chunk_rows) * _PLANNED_BLOCK_NBYTES // count
+    return replace(bare, window_chunks=count, chunk_nbytes=nbytes)
 
 
 class ReadSet(NamedTuple):

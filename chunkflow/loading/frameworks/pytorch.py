@@ -76,7 +76,7 @@ class TorchBatches(IterableDataset):
         position, turn = lay_out(start.position), (worker.id - start.next_worker) % count
         plan = schedule.plan(position, rank, turn)
         try:
-            with closing(schedule.run(plan, position.stages[-1], then=to_tensors)) as batches:
+            with closing(schedule.run(plan, position, then=to_tensors)) as batches:
                 for number, batch in enumerate(batches):
                     reached = position.after(turn + number * count + 1)
                     self._progress.reach(Bookmark(reached, (worker.id + 1) % count))

@@ -58,7 +58,7 @@ def _signature(loader: "Loader", rows: int | None) -> Any:
     schedule, (position, plan) = loader._schedule, loader._next_pass()
     if not len(plan.given):
         raise UsageError("This loader has no batch. Give it more rows, or a smaller batch_size.")
-    with closing(schedule.run(plan, position.stages[-1], then=_for_tensorflow)) as batches:
+    with closing(schedule.run(plan, position, then=_for_tensorflow)) as batches:
         sample = next(batches)
 
     def spec(values: Any) -> Any:
