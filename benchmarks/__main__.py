@@ -6,7 +6,7 @@ import click
 
 from benchmarks import tables
 from benchmarks.cases import Case
-from benchmarks.suites import elsewhere, loading, writing
+from benchmarks.suites import elsewhere, growing, loading, writing
 from benchmarks.workloads import WORKLOADS
 
 SUITES = {
@@ -26,6 +26,7 @@ SUITES = {
         writing.objects,
         writing.writing,
         writing.records,
+        growing.tenfold,
         elsewhere.remote,
         elsewhere.cluster,
         elsewhere.startup,
