@@ -46,6 +46,7 @@ class Schedule:
             rows = in_stored_order(rows)
         self._whole = Cutting(table, rows, weights, batch_rows, options, shuffles)
         self._cuttings = {0: self._whole}
+        self._piece_rows_by_budget: dict[tuple[int, int], int] = {}
 
     @property
     def row_count(self) -> int:
@@ -66,12 +67,18 @@ class Schedule:
         piece_rows = position.piece_rows or 0
         return self._cuttings.setdefault(piece_rows, replace(self._whole, piece_rows=piece_rows))
 
+    def _choose_piece_rows(self, workers: int) -> int:
+        """Choose once, as each length that is tried may take a pass over the weights."""
+        if (key := (self.table.ledger.limit, workers)) not in self._piece_rows_by_budget:
+            chosen = self._whole if self._shuffle_window else self._whole.that_mixes(workers)
+            self._cuttings.setdefault(chosen.piece_rows, chosen)
+            self._piece_rows_by_budget[key] = chosen.piece_rows
+        return self._piece_rows_by_budget[key]
+
     def laid_out(self, position: Position, ranks: int, workers: int) -> Position:
         """Return the position from which these ranks and workers go on."""
         if position.piece_rows is None:
-            chosen = self._whole if self._shuffle_window else self._whole.that_mixes(workers)
-            self._cuttings.setdefault(chosen.piece_rows, chosen)
-            position = replace(position, piece_rows=chosen.piece_rows)
+            position = replace(position, piece_rows=self._choose_piece_rows(workers))
         layout = Stage(ranks, workers, self.batch_rows, 0, self.drop_last)
         # The order depends on the window, so a run keeps the one it had under another budget.
         kept = [
