@@ -1,19 +1,16 @@
 """From Python objects to specs: JSON with `bytes` in it, as docs/format.md specifies."""
 
-import dataclasses
-import inspect
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
-from enum import Enum
+from collections.abc import Callable, Iterable
 from functools import lru_cache
-from types import SimpleNamespace
+from pathlib import PurePath
 from typing import Any, Protocol
 
 import numpy as np
 
 from chunkflow.errors import UsageError
 from chunkflow.limits import MOST_NESTING
-from chunkflow.objects import scalars, tensors
+from chunkflow.objects import scalars, sparse, state, tensors
 from chunkflow.objects.scalars import Spec, UnsupportedError
 from chunkflow.sizes import KiB, MiB
 from chunkflow.storage.arrays import Array
@@ -31,7 +28,9 @@ FACTORIES = {kind.__name__: kind for kind in (dict, float, int, list, set, str)}
 # Past the first size, a container's members that have the second get rows of their own.
 _ROW_NBYTES, _OWN_ROW_NBYTES = 2 * MiB, KiB
 _SPEC_NBYTES = 16
-_IS_HEAP_TYPE, _IS_IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_PACKAGES = ("torch", "pandas", "scipy")
+# h5py puts these on the type of any text or ragged array that it reads.
+_MERE_NOTES = {"h5py_encoding", "vlen"}
 
 
 class Sink(Protocol):
@@ -43,12 +42,15 @@ class Sink(Protocol):
 
 
 class Encoder:
+    """Makes the specs of one root. `skipped` has the reason for each path that is left out."""
+
     def __init__(self, sink: Sink, *, skips: bool) -> None:
         self._sink, self._skips = sink, skips
         self.skipped: dict[str, str] = {}
         self._way: list[Any] = []
         self._labels: list[str] = []
         self._open: set[int] = set()
+        self._named: set[tuple[type, str]] = set()
         self._nbytes = 0
 
     def root(self, value: object) -> Spec:
@@ -78,6 +80,7 @@ class Encoder:
         if kind in (np.ndarray, np.memmap, np.recarray):
             return self.array(value)
         if kind in MAPPINGS:
+            self.leave_out(value, state.added_attributes(value))
             return [MAPPINGS[kind], *self._entries(value.items())]
         if kind in COLLECTIONS:
             return [COLLECTIONS[kind], self.items(value, is_set=kind in (set, frozenset))]
@@ -89,29 +92,63 @@ class Encoder:
             return frames.encode(value, self)
         if package == "torch" and (spec := tensors.encode(value, self)):
             return spec
+        if package == "scipy" and sparse.is_sparse(value):
+            return sparse.encode(value, self)
+        if isinstance(value, PurePath):
+            self._name_what_is_left(value, dict(enumerate(value.parts)))
         return scalars.encode(value) or self._encode_other(value)
 
     def _encode_other(self, value: Any) -> Spec:
         kind = type(value)
         if kind is np.ma.MaskedArray:
-            mask = self.member("mask", np.ma.getmaskarray(value))
-            return ["masked", self.member("data", value.data), mask, self.encode(value.fill_value)]
-        if isinstance(value, defaultdict) and not list(_public(value)):
-            factory = value.default_factory
-            name = next((name for name in FACTORIES if FACTORIES[name] is factory), None)
-            return ["defaultdict", *self._entries(value.items()), name]
+            return self._masked(value)
         if kind is deque:
             return ["deque", self.items(value), value.maxlen]
-        if isinstance(value, tuple) and hasattr(kind, "_fields"):
-            return ["namedtuple", self.items(value), kind.__name__, list(kind._fields)]
         if isinstance(value, dict | list | tuple | set):
-            # Its class cannot be imported, so it becomes the nearest that is built in.
-            base = next(b for b in (*reversed(MAPPINGS), *COLLECTIONS) if isinstance(value, b))
-            entries = value if isinstance(value, dict) else ()
-            if extra := [name for name, _ in _public(value) if name not in entries]:
-                raise UnsupportedError(f"a {kind.__name__} would lose its attribute {extra[0]!r}")
-            return self._encode(base(value))
-        return self.object(_fields(value))
+            return self._as_its_base(value)
+        self._name_what_is_left(value, dict(fields := state.fields(value)))
+        return self.object(fields)
+
+    def _masked(self, value: Any) -> Spec:
+        self.leave_out(value, state.added_attributes(value))
+        mask = self.member("mask", np.ma.getmaskarray(value))
+        tag = "hard-masked" if value.hardmask else "masked"
+        return [tag, self.member("data", value.data), mask, self.encode(value.fill_value)]
+
+    def _as_its_base(self, value: Any) -> Spec:
+        """Its class cannot be imported, so it becomes the nearest that is built in."""
+        kind, entries = type(value), dict(value if isinstance(value, dict) else enumerate(value))
+        is_named_tuple = isinstance(value, tuple) and hasattr(kind, "_fields")
+        extra = [name for name, _ in state.public(value) if name not in entries]
+        if extra and not is_named_tuple:
+            raise UnsupportedError(f"a {kind.__name__} would lose its attribute {extra[0]!r}")
+        self._name_what_is_left(value, entries)
+        if is_named_tuple:
+            return ["namedtuple", self.items(value), kind.__name__, list(kind._fields)]
+        if isinstance(value, defaultdict):
+            factory = value.default_factory
+            name = next((name for name in FACTORIES if FACTORIES[name] is factory), None)
+            self.leave_out(value, ["default_factory"] if factory and not name else [])
+            return ["defaultdict", *self._entries(value.items()), name]
+        base = next(b for b in (*reversed(MAPPINGS), *COLLECTIONS) if isinstance(value, b))
+        return self._encode(base(value))
+
+    def _name_what_is_left(self, value: Any, saved: dict[Any, Any]) -> None:
+        is_plain = not isinstance(value, dict | list | tuple | set | PurePath)
+        remedy = "; list the attributes to save in the class's __extra_attr__" * is_plain
+        self.leave_out(value, state.left_behind(value, saved), remedy)
+
+    def leave_out(self, value: object, names: Iterable[str], remedy: str = "") -> None:
+        """Name parts that a value is saved without. A tree may have a million of its class."""
+        for name in names:
+            if (kind := type(value), name) not in self._named:
+                self._named.add((kind, name))
+                reason = f"every {kind.__name__} is saved without its {name}{remedy}"
+                self.skipped[f"{self._path}.{name}"] = reason
+
+    @property
+    def _path(self) -> str:
+        return "".join(map(str.format, self._labels, self._way))
 
     def object(self, fields: Iterable[tuple[str, Any]]) -> Spec:
         return ["object", *self._entries(fields, ".{}")]
@@ -120,6 +157,8 @@ class Encoder:
         dtype = values.dtype
         if hasattr(dtype, "na_object"):
             raise UnsupportedError(f"{dtype} has missing values; make it an array of objects")
+        if dtype.metadata and dtype.metadata.keys() - _MERE_NOTES:
+            self.leave_out(values, ["dtype.metadata"])
         if dtype.kind in "OT":
             return ["objects", self.items(values.reshape(-1).tolist()), values.shape, dtype.kind]
         spelled = scalars.spell_dtype(dtype)
@@ -211,12 +250,12 @@ class Encoder:
         try:
             return encode(value)
         except UnsupportedError as error:
-            path = "".join(map(str.format, self._labels, self._way))
             if not self._skips:
                 raise UsageError(
-                    f"Cannot save {path}: {error}. Leave it out, or give skip_unsupported=True."
+                    f"Cannot save {self._path}: {error}. Leave it out, or give "
+                    "skip_unsupported=True."
                 ) from None
-            self.skipped[path] = str(error)
+            self.skipped[self._path] = str(error)
             return _SKIPPED
         finally:
             self._way.pop()
@@ -228,9 +267,9 @@ _SKIPPED = object()
 
 @lru_cache(256)
 def _package_of(kind: type) -> str:
-    """Return "torch" or "pandas" for their classes, and for subclasses of those."""
+    """Return the package that a class or one of its bases is from, if that has specs of its own."""
     packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
-    return next((package for package in packages if package in ("torch", "pandas")), "")
+    return next((package for package in packages if package in _PACKAGES), "")
 
 
 def _is_plain_key(key: Any) -> bool:
@@ -238,35 +277,3 @@ def _is_plain_key(key: Any) -> bool:
         return all(map(_is_plain_key, key))
     is_scalar = scalars.is_json(key) or type(key) is bytes or scalars.encode(key) is not None
     return is_scalar or _package_of(key.__class__) == "pandas"
-
-
-def _fields(value: Any) -> list[tuple[str, Any]]:
-    """Return the public state of a plain object, and refuse one that has its state elsewhere."""
-    kind = type(value)
-    is_python = all(
-        k.__flags__ & (_IS_HEAP_TYPE | _IS_IMMUTABLE_TYPE) == _IS_HEAP_TYPE
-        for k in kind.__mro__[:-1]
-    )
-    # A class that is written in C has a `__new__` of that kind, and may hide its state.
-    is_python &= not any(inspect.isbuiltin(vars(k).get("__new__")) for k in kind.__mro__[:-1])
-    is_plain = isinstance(value, SimpleNamespace) or (is_python and not isinstance(value, Enum))
-    fields = list(_public(value)) if is_plain else []
-    is_empty = (
-        isinstance(value, SimpleNamespace)
-        or dataclasses.is_dataclass(value)
-        or getattr(value, "__dict__", None) == {}
-    )
-    if not is_plain or not (fields or is_empty):
-        raise UnsupportedError(f"a {kind.__name__} is not among the types that can be saved")
-    return fields
-
-
-def _public(value: Any) -> Iterator[tuple[str, Any]]:
-    slots = (getattr(kind, "__slots__", ()) for kind in type(value).__mro__)
-    names = [
-        *getattr(value, "__dict__", ()),
-        *(n for s in slots for n in ([s] if isinstance(s, str) else s)),
-    ]
-    names = [name for name in names if not name.startswith("_") and hasattr(value, name)]
-    yield from ((name, getattr(value, name)) for name in names)
-    yield from scalars.extra_attributes(value, names)

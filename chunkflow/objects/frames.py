@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from chunkflow.objects.grammar import check
 from chunkflow.objects.scalars import Spec, UnsupportedError, read_zone, spell_zone
+from chunkflow.objects.state import added_attributes
 
 if TYPE_CHECKING:
     from chunkflow.objects.encoding import Encoder
@@ -27,6 +29,9 @@ _FEW_LABELS = 1024
 
 def encode(value: Any, encoder: "Encoder") -> Spec:
     if isinstance(value, pd.DataFrame | pd.Series):
+        # A subclass lists its own attributes in `_metadata`.
+        own = [n for n in value._metadata if n != "_name" and vars(value).get(n) is not None]
+        encoder.leave_out(value, [*own, *added_attributes(value)])
         part, index = encoder.member, partial(_index, encoder)
         shared = [part("index", value.index, index), part("attrs", value.attrs or None)]
         if isinstance(value, pd.Series):
@@ -121,20 +126,33 @@ def decode(decoded: Decode, tag: str, *parts: Any) -> Any:
 
 def _series(decoded: Decode, index: Spec, attrs: Spec, name: Spec, values: Spec) -> Any:
     array = decoded(values)
-    series = pd.Series(array, decoded(index), array.dtype, decoded(name), copy=False)
+    series = pd.Series(
+        array, _fitting(decoded(index), array), array.dtype, decoded(name), copy=False
+    )
     series.attrs = decoded(attrs) or {}
     return series
+
+
+def _fitting(index: Any, values: Any) -> Any:
+    """pandas would repeat or pad values that are too few."""
+    if len(index) != len(values):
+        raise ValueError(f"an index of {len(index):,} has {len(values):,} values")
+    return index
 
 
 def _frame(
     decoded: Decode, index: Spec, attrs: Spec, labels: Spec, block: Spec, columns: Spec
 ) -> Any:
     rows = decoded(index)
-    if block is not None:
-        frame = pd.DataFrame(decoded(block), rows, decoded(labels), copy=False)
+    if columns is None:
+        values = decoded(block)
+        frame = pd.DataFrame(values, _fitting(rows, values), decoded(labels), copy=False)
+    elif block is not None:
+        raise ValueError("a frame has its values twice")
     else:
         series = (
-            pd.Series(array, dtype=array.dtype, copy=False) for array in map(decoded, columns)
+            pd.Series(array, pd.RangeIndex(len(_fitting(rows, array))), array.dtype, copy=False)
+            for array in map(decoded, columns)
         )
         frame = pd.DataFrame(dict(enumerate(series)), pd.RangeIndex(len(rows)), copy=False)
         frame.index, frame.columns = rows, decoded(labels)
@@ -143,15 +161,17 @@ def _frame(
 
 
 def _plain_index(decoded: Decode, name: Spec, values: Spec, frequency: str | None) -> Any:
+    check(values)
     if (
         values[0] == "pd.strings"
         and len(values[1]) <= _FEW_LABELS
-        and list not in map(type, values[1])
+        and set(map(type, values[1])) <= {str, type(None)}
+        and frequency is None
     ):
         return _labels(tuple(values[1]), *values[2:]).copy(name=decoded(name))
     array = decoded(values)
     index = pd.Index(array, array.dtype, copy=False, name=decoded(name), tupleize_cols=False)
-    return type(index)(index, freq=frequency) if frequency else index
+    return type(index)(index, freq=frequency) if frequency is not None else index
 
 
 @lru_cache(64)
@@ -161,9 +181,24 @@ def _labels(texts: tuple[str | None, ...], storage: str, has_na: bool) -> Any:
 
 
 def _strings(decoded: Decode, texts: list[Spec], storage: str, has_na: bool) -> Any:
-    storage = storage if storage == "python" or find_spec("pyarrow") else "python"
+    storage = "python" if storage.startswith("pyarrow") and not find_spec("pyarrow") else storage
     dtype = pd.StringDtype(storage) if has_na else pd.StringDtype(storage, np.nan)
-    return pd.array(list(map(decoded, texts)), dtype)
+    texts = list(map(decoded, texts))
+    if not all(isinstance(text, str | None) for text in texts):
+        raise ValueError("a column of text has other items")
+    return pd.array(texts, dtype)
+
+
+def _item(decoded: Decode, values: Spec) -> Any:
+    (item,) = pd.array(decoded(values))
+    return item
+
+
+def _of_kind(kinds: str, values: Any) -> Any:
+    """pandas would convert another."""
+    if values.dtype.kind not in kinds or values.ndim != 1:
+        raise ValueError(f"values of {values.dtype} and shape {values.shape} are out of place")
+    return values
 
 
 def _masked(decoded: Decode, numbers: Spec, missing: Spec) -> Any:
@@ -179,7 +214,7 @@ _DECODERS: dict[str, Callable[..., Any]] = {
         d(levels), d(codes), names=d(names)
     ),
     "pd.array": lambda d, values: pd.array(array := d(values), array.dtype),
-    "pd.item": lambda d, values: pd.array(d(values))[0],
+    "pd.item": _item,
     "pd.NA": lambda _: pd.NA,
     "pd.NaT": lambda _: pd.NaT,
     "pd.strings": _strings,
@@ -187,9 +222,11 @@ _DECODERS: dict[str, Callable[..., Any]] = {
         d(codes), d(names), ordered
     ),
     "pd.zoned": lambda d, utc, zone: (
-        pd.array(d(utc)).tz_localize("UTC").tz_convert(read_zone(zone))
+        pd.array(_of_kind("M", d(utc))).tz_localize("UTC").tz_convert(read_zone(zone))
     ),
-    "pd.periods": lambda d, numbers, name: pd.arrays.PeriodArray(d(numbers), pd.PeriodDtype(name)),
+    "pd.periods": lambda d, numbers, name: pd.arrays.PeriodArray(
+        _of_kind("i", d(numbers)), pd.PeriodDtype(name)
+    ),
     "pd.intervals": lambda d, left, right, closed: pd.arrays.IntervalArray.from_arrays(
         d(left), d(right), closed
     ),

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from chunkflow.errors import UsageError
+from chunkflow.objects.sparse import is_sparse
 from chunkflow.objects.tensors import EXTRA_STATE
 from chunkflow.storage.in_memory import is_tensor
 
@@ -42,6 +43,8 @@ class _Merger:
 
     def merged(self, old: Any, new: Any, path: str, *, keeps_place: bool = False) -> Any:
         """Return what is to stand where `old` does, which is `old` if that is changed in place."""
+        if is_sparse(new) and not is_tensor(old):  # one format is a dict, and must not be merged
+            return new
         if is_tensor(old) and (
             is_tensor(new) or isinstance(new, np.ndarray | np.number | np.bool_)
         ):

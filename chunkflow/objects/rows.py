@@ -1,6 +1,7 @@
 """A saved root in a store: its specs as the rows of two arrays, the root's own last."""
 
 import json
+from typing import Any
 
 from chunkflow.objects.scalars import Spec
 from chunkflow.storage.packs import INDEX, OBJECTS, VALUES, framed, unframed
@@ -20,5 +21,14 @@ def to_row(spec: Spec) -> tuple[bytes, bytes]:
 
 
 def from_row(text: bytes, values: bytes) -> Spec:
-    blobs = unframed(values)
-    return json.loads(text, object_hook=lambda mark: blobs[mark["blob"]])
+    # Each blob has four bytes for its length, and room for all would be made at once.
+    if 4 * int.from_bytes(values[:4], "little") > len(values):
+        raise ValueError("a row has fewer blobs than it counts")
+    blobs = dict(enumerate(unframed(values)))
+
+    def blob(mark: dict[str, Any]) -> bytes:
+        if len(mark) != 1 or type(mark["blob"]) is not int:
+            raise ValueError(f"{mark!r:.40} names no blob")
+        return blobs.pop(mark["blob"])
+
+    return json.loads(text, object_hook=blob)

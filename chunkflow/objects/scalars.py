@@ -3,6 +3,7 @@
 import ast
 import datetime as dt
 import math
+import re
 from collections.abc import Callable, Container, Iterator, Sequence
 from decimal import Decimal
 from fractions import Fraction
@@ -22,6 +23,7 @@ Spec = Any
 _AS_TEXT: dict[str, type] = {
     kind.__name__: kind for kind in (float, complex, Decimal, Fraction, UUID)
 }
+_DTYPE = re.compile(r"[<>|][biufcmMSUV]\d+(\[\w+\])?")
 
 
 class UnsupportedError(Exception):
@@ -79,8 +81,12 @@ def spell_dtype(dtype: np.dtype[Any]) -> str:
 
 def read_dtype(spelled: str) -> np.dtype[Any]:
     if spelled.startswith("["):
-        return np.dtype(npy.descr_to_dtype(ast.literal_eval(spelled)))
-    return np.dtype(spelled)
+        dtype = np.dtype(npy.descr_to_dtype(ast.literal_eval(spelled)))
+    elif not _DTYPE.fullmatch(spelled) or (dtype := np.dtype(spelled)).str != spelled:
+        raise ValueError(f"{spelled!r:.40} is not how a type is written")
+    if dtype.hasobject:
+        raise ValueError(f"the type {dtype} has Python objects in it")
+    return dtype
 
 
 def spell_zone(zone: Any) -> str | float | None:
@@ -111,21 +117,27 @@ def extra_attributes(value: object, known: Container[str]) -> Iterator[tuple[str
 
 
 def _array(content: bytes, spelled: str, shape: Sequence[int]) -> Any:
-    if not (dtype := read_dtype(spelled)).itemsize:
+    if math.prod(shape) * (dtype := read_dtype(spelled)).itemsize != len(content):
+        raise ValueError(f"{len(content):,} bytes are no array of {dtype} and shape {shape}")
+    if not dtype.itemsize:
         return np.ndarray(shape, dtype)
     return np.frombuffer(content, dtype).reshape(shape).copy()
 
 
 def _moment(kind: Any) -> Callable[..., Any]:
-    return lambda text, zone, fold: kind.fromisoformat(text).replace(
-        tzinfo=read_zone(zone), fold=fold
-    )
+    def read(text: str, zone: str | float | None, fold: int) -> Any:
+        if (moment := kind.fromisoformat(text)).isoformat() != text or moment.tzinfo:
+            raise ValueError(f"{text!r:.40} is not how a {kind.__name__} is written")
+        return moment.replace(tzinfo=read_zone(zone), fold=fold)
+
+    return read
 
 
 DECODERS: dict[str, Callable[..., Any]] = {
     **_AS_TEXT,
     "scalar": lambda content, dtype: _array(content, dtype, ())[()],
-    "dtype": read_dtype,
+    "Fraction": lambda text: Fraction(*map(int, text.split("/"))),  # an exponent could take hours
+    "dtype": lambda spelled: np.dtype(object) if spelled == "O" else read_dtype(spelled),
     "int": lambda digits: int(digits, 16),
     "Path": Path,
     "range": range,

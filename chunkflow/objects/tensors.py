@@ -10,6 +10,7 @@ import numpy as np
 
 from chunkflow.errors import needing
 from chunkflow.objects.scalars import Spec, UnsupportedError, extra_attributes
+from chunkflow.objects.state import added_attributes
 from chunkflow.storage.forms import Values, form_of
 from chunkflow.storage.in_memory import MemoryArray
 from chunkflow.storage.packs import SMALL_NBYTES
@@ -23,6 +24,7 @@ EXTRA_STATE = "_extra_state"
 def encode(value: Any, encoder: "Encoder") -> Spec | None:
     torch = sys.modules["torch"]
     if isinstance(value, torch.Tensor):
+        encoder.leave_out(value, added_attributes(value))
         name = str(value.dtype).removeprefix("torch.")
         is_parameter = isinstance(value, torch.nn.Parameter)
         return ["tensor", _values(value, encoder), name, value.requires_grad, is_parameter]
@@ -94,6 +96,8 @@ def _dtype(name: str) -> Any:
 
 
 def decode(values: Values, dtype: str, requires_grad: bool, is_parameter: bool) -> Any:
+    if _as_numpy(_torch().empty(0, dtype=_dtype(dtype))).dtype != values.dtype:
+        raise ValueError(f"a tensor of {dtype} has values of {values.dtype}")
     tensor = _torch().from_numpy(values).view(_dtype(dtype))
     if is_parameter:
         return _torch().nn.Parameter(tensor, requires_grad)
