@@ -14,6 +14,7 @@ from chunkflow.patterns import lineage
 from chunkflow.plans.regions import Shape
 from chunkflow.storage.forms import Bytes, Form, Ragged, Text, Values, encode, form_of, objects
 from chunkflow.storage.in_memory import as_array, is_tensor
+from chunkflow.writing import series
 
 _NUMBERS = "biufc"
 _USER_DEFINED = 2
@@ -32,6 +33,11 @@ def flattened(tree: Any, argument: str) -> dict[str, Any]:
     if hasattr(tree, "iloc") and hasattr(tree, "columns"):  # a DataFrame
         if not tree.columns.is_unique:
             raise UsageError(f"{argument} must name each column once.")
+        if others := [label for label in tree.columns if not isinstance(label, str)]:
+            raise UsageError(
+                f"{others[0]!r} is no name for an array. Give frame.rename(columns=str) in place "
+                "of the frame."
+            )
         tree = dict(tree.items())
     if not isinstance(tree, Mapping) or not tree:
         raise UsageError(
@@ -119,9 +125,10 @@ def prepare(batch: object, kinds: Mapping[str, Kind]) -> tuple[dict[str, Values]
         try:
             values[name], found[name] = _column(column, kinds.get(name))
         except (TypeError, ValueError, OverflowError) as error:
+            remedy = "Mend the batch, or declare another type in the schema"
             raise UsageError(
-                f"Cannot append to {name!r}: {error}. No row of this batch was written. Mend the "
-                "batch, or declare another type in the schema."
+                f"Cannot append to {name!r}: {error}. No row of this batch was written. "
+                f"{error.remedy if isinstance(error, series.ColumnError) else remedy}."
             ) from None
     if len({len(column) for column in values.values()}) > 1:
         lengths = listing(f"{name!r} has {counted(len(v), 'row')}" for name, v in values.items())
@@ -145,6 +152,8 @@ def _column(given: object, kind: Kind | None) -> tuple[Values, Kind]:
 
 def _as_values(given: Any, form: Form | None = None) -> Values:
     """Make an array, of objects if the items are text or differ in shape."""
+    if series.is_column(given):
+        given = series.plain(given)
     is_list = isinstance(given, Sequence) and not isinstance(given, str | bytes)
     if isinstance(form, Ragged) and (is_list or as_array(given).ndim):
         return objects(given, (len(given),))
