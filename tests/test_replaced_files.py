@@ -64,6 +64,18 @@ def test_a_rewritten_file_opens_anew_while_its_old_dataset_lives(tmp_path):
     assert found["b"].astype(int).tolist() == list(ROWS[:60] + 1)
 
 
+def test_a_large_file_is_replaced_by_one_that_differs_in_one_value(tmp_path):
+    values = np.zeros(100_000, int)
+    ds = chunkflow.open_dataset(path := write(tmp_path / "in.npz", values))
+    ds.take([0], cache=False)
+    values[5000] = 1
+    os.utime(new := write(tmp_path / "new.npz", values), ns=(0, path.stat().st_mtime_ns))
+    new.replace(path)
+    assert ds.take([5000], cache=False)["a"] == [0]  # the old one is still open
+    with pytest.raises(ChunkflowError, match="has changed"):
+        pickle.loads(pickle.dumps(ds)).take([5000])
+
+
 def test_new_rights_and_links_are_no_change(tmp_path):
     ds = chunkflow.open_dataset(path := write(tmp_path / "in.h5", ROWS))
     path.chmod(0o400)

@@ -109,7 +109,7 @@ class SourceFile:
         self._name = str(path)
         self._descriptor: _Descriptor | None = None
         descriptor = _Descriptor(open_for_reading(path))
-        self._version = Version.of(descriptor.number)
+        self._version = self._last_seen = Version.of(descriptor.number)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_descriptor": None}
@@ -128,12 +128,14 @@ class SourceFile:
         self._open_by_name()
 
     def _require_version(self, descriptor: int) -> None:
-        if self._version.is_untouched(os.fstat(descriptor)):
+        if self._last_seen.is_untouched(os.fstat(descriptor)):
             return
         if not (found := Version.of(descriptor)).has_the_content_of(self._version):
             self.release()
             raise SourceError(f"{self.path} has changed since it was opened. Open it again.")
-        self._version = found
+        self._last_seen = found
+        if found.machine != self._version.machine:
+            self._version = found
 
     def read(self, offset: int, size: int) -> bytes | bytearray | memoryview:
         buffer = bytearray(size)
