@@ -34,6 +34,7 @@ def model(tmp_path):
     return tmp_path / "in.h5"
 
 
+@pytest.mark.filterwarnings("ignore:The references in .* keep the row numbers")
 @pytest.mark.parametrize("options", [{}, {"pack": True}, {"shuffle_columns": "rows"}])
 def test_they_go_there_and_back(model, options):
     assert chunkflow.verify(there_and_back(model, **options)).omissions == []
