@@ -1,5 +1,6 @@
 """Joins and shuffles of arrays with named dimensions, against xarray."""
 
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -141,8 +142,9 @@ def test_images_are_not_glued_and_can_be_stacked(tmp_path, target, dropped):
     rows = "row" if "time" in dropped else "time"
     expected = by_xarray(paths, combine="nested", concat_dim=rows, data_vars="all")
     assert_joined(paths, target, expected, stack=True)
-    with xarray.open_dataset(chunkflow.export(target, tmp_path / "back.nc").target) as back:
-        assert back.a.values.tolist() == expected.a.values.tolist()
+    with h5py.File(chunkflow.export(target, tmp_path / "back.h5").target) as back:
+        assert back["a"][()].tolist() == expected.a.values.tolist()
+        assert [axis.label for axis in back["a"].dims][1:] == ["y", "x"]
 
 
 def test_images_on_other_grids_are_not_stacked(tmp_path):

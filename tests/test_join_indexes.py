@@ -233,3 +233,10 @@ def test_a_reference_to_shuffled_rows_is_named(tmp_path, target):
         chunkflow.convert(path, target, shuffle=True)
     found = chunkflow.load(target)
     assert sorted(found["x"][found["source_row"] < 2]) == [10, 11]
+
+
+def test_a_clock_that_ends_at_the_length_of_another_episode_is_no_offset(tmp_path, target):
+    arrays = {f"demo{n}/{name}": 2 * np.arange(n) for n in (3, 4) for name in ("clock", "junk")}
+    path = write_hdf5(tmp_path / "in.h5", arrays)
+    chunkflow.convert(path, target, gather="demo*", gather_as="episodes", exclude="*/junk")
+    assert chunkflow.load(target, "clock").tolist() == [0, 2, 4, 0, 2, 4, 6]

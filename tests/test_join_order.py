@@ -198,3 +198,35 @@ def test_gathered_stores_are_numbered_through_as_the_error_advises(tmp_path, tar
         view = chunkflow.open_dataset(stores).to_xarray()[column]
         (names,) = view.attrs.values()
         assert [names[number] for number in view.values] == ["a0", "a1", "b0", "b1"]
+
+
+@pytest.mark.parametrize("kind", ["shuffled", "sparse", "compound"])
+def test_rows_that_a_store_cannot_take_are_opened_beside_it(tmp_path, target, kind):
+    source, name = tmp_path / "in.h5", "t/x" if kind == "compound" else "x"
+    values = np.arange(4) * (kind != "sparse")
+    if kind == "sparse":
+        with h5py.File(source, "w") as file:
+            file.create_dataset("x", (4,), "i8", chunks=(2,))
+    else:
+        write_hdf5(source, {"t": values.astype([("x", "i8")])} if "/" in name else {"x": values})
+    chunkflow.convert(source, target, shuffle=kind == "shuffled")
+    with pytest.raises(ChunkflowError, match="another store, and open the two as a list"):
+        chunkflow.Writer(target, "append")
+    with chunkflow.Writer(more := tmp_path / "more.zarr") as writer:
+        writer.append({name: np.array([8, 9])})
+    found = chunkflow.open_dataset([target, more], sort=False).take(ALL)
+    assert (list(found), sorted(found[name])) == ([name], [*values, 8, 9])
+    both = chunkflow.convert([target, more], tmp_path / "both.zarr", sort=False).target
+    with h5py.File(chunkflow.export(both, tmp_path / "both.h5").target) as file:
+        assert sorted(file[name]) == [*values, 8, 9]
+
+
+def test_so_are_those_of_a_netcdf_store(tmp_path, target):
+    parts = [xarray.Dataset({"x": (("time", "y"), [[n]])}, {"y": [5]}) for n in (1, 2)]
+    for number, part in enumerate(parts):
+        part.to_netcdf(tmp_path / f"{number}.nc")
+    chunkflow.convert(tmp_path / "0.nc", target)
+    with pytest.raises(ChunkflowError, match="a file like its source, and open the two as a list"):
+        chunkflow.Writer(target, "append")
+    view = chunkflow.open_dataset([target, tmp_path / "1.nc"], sort=False).to_xarray()
+    xarray.testing.assert_equal(view, xarray.concat(parts, "time"))

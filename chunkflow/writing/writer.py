@@ -251,9 +251,10 @@ def _columns_of(store: Source, names: list[str] | None) -> dict[str, DirectArray
         if not isinstance(array := store.arrays.get(name), DirectArray) or not array.shape:
             raise unknown_name(name, store.arrays, "column")
         if obstacle := _obstacle(store, name, array):
+            place = "a file like its source" if "dimension" in obstacle else "another store"
             raise TargetError(
                 f"{name!r} in {store.location} {obstacle}, so it takes no more rows. Write them "
-                "to another store, and open the two as a list."
+                f"to {place}, and open the two as a list."
             )
         arrays[name] = array
     if left_out := set(episode_columns(store, arrays)) - arrays.keys():

@@ -10,7 +10,7 @@ from chunkflow.storage.meaning.relations import Relations
 from chunkflow.storage.meaning.units import differing_scale, scales_of
 from chunkflow.storage.packs import is_saved_root
 from chunkflow.storage.pandas import is_of_pandas, is_pandas_table, table_facts
-from chunkflow.storage.tree import Compound, Leaf, Node, Source, Unreadable
+from chunkflow.storage.tree import Compound, Group, Leaf, Node, Source, Unreadable
 
 _SHOWN_CHARACTERS = 200
 _APPEND_IN_PANDAS = "; load each source by itself, and join them with pandas.concat"
@@ -141,4 +141,4 @@ def _with_row_shape(node: Node) -> str:
         name = {"S": "bytes of fixed size", "U": "Unicode"}.get(array.dtype.kind, array.form.name)
         name += str(getattr(array.form, "shape", "") or "")
         return f"{name} in rows of shape {array.shape[1:]}" if array.shape else f"a scalar {name}"
-    return node.description
+    return "a group" if isinstance(node, Group) else node.description

@@ -20,6 +20,7 @@ from chunkflow.storage.meaning.relations import Relations, are_equal
 from chunkflow.storage.pandas import CATEGORIES, SEARCH_INDEXES, is_pandas_table
 from chunkflow.storage.stacked import StackedArray
 from chunkflow.storage.tree import (
+    Bare,
     Compound,
     Group,
     Leaf,
@@ -90,11 +91,13 @@ def as_rows(sources: Sequence[Source], *, shares_coordinates: bool) -> Seam:
 
 def join(seam: Seam) -> Source:
     sources, first = seam.sources, seam.sources[0]
-    joiner = _Joiner(seam)
+    joiner, optional = _Joiner(seam), {path for source in sources for path in _optional(source)}
     nodes: dict[str, Node] = {}
     for path in dict.fromkeys(path for source in sources for path in source.nodes):
         parent = parent_of(path)
         if path in nodes or (path and not isinstance(nodes.get(parent), Group)):
+            continue
+        if path in optional and not all(path in source.nodes for source in sources):
             continue
         if name_of(path) in (CATEGORIES, SEARCH_INDEXES) and is_pandas_table(first, parent):
             # All have the first's categories, and an index knows the rows of one source only.
@@ -118,6 +121,12 @@ def join(seam: Seam) -> Source:
         handles=[handle for source in sources for handle in source.handles],
         record=_record(seam, nodes),
     )
+
+
+def _optional(source: Source) -> list[str]:
+    """Return what holds none of the user's values, so that other sources may lack it."""
+    bare = [p for p, n in source.nodes.items() if isinstance(n, Bare) and n.kind == "dimension"]
+    return [*bare, *source.source_rows]
 
 
 def _record(seam: Seam, nodes: dict[str, Node]) -> Json:
@@ -166,8 +175,12 @@ class _Joiner:
     def node(self, path: str) -> Node:
         nodes = self._checks.nodes_at(path)
         first = nodes[0]
+        if isinstance(first, Compound) and not all(isinstance(node, Compound) for node in nodes):
+            first = Group(attributes=first.attributes)  # as another source has its fields
         lost = {name: why for node in nodes for name, why in node.lost_attributes.items()}
-        joined = replace(first, lost_attributes=lost, hdf5=self._hdf5_record(path, nodes), parts={})
+        joined = replace(
+            first, lost_attributes=lost, hdf5=self._hdf5_record(path, [first, *nodes[1:]]), parts={}
+        )
         names = group_names_of(first)
         for number, node in enumerate(nodes):
             if differing := _differing(first, node, but=names):

@@ -134,10 +134,12 @@ class Axes:
         return [node for path in paths if isinstance(node := self.source.nodes[path], Leaf)]
 
     def _coordinate(self, path: str, dimension: str) -> str | None:
-        listed = [scale or "" for scale in scales_listed(self.source.nodes[path])]
-        nearby = [child(group, dimension) for group in reversed(lineage(parent_of(path)))]
-        own = self.own_coordinates(dimension)
-        return next((found for found in (*listed, *nearby) if found in own), None)
+        def candidates() -> Iterator[str]:
+            yield from (child(group, dimension) for group in reversed(lineage(parent_of(path))))
+            yield from filter(None, scales_listed(self.source.nodes[path]))
+
+        found = (own for own in candidates() if own in self.dimensions)
+        return next((own for own in found if self.first(own) == name_of(own) == dimension), None)
 
     def _named_by(self, path: str, attribute: str) -> Iterator[str]:
         """Yield the arrays that an attribute lists. Each is the nearest of its name, as in CF."""

@@ -4,8 +4,8 @@ A guess never changes a value. At most it refuses an array, or keeps one copy of
 """
 
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -22,6 +22,7 @@ from chunkflow.storage.meaning.units import plain_attribute
 from chunkflow.storage.tree import Source, name_of, parent_of
 
 _SAMPLED_ITEMS = 4096
+_MOST_LENGTHS = 64
 
 
 def _words(pattern: str) -> re.Pattern[str]:
@@ -44,14 +45,32 @@ _AXES = _words(
 
 def add_guesses(relations: Relations, sources: Sequence[Source]) -> None:
     """Add to what conventions have settled."""
-    guesser = _Guesser(relations, sources)
-    for path in guesser.paths:
-        if path not in relations.ties and path not in relations.tables:
-            with suppress(DamageError):  # whoever reads that array will hear of it
-                guesser.consider(path)
-    for path, node in sources[0].nodes.items():
-        for name in node.attributes:
-            guesser.consider_attribute(path, name)
+    first = sources[0]
+    for scope, paths in _by_scope(first).items():
+        guesser = _Guesser(relations, sources, scope)
+        # So many lengths are those of separate samples, and one would fit by chance.
+        lengths = {first.arrays[path].shape[:1] for path in paths if path in first.arrays}
+        for path in paths:
+            for name in first.nodes[path].attributes:
+                guesser.consider_attribute(path, name)
+            is_open = path not in relations.ties and path not in relations.tables
+            if is_open and len(lengths) <= _MOST_LENGTHS:
+                with suppress(DamageError):  # whoever reads that array will hear of it
+                    guesser.consider(path)
+
+
+def _by_scope(source: Source) -> dict[str, list[str]]:
+    """Sort nodes by the group that they can refer to: their own, among groups that are alike."""
+
+    def places(path: str) -> Iterator[tuple[str, tuple[str, str]]]:
+        for group in reversed(lineage(path)[1:-1]):
+            yield group, (parent_of(group), path[len(group) :])
+
+    twins = Counter(place for path in source.nodes for _, place in places(path))
+    scopes = defaultdict(list)
+    for path in source.nodes:
+        scopes[next((group for group, place in places(path) if twins[place] > 1), "")].append(path)
+    return scopes
 
 
 def start_of(array: Array) -> Values:
@@ -61,18 +80,18 @@ def start_of(array: Array) -> Values:
 
 
 class _Guesser:
-    """Looks at the arrays that all sources have, but for the coordinates of dimensions."""
+    """Looks at the arrays that all sources have in a group, but for dimensions' coordinates."""
 
-    def __init__(self, relations: Relations, sources: Sequence[Source]) -> None:
+    def __init__(self, relations: Relations, sources: Sequence[Source], scope: str) -> None:
         self._relations, self._sources = relations, sources
         self._shapes = {
             path: [source.arrays[path].shape for source in sources]
-            for path in sources[0].arrays
+            for path in sources[0].below(scope)
             if path not in relations.tables
             if all(path in source.arrays and source.arrays[path].shape for source in sources)
         }
         arrays = sources[0].arrays
-        self.paths = [p for p in self._shapes if dimensions_of(arrays[p])[0] != name_of(p)]
+        self._plain = {p for p in self._shapes if dimensions_of(arrays[p])[0] != name_of(p)}
         self._lengths = {p: tuple(shape[0] for shape in own) for p, own in self._shapes.items()}
         self._families: dict[tuple[int, ...], list[str]] = defaultdict(list)
         self._with_axis: dict[int, list[str]] = defaultdict(list)
@@ -82,8 +101,8 @@ class _Guesser:
                 self._with_axis[length].append(path)
 
     def consider(self, path: str) -> None:
-        if len(self._families) == 1 or not any(self._lengths[path]):
-            return  # a plain table
+        if len(self._families) == 1 or path not in self._plain or not any(self._lengths[path]):
+            return
         name, is_flat = name_of(path), len(self._shapes[path][0]) == 1
         if self._kind(path) in "iu":
             if is_flat and (target := self._offsets_into(path)):
@@ -111,11 +130,13 @@ class _Guesser:
         names = plain_attribute(self._sources[0].nodes[path], name)
         is_own = path in self._shapes
         if isinstance(names, list) or (is_own and _CLASSES.search(name)):
-            paths = self._with_axis.get(len(names), []) if isinstance(names, list) else []
+            below = [own for own in self._sources[0].below(path) if own in self._shapes]
+            length = len(names) if isinstance(names, list) else None
+            paths = [own for own in below if length in self._shapes[own][0][1:]]
             if _CLASSES.search(name):
-                paths = [*paths, *([path] if is_own else self._codes(len(names)))]
+                paths += [path] if is_own else self._codes(below, len(names))
             need = Need(f"the attribute {name}", path, partial(_digest_of_attribute, name=name))
-            self._relations.add_need((own for own in paths if path in lineage(own)), need)
+            self._relations.add_need(paths, need)
 
     def _offsets_into(self, path: str) -> str | None:
         """Return the array, if any, whose rows this one marks off in every source that is tried."""
@@ -161,7 +182,7 @@ class _Guesser:
         stem = re.sub(r"(?i)[_\s]?(names|labels)$", "", name).lower()
         codes = [
             own
-            for own in self._codes(max(self._lengths[path]))
+            for own in self._codes(self._shapes, max(self._lengths[path]))
             if self._lengths[own] != self._lengths[path]
             if is_of_classes or (stem and stem in name_of(own).lower())
         ]
@@ -185,9 +206,9 @@ class _Guesser:
                 self._relations.add_need(near, Need(f"the list {name_of(path)}", path))
                 return
 
-    def _codes(self, count: int) -> Iterator[str]:
+    def _codes(self, paths: Iterable[str], count: int) -> Iterator[str]:
         """Yield the arrays of integers that may choose among so many names, from 0 or from 1."""
-        for path in self.paths:
+        for path in self._plain.intersection(paths):
             with suppress(DamageError):
                 if self._kind(path) in "iu" and self._sample(path).max(initial=0) <= count:
                     yield path
