@@ -1,9 +1,13 @@
+import gc
+import os
+import pickle
+
 import pytest
 from distributed.system import memory_limit
 from hypothesis import given
 from hypothesis import strategies as st
 
-from chunkflow import ChunkflowError, MemoryBudget
+from chunkflow import ChunkflowError, MemoryBudget, open_dataset
 from chunkflow.sizes import format_size, parse_size
 
 
@@ -52,11 +56,40 @@ def test_a_mistyped_budget_is_shown_in_the_error(typed):
     assert repr(typed) in str(error.value)
 
 
-def test_a_percentage_is_divided_among_local_ranks(monkeypatch):
-    monkeypatch.delenv("LOCAL_WORLD_SIZE", raising=False)
-    assert MemoryBudget("25%").nbytes == memory_limit() // 4
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    assert MemoryBudget("25 %").nbytes == memory_limit() // 8
+LIGHTNING = {"LOCAL_RANK": "0", "NODE_RANK": "0", "WORLD_SIZE": "4", "MASTER_ADDR": "127.0.0.1"}
+
+
+@pytest.mark.parametrize(
+    ("environment", "ranks"),
+    [
+        ({}, 1),
+        ({"LOCAL_WORLD_SIZE": "2", "LOCAL_RANK": "1", "WORLD_SIZE": "16"}, 2),
+        (LIGHTNING, 4),
+        (LIGHTNING | {"SLURM_STEP_TASKS_PER_NODE": "1"}, 4),
+        ({"SLURM_STEP_TASKS_PER_NODE": "3(x2),2", "SLURM_NTASKS": "8"}, 3),
+        ({"SLURM_NTASKS_PER_NODE": "8"}, 1),  # a batch script, which is one process
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "2"}, 2),
+        ({"RANK": "1", "WORLD_SIZE": "2"}, 1),
+    ],
+)
+def test_a_percentage_is_divided_among_local_ranks(monkeypatch, environment, ranks):
+    monkeypatch.setattr(os, "environ", environment)
+    assert MemoryBudget("25 %").nbytes == memory_limit() // 4 // ranks
+
+
+def test_a_percentage_is_divided_among_ranks_that_start_later(monkeypatch, store):
+    """Lightning's first rank is the script itself, which has opened its data by then."""
+    monkeypatch.setattr(os, "environ", environment := {})
+    budget = MemoryBudget("25%")
+    loader = open_dataset(store, memory_budget=budget).batches(8)
+    environment |= LIGHTNING
+    assert loader.explain().budget_bytes == budget.nbytes == memory_limit() // 16
+    environment.clear()  # as for a spawned worker, which cannot ask torch.distributed
+    copy = pickle.dumps(budget)
+    assert pickle.loads(copy)._ledger is budget._ledger
+    del budget, loader
+    gc.collect()
+    assert pickle.loads(copy).nbytes == memory_limit() // 16
 
 
 @given(st.integers(1, 2**55))

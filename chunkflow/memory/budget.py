@@ -1,10 +1,12 @@
 """The memory budget, as users give it."""
 
-import os
 import re
+from typing import Any
+from weakref import WeakValueDictionary
 
 from chunkflow.errors import UsageError
 from chunkflow.memory.ledger import Ledger
+from chunkflow.memory.neighbours import local_ranks
 from chunkflow.sizes import format_size, parse_size
 
 DEFAULT_BUDGET = "1GiB"
@@ -22,7 +24,7 @@ class MemoryBudget:
     """
 
     def __init__(self, size: int | str = DEFAULT_BUDGET) -> None:
-        self._ledger = Ledger(_parse_budget(size))
+        self._ledger = _ledger_for(size)
 
     def __repr__(self) -> str:
         return f"MemoryBudget({format_size(self.nbytes)!r})"
@@ -47,14 +49,41 @@ def ledger_of(budget: MemoryBudget | int | str) -> Ledger:
     return (budget if isinstance(budget, MemoryBudget) else MemoryBudget(budget))._ledger
 
 
-def _parse_budget(size: object) -> int:
+class _MachineLedger(Ledger):
+    """A rank's part of a limit for the machine. A launcher may start ranks after this is made."""
+
+    def __init__(self, shared: int, ranks: int = 1, name: str | None = None) -> None:
+        self._shared, self._ranks = shared, max(ranks, local_ranks())
+        super().__init__(shared // self._ranks, name)
+        _machine_ledgers[self._name] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._count_ranks()  # a spawned worker cannot ask torch.distributed
+        return _unpickle, (self._shared, self._ranks, self._name)
+
+    @property
+    def limit(self) -> int:
+        self._count_ranks()
+        return super().limit
+
+    def _count_ranks(self) -> None:
+        if self._ranks == 1 and (ranks := local_ranks()) > 1:
+            self._ranks = ranks
+            self.resize(self._shared // ranks)
+
+
+_machine_ledgers: WeakValueDictionary[str, Ledger] = WeakValueDictionary()
+
+
+def _unpickle(shared: int, ranks: int, name: str) -> Ledger:
+    return _machine_ledgers.get(name) or _MachineLedger(shared, ranks, name)
+
+
+def _ledger_for(size: object) -> Ledger:
     if not isinstance(size, str) or not (match := _PERCENTAGE.fullmatch(size)):
-        return parse_size(size, "memory_budget")
+        return Ledger(parse_size(size, "memory_budget"))
     if not 0 < float(match[1]) <= 100:
         raise UsageError(f"memory_budget is {size!r}. Give a percentage above 0 and up to 100.")
     from distributed.system import memory_limit  # knows the limits of containers
 
-    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return int(memory_limit() * float(match[1]) / 100) // max(
-        1, int(ranks) if ranks.isdigit() else 1
-    )
+    return _MachineLedger(int(memory_limit() * float(match[1]) / 100))
