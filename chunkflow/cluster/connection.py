@@ -9,7 +9,7 @@ from chunkflow.storage.remote.paths import AnyPath
 from chunkflow.workers import Executor
 
 if TYPE_CHECKING:
-    from distributed import Client
+    from distributed import Client, Security
 
 
 ClientChoice: TypeAlias = "Client | str | None"
@@ -19,16 +19,18 @@ _clients: dict[tuple[int, str], "Client"] = {}
 
 
 class Connection:
-    """A client, or in another process the address to make one with."""
+    """A client, or in another process the address and certificates to make one with."""
 
-    def __init__(self, client: "Client | str") -> None:
+    def __init__(self, client: "Client | str", security: "Security | None" = None) -> None:
         from distributed import Client
 
+        self._security = security
         if isinstance(client, str):
             self._address, self._client = client.strip(), None
         elif isinstance(client, Client) and not client.asynchronous:
             _require_open(client)
             self._address, self._client = str(getattr(client.scheduler, "address", "")), client
+            self._security = client.security
         else:
             raise UsageError(
                 "client must be a distributed.Client that is not asynchronous, or a scheduler's "
@@ -37,7 +39,7 @@ class Connection:
         self._process = os.getpid()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._address,)
+        return type(self), (self._address, self._security)
 
     def client(self) -> "Client":
         if self._client and self._process == os.getpid():
@@ -45,7 +47,7 @@ class Connection:
             return self._client
         key = os.getpid(), self._address
         if key not in _clients or _clients[key].status != "running":
-            _clients[key] = _connect(self._address)
+            _clients[key] = _connect(self._address, self._security)
         return _clients[key]
 
     def executor(self, paths: Sequence[AnyPath], budget: int, task_nbytes: int) -> Executor:
@@ -65,13 +67,20 @@ def _require_open(client: "Client") -> None:
         raise ClusterError(f"The Dask client is {client.status}. Connect a new one.")
 
 
-def _connect(address: str) -> "Client":
+def _connect(address: str, security: "Security | None") -> "Client":
     from distributed import Client
 
     if not address:  # with no address, Dask would start a cluster of its own
         raise UsageError("The scheduler's address is empty. Give one like tcp://10.0.0.1:8786.")
     try:
-        return Client(address, set_as_default=False)
+        return Client(address, security=security, set_as_default=False)
+    except (TypeError, RuntimeError) as error:
+        if not any(word in str(error) for word in ("TLS", "encryption")):
+            raise
+        raise ClusterError(
+            f"{address} does not fit Dask's settings for TLS ({error}). Give a "
+            "distributed.Client that was made with security=."
+        ) from error
     except (OSError, ValueError) as error:
         raise ClusterError(
             f"No Dask scheduler answers at {address} ({error}). Check the address."
