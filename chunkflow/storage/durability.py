@@ -4,11 +4,12 @@ import errno
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
 from chunkflow.errors import TargetError
+from chunkflow.storage.locks import TakenError, flocked, lock_file
 from chunkflow.workers import Workers
 
 # A file system commits flushes that wait together in one go.
@@ -47,28 +48,22 @@ def flush(path: str | Path) -> None:
 
 @contextmanager
 def locked(path: Path, target: Path) -> Iterator[None]:
-    """Keep other writers out. The lock dies with its process, so none is ever left behind."""
+    """Keep other writers out. The lock dies with its process, so a kill blocks no later run."""
     if sys.platform == "win32":
         yield
         return
-    import fcntl
-
-    descriptor, process = os.open(path, os.O_RDONLY), os.getpid()
-    try:
+    with ExitStack() as held:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            # This one holds on this machine, even where no file may be made beside the target.
+            held.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
+            held.enter_context(flocked(descriptor))
+            real = path.resolve()
+            held.enter_context(lock_file(real.parent / f".{real.name[-200:]}.chunkflow-lock"))
+        except TakenError:
             raise TargetError(
                 f"Another run is writing to {target}. Wait for it, or stop it."
             ) from None
-        except OSError:
-            pass  # some network file systems have no locks on folders
         yield
-    finally:
-        if process == os.getpid():  # closing would leave the lock to any child forked meanwhile
-            with suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
 
 
 @contextmanager

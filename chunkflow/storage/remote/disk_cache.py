@@ -9,7 +9,9 @@ import hashlib
 import logging
 import os
 import sys
+import threading
 import time
+import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -23,6 +25,8 @@ from chunkflow.plans.regions import round_up
 _DISK_BLOCK_NBYTES = 4096
 _CHECKSUM_NBYTES = 4
 _SHARE_FREED_AT_ONCE = 16
+
+_turns: dict[int, threading.Lock] = {}
 
 
 class DiskCache:
@@ -75,7 +79,7 @@ class DiskCache:
             record.write(str(used).encode())
             if not self._takes_more:
                 return
-            (draft := self._folder / "draft").write_bytes(content + _checksum(content))
+            (draft := shelf / uuid.uuid4().hex).write_bytes(content + _checksum(content))
             draft.replace(path)
 
     def _make_room(self, own: Path, nbytes: int) -> int:
@@ -103,18 +107,21 @@ class DiskCache:
     def _turn(self) -> Iterator[IO[bytes]]:
         """Keep other writers out, and yield the file that has the total."""
         self._folder.mkdir(parents=True, exist_ok=True)
-        with (self._folder / "size").open("a+b", buffering=0) as record:
+        own_turn = _turns.setdefault(os.getpid(), threading.Lock())
+        with own_turn, (self._folder / "size").open("a+b", buffering=0) as record:
             record.seek(0)
             if sys.platform == "win32":
                 yield record
                 return
             import fcntl
 
-            fcntl.flock(record, fcntl.LOCK_EX)
+            with suppress(OSError):  # without locks, runs may miss what others add to the total
+                fcntl.flock(record, fcntl.LOCK_EX)
             try:
                 yield record
             finally:  # closing would not free it, if another thread has forked meanwhile
-                fcntl.flock(record, fcntl.LOCK_UN)
+                with suppress(OSError):
+                    fcntl.flock(record, fcntl.LOCK_UN)
 
 
 def _read(path: Path) -> bytes | None:
