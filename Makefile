@@ -15,7 +15,7 @@ demo: $(VENV)/.has-package
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest $(ARGS)
 
-test-all: $(ALL_VENV)/.has-frameworks $(VENV)/.has-test
+test-all: $(ALL_VENV)/.has-frameworks $(VENV)/.has-test build/azurite/.installed
 	CHUNKFLOW_OTHER_PYTHON=$(abspath $(BIN))/python $(ALL_VENV)/bin/python -m pytest --no-skips $(ARGS)
 
 lint: $(VENV)/.has-lint
@@ -39,5 +39,10 @@ $(VENV)/.has-test $(VENV)/.has-lint $(VENV)/.has-bench: $(VENV)/.has-%: $(VENV)/
 # TensorFlow holds h5py back, so the frameworks have an environment of their own.
 $(ALL_VENV)/.has-frameworks: pyproject.toml
 	$(ALL_PYTHON) -m venv $(ALL_VENV)
-	$(ALL_VENV)/bin/python -m pip install --quiet --no-compile --editable ".[test]" $(FRAMEWORKS)
+	$(ALL_VENV)/bin/python -m pip install --quiet --no-compile --editable ".[test,services]" $(FRAMEWORKS)
+	touch $@
+
+# Azure's emulator, which needs Node.js.
+build/azurite/.installed:
+	npm install --prefix $(@D) --ignore-scripts --no-audit --no-fund --loglevel error azurite@3.35.0
 	touch $@

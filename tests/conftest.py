@@ -10,14 +10,14 @@ from hypothesis import HealthCheck, settings
 import chunkflow
 from chunkflow.storage.remote import service
 from tests.helpers import write_hdf5
-from tests.servers import Bucket, Proxy, s3_server
+from tests.servers import S3_SIGNATURE, Bucket, Proxy, s3_server
 
 # No cloud client may look for a real account, in this process or in those that it starts.
-for name in [
-    name for name in os.environ if name.startswith("AWS_") or name.lower().endswith("_proxy")
-]:
+ACCOUNTS = ("AWS_", "AZURE_", "GCE_", "GOOGLE_", "STORAGE_EMULATOR", "HF_TOKEN", "HUGGING_FACE")
+for name in [n for n in os.environ if n.startswith(ACCOUNTS) or n.lower().endswith("_proxy")]:
     del os.environ[name]
-os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+for name in ("AWS_EC2_METADATA_DISABLED", "NO_GCE_CHECK", "DO_NOT_TRACK"):
+    os.environ[name] = "true"
 os.environ["AWS_CONFIG_FILE"] = os.environ["AWS_SHARED_CREDENTIALS_FILE"] = os.devnull
 
 settings.register_profile(
@@ -87,13 +87,16 @@ def target(tmp_path):
 
 @pytest.fixture(scope="session")
 def proxy():
-    with s3_server() as port, Proxy(port) as proxy:
+    with s3_server() as port, Proxy(port, S3_SIGNATURE) as proxy:
         yield proxy
-        proxy.shutdown()
 
 
 @pytest.fixture
-def bucket(proxy, monkeypatch):
+def short_pauses(monkeypatch):
     monkeypatch.setattr(service, "PAUSES", (0.001,) * len(service.PAUSES))
+
+
+@pytest.fixture
+def bucket(proxy, short_pauses):
     proxy.requests, proxy.fault = [], lambda _: None
     return Bucket(proxy, f"bucket-{uuid.uuid4().hex}")

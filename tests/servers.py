@@ -1,6 +1,8 @@
-"""An S3 server on loopback, behind a proxy that notes each request and can spoil it."""
+"""Servers on loopback, behind a proxy that notes each request and can spoil it."""
 
 import http.client
+import os
+import re
 import socket
 import subprocess
 import sys
@@ -13,6 +15,8 @@ from urllib.parse import quote
 from xml.etree import ElementTree
 
 KEY, SECRET = "dummy-key-7391", "dummy-secret-5280"
+# moto turns away requests that have no signature at all, as a web server would not.
+S3_SIGNATURE = {"Authorization": f"AWS4-HMAC-SHA256 Credential={KEY}/0/us-east-1/s3/aws4_request"}
 
 
 class Request(NamedTuple):
@@ -20,16 +24,27 @@ class Request(NamedTuple):
     path: str
     range: str | None
     query: str
+    headers: dict
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: dict
+    content: bytes = b""
+
+
+def s3_server():
+    return running(sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p")
 
 
 @contextmanager
-def s3_server():
-    """Yield the port of moto's server."""
+def running(*command, **environment):
+    """Start a server whose last argument is its port, and yield that."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([*command, str(port)], env=os.environ | environment, **quiet) as server:
         try:
             while not _answers(port):
                 assert server.poll() is None
@@ -46,27 +61,32 @@ def _answers(port):
 
 
 class Proxy(ThreadingHTTPServer):
-    """`fault` gets each request, and returns None, a status, or the name of a way to spoil it."""
+    """`fault` gets each request, and returns None, a status, a `Reply`, or a way to spoil it.
+
+    It also serves as an `http_proxy`, and then too forwards to its own server alone.
+    """
 
     request_queue_size = 256
 
-    def __init__(self, port):
+    def __init__(self, port, added_headers=None):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.upstream, self.url = port, f"http://127.0.0.1:{self.server_port}"
-        self.requests, self.fault = [], lambda _: None
-        threading.Thread(target=self.serve_forever, daemon=True).start()
+        self.requests, self.fault, self._added_headers = [], lambda _: None, added_headers or {}
+        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
 
     def handle_error(self, *_):
         """Clients hang up on requests that they no longer need."""
 
     def forward(self, method, path, body=None, headers=None):
         connection = http.client.HTTPConnection("127.0.0.1", self.upstream)
-        # moto turns away requests that have no signature at all, as a web server would not.
-        signed = {"Authorization": f"AWS4-HMAC-SHA256 Credential={KEY}/0/us-east-1/s3/aws4_request"}
         try:
-            connection.request(method, path, body, dict(headers or {}) | signed)
+            connection.request(method, path, body, dict(headers or {}) | self._added_headers)
             response = connection.getresponse()
-            return response.status, dict(response.getheaders()), response.read()
+            return Reply(response.status, dict(response.getheaders()), response.read())
         finally:
             connection.close()
 
@@ -77,29 +97,32 @@ class _Handler(BaseHTTPRequestHandler):
 
     def relay(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.path = re.sub(r"^http://[^/]*", "", self.path)
         path, _, query = self.path.partition("?")
-        self.server.requests.append(Request(self.command, path, self.headers["Range"], query))
-        fault = self.server.fault(Request(self.command, path, self.headers["Range"], query))
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        request = Request(self.command, path, self.headers["Range"], query, headers)
+        self.server.requests.append(request)
+        fault = self.server.fault(request)
         del self.headers["Expect"]
         if fault == "no ranges":
             del self.headers["Range"]
-        if isinstance(fault, int):
-            status, headers, content = fault, {}, b""
-        else:
-            status, headers, content = self.server.forward(
-                self.command, self.path, body, self.headers
-            )
+        reply = Reply(fault, {}) if isinstance(fault, int) else fault
+        if not (is_made_up := isinstance(reply, Reply)):
+            reply = self.server.forward(self.command, self.path, body, self.headers)
+        status, headers, content = reply.status, dict(reply.headers), reply.content
         if fault == "short" and status == 206:
             content = content[:-1]
         if fault == "flipped" and status == 206:
             content = bytes([content[0] ^ 1]) + content[1:]
-        if self.command != "HEAD" or isinstance(fault, int):
+        if self.command != "HEAD" or is_made_up:
+            headers = {name: headers[name] for name in headers if name != "content-length"}
             headers["Content-Length"] = len(content)
         self.send_response_only(status)
         for name in headers.keys() - {"Connection", "Transfer-Encoding"}:
             self.send_header(name, headers[name])
         self.end_headers()
-        self.wfile.write(content[: len(content) // 2] if fault == "cut" else content)
+        if self.command != "HEAD":
+            self.wfile.write(content[: len(content) // 2] if fault == "cut" else content)
         self.close_connection = fault == "cut"
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay  # noqa: N815

@@ -325,6 +325,7 @@ def test_wrong_urls_and_options_are_explained(bucket, url, hdf5, monkeypatch):
     with pytest.raises(ChunkflowError, match="does not send ranges"):
         chunkflow.open_dataset(f"{bucket.http}/data.h5")
     monkeypatch.setitem(sys.modules, "adlfs", None)
+    monkeypatch.delitem(sys.modules["fsspec.registry"]._registry, "az", raising=False)
     with pytest.raises(ImportError, match="pip install adlfs"):
         chunkflow.open_dataset("az://container/data.h5")
 

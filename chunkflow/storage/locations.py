@@ -20,17 +20,27 @@ if TYPE_CHECKING:
     from zarr.abc.store import Store
     from zarr.storage import FsspecStore
 
+    from chunkflow.storage.remote.filesystems import FileSystem
+
 Location: TypeAlias = "str | os.PathLike[str] | Store | RemotePath"
 StorageOptions = Mapping[str, Any] | None
 
 DEFAULT_CACHE_SIZE = "10GiB"
 _PROTOCOL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)(://|::.*://)")
-_SITE_OPTIONS = ("endpoint_url", "account_name", "connection_string", "host", "port")
+_SITE_OPTIONS = (
+    "endpoint_url",
+    "account_name",
+    "account_host",
+    "connection_string",
+    "host",
+    "port",
+)
 _PACKAGES = {
     **dict.fromkeys(("s3", "s3a"), "s3fs"),
     **dict.fromkeys(("gs", "gcs"), "gcsfs"),
     **dict.fromkeys(("az", "abfs", "abfss"), "adlfs"),
     **dict.fromkeys(("http", "https"), "aiohttp"),
+    "hf": "huggingface_hub",
 }
 
 
@@ -90,12 +100,8 @@ class Access:
             return _chained(url, FileSystem(url, kind, self.options))
         if protocol in ("file", "local"):
             return _local_path(kind._strip_protocol(url))
-        service, options = FileSystem, self._options_for(protocol)
-        if package == "s3fs":
-            from chunkflow.storage.remote.s3 import S3
-
-            service = S3
-        key = _checked_key(kind._strip_protocol(url), url)
+        key, options = _checked_key(kind._strip_protocol(url), url), self._options_for(protocol)
+        service = _service_for(package, key) or FileSystem
         # Some file systems have a host before their paths.
         before = without_credentials(url).rstrip("/").removesuffix(key)
         if "://" not in before or key not in url or key in before:
@@ -118,6 +124,28 @@ class Access:
         family = _PACKAGES.get(protocol, protocol)
         found = (v for n, v in self.options.items() if _PACKAGES.get(n, n) == family)
         return next(found, {})
+
+
+def _service_for(package: str | None, key: str) -> "type[FileSystem] | None":
+    """Each is imported only for a URL that needs it."""
+    match package:
+        case "s3fs":
+            from chunkflow.storage.remote.s3 import S3
+
+            return S3
+        case "gcsfs":
+            from chunkflow.storage.remote.gcs import GoogleCloud
+
+            return GoogleCloud
+        case "adlfs":
+            from chunkflow.storage.remote.azure import Azure
+
+            return Azure
+        case "huggingface_hub" if not key.startswith("buckets/"):  # those are no repositories
+            from chunkflow.storage.remote.hub import Hub
+
+            return Hub
+    return None
 
 
 def _checked_key(key: str, url: str) -> str:
@@ -190,9 +218,8 @@ def _from_store(store: "Store") -> AnyPath:
             "make one, convert into a folder and zip that."
         )
     shown = inner.fs.unstrip_protocol(inner.path) if isinstance(inner, FsspecStore) else str(inner)
-    return RemotePath(
-        StoreService(store), without_credentials(shown).rstrip("/"), "", _hashed(shown)
-    )
+    name = without_credentials(" ".join(shown.splitlines())).rstrip("/")
+    return RemotePath(StoreService(store), name, "", _hashed(shown))
 
 
 def _as_url(store: "FsspecStore") -> AnyPath | None:

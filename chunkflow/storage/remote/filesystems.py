@@ -1,6 +1,8 @@
 """Any file system of fsspec as a service."""
 
 import asyncio
+import os
+import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -10,10 +12,10 @@ import fsspec
 from fsspec.utils import tokenize
 
 from chunkflow.storage.remote.loops import Loop
-from chunkflow.storage.remote.service import Answer, Service, Status
+from chunkflow.storage.remote.service import Answer, Service, Status, http_status
 
 # By the names that the file systems give them, the surest first.
-_VERSIONS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "created")
+_VERSIONS = ("ETag", "generation", "etag", "mtime", "LastModified", "last_modified", "created")
 
 # Clients last as long as their process, so that jobs share connections.
 _clients: dict[tuple[Loop, str], asyncio.Future[Any]] = {}
@@ -39,7 +41,12 @@ class FileSystem(Service):
 
     def _connect(self, loop: Loop) -> Any:
         own = {"loop": loop, "use_listings_cache": False} if self._is_async else {}
-        return fsspec.url_to_fs(self._url, **self._options | own, skip_instance_cache=True)[0]
+        client = fsspec.url_to_fs(self._url, **self._options | own, skip_instance_cache=True)[0]
+        # At its exit, a forked child would wait for its parent's loop to close the client.
+        for reference in weakref.getweakrefs(client) if hasattr(os, "fork") else ():
+            if isinstance(closing := reference.__callback__, weakref.finalize):
+                os.register_at_fork(after_in_child=closing.detach)
+        return client
 
     async def _call(self, method: str, *arguments: object, **options: object) -> Any:
         client = await self._client()
@@ -53,30 +60,34 @@ class FileSystem(Service):
         if start < 0:  # not every file system counts from the end
             stop, version = await self.status(key)
             start = max(0, stop + start)
+        try:
+            answer = Answer(b"") if start == stop else await self._read(key, start, stop)
+        except Exception as error:
+            if http_status(error) != 416:
+                raise
+            answer = Answer(b"")  # the range lies past the end
+        return Answer(answer.content, version or answer.version)
+
+    async def _read(self, key: str, start: int, stop: int | None) -> Answer:
         bounds = {} if stop is None else {"start": start, "end": stop}
-        return Answer(
-            b"" if start == stop else await self._call("cat_file", key, **bounds), version
-        )
+        return Answer(await self._call("cat_file", key, **bounds))
 
     async def status(self, key: str) -> Status:
         if (facts := await self._call("info", key))["type"] == "directory":
             raise FileNotFoundError(key)
-        return _status(facts)
+        return status_of(facts)
 
     async def files(self, key: str) -> dict[str, Status]:
         found = await self._call("find", key, detail=True)
         return {
-            name: _status(facts)
-            for name, facts in found.items()
+            name: status_of(found[name])
+            for name in found  # for a file, adlfs gives a list
             if name.startswith(f"{key}/" if key else "") and not name.endswith("/")
         }
 
     async def names(self, key: str) -> list[str]:
         found = (name.rstrip("/") for name in await self._call("ls", key, detail=False))
         return [name.rpartition("/")[2] for name in found if name != key]
-
-    async def glob(self, pattern: str) -> list[str]:
-        return [name.rstrip("/") for name in await self._call("glob", pattern)]
 
     async def put(self, key: str, content: bytes) -> None:
         await self._make_folder_for(key)
@@ -107,6 +118,6 @@ class FileSystem(Service):
             await self._call("makedirs", key.rpartition("/")[0], exist_ok=True)
 
 
-def _status(facts: Mapping[str, Any]) -> Status:
+def status_of(facts: Mapping[str, Any]) -> Status:
     version = next((str(facts[name]).strip('"') for name in _VERSIONS if facts.get(name)), None)
     return Status(facts["size"], version)

@@ -1,15 +1,29 @@
 """The place of a remote file or folder."""
 
+import errno
+import glob
 import posixpath
+import re
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Self, TypeVar
 
+from chunkflow.errors import DeniedError
+from chunkflow.patterns import lineage
 from chunkflow.storage.remote.disk_cache import DiskCache
-from chunkflow.storage.remote.loops import run
-from chunkflow.storage.remote.service import Answer, Service, ShortReadError, Status
+from chunkflow.storage.remote.loops import run, together
+from chunkflow.storage.remote.service import (
+    ZARR_DOCUMENTS,
+    ZARR_NODES,
+    Answer,
+    Service,
+    ShortReadError,
+    Status,
+    WebPageError,
+)
 
 T = TypeVar("T")
 
@@ -73,10 +87,12 @@ class RemotePath:
 
     def fingerprint(self) -> object:
         """Return what any write to this file or folder changes."""
-        if status := run(self.find_status()):
-            files = {"": status}
-        else:
-            files = run(self.files()) if self.service.can_list else {}
+        files = {}
+        with suppress(DeniedError):  # as a folder is, to those who may not list
+            if status := run(self.find_status()):
+                files = {"": status}
+            elif self.service.can_list:
+                files = run(self.files())
         # Without versions, only the run that has this service can take the files for the same.
         is_known = files and all(version for _, version in files.values())
         return sorted(files.items()), "" if is_known else self.service.nonce
@@ -93,13 +109,14 @@ class RemotePath:
                     raise ShortReadError(f"{came:,} bytes came instead of {wanted:,}")
             return answer
 
-        return await self._request("read", request)
+        return await self._read(request)
 
     async def status(self) -> Status:
-        return await self._request("read", lambda: self.service.status(self.key))
+        return await self._read(lambda: self.service.status(self.key))
 
     async def find_status(self) -> Status | None:
-        with suppress(FileNotFoundError):
+        """Look for a file that need not be there. A web server has pages for folders."""
+        with suppress(FileNotFoundError, WebPageError):
             return await self.status()
         return None
 
@@ -116,11 +133,29 @@ class RemotePath:
         return []
 
     async def matches(self) -> list[Self]:
-        """Take this path for a glob."""
-        with suppress(FileNotFoundError):
-            keys = await self._request("list", lambda: self.service.glob(self.key))
-            return [replace(self, key=key) for key in keys]
-        return []
+        """Take this path for a glob.
+
+        fsspec's own skips a folder whose listing fails, and asks in a way that S3 Express refuses.
+        """
+        if not self.service.can_list:
+            return []
+        parts = self.key.split("/")
+        fixed = next((n for n, part in enumerate(parts) if glob.has_magic(part)), len(parts) - 1)
+        return await replace(self, key="/".join(parts[:fixed]))._matches_below(parts[fixed:])
+
+    async def _matches_below(self, parts: list[str]) -> list[Self]:
+        from fsspec.utils import glob_translate
+
+        if not parts:
+            return [self]
+        if parts[0] == "**":
+            names = {name for file in await self.files() for name in lineage(file) if name}
+            pattern, rest = glob_translate("/".join(parts)), []
+        else:
+            names, pattern, rest = set(await self.names()), glob_translate(parts[0]), parts[1:]
+        chosen = sorted(name for name in names if re.match(pattern, name))
+        found = await together((self / name)._matches_below(rest) for name in chosen)
+        return [path for paths in found for path in paths]
 
     async def put(self, content: bytes) -> None:
         await self._request("write", lambda: self.service.put(self.key, content))
@@ -134,6 +169,29 @@ class RemotePath:
     async def delete(self) -> None:
         with suppress(FileNotFoundError):
             await self._request("delete", lambda: self.service.delete(self.key))
+
+    async def _read(self, request: Callable[[], Awaitable[T]]) -> T:
+        try:
+            return await self._request("read", request)
+        except DeniedError:
+            if self.name in ZARR_DOCUMENTS and await self._is_denied_for_absence():
+                raise FileNotFoundError(errno.ENOENT, "it does not exist", str(self)) from None
+            raise
+
+    async def _is_denied_for_absence(self) -> bool:
+        """Those who may not list are denied a missing file.
+
+        That is taken to be the cause if another document of the same Zarr node can be read. It is
+        never assumed of a chunk, which would turn a denial into fill values.
+        """
+        with suppress(DeniedError):
+            if self.service.can_list and await self.parent.names():
+                return False
+        for other in (self.parent / name for name in ZARR_NODES if name != self.name):
+            with suppress(DeniedError, FileNotFoundError):
+                await other._request("read", partial(self.service.status, other.key))
+                return True
+        return False
 
     async def _request(self, verb: str, request: Callable[[], Awaitable[T]]) -> T:
         return await self.service.persist(verb, self, request)

@@ -12,17 +12,18 @@ import time
 from collections.abc import Mapping
 from concurrent.futures import wait
 from typing import Any
-from urllib.request import getproxies
 
 import aiohttp
 from yarl import URL
 
-from chunkflow.storage.remote.filesystems import FileSystem
-from chunkflow.storage.remote.http import request
+from chunkflow.storage.remote.filesystems import FileSystem, status_of
+from chunkflow.storage.remote.http import has_proxy, request
 from chunkflow.storage.remote.loops import MOST_REQUESTS, Loop, PerLoop
 from chunkflow.storage.remote.service import Answer, Status
 
-_SIGNED_SECONDS, _REUSED_SECONDS, _REST_SECONDS = 900, 300, 60
+_SIGNED_SECONDS, _REST_SECONDS = 900, 60
+# The buckets and access points of S3 Express.
+_DIRECTORY_SUFFIXES = ("--x-s3", "--xa-s3")
 _MOST_URLS = 1024
 _PASSING_STATUSES = (429, 500, 502, 503, 504)
 # Others may change how a request is to be made.
@@ -32,10 +33,16 @@ _sessions = PerLoop[aiohttp.ClientSession | None]()
 
 
 class S3(FileSystem):
+    """A key begins with its bucket."""
+
     def __init__(self, url: str, kind: Any, options: Mapping[str, Any]) -> None:
         # `persist` does the retrying.
         config = {"max_pool_connections": MOST_REQUESTS, "retries": {"total_max_attempts": 1}}
-        config |= {"signature_version": "s3v4"} | dict(options.get("config_kwargs") or {})
+        self._is_express = kind._strip_protocol(url).partition("/")[0].endswith(_DIRECTORY_SUFFIXES)
+        # S3 Express has a signature of its own, whose keys botocore renews in their last minute.
+        config |= {} if self._is_express else {"signature_version": "s3v4"}
+        self._reused_seconds = 30 if self._is_express else 300
+        config |= dict(options.get("config_kwargs") or {})
         super().__init__(url, kind, {"max_concurrency": 1, **options, "config_kwargs": config})
         self._secrets = options
         given = {*options, *(options.get("client_kwargs") or ())} - {"client_kwargs"}
@@ -72,21 +79,48 @@ class S3(FileSystem):
         bucket, name, version = (await self._client()).split_path(key)
         if not name or version:
             return await super().status(key)
-        facts = await self._call("call_s3", "head_object", Bucket=bucket, Key=name)
+        try:
+            facts = await self._call("call_s3", "head_object", Bucket=bucket, Key=name)
+        except PermissionError:
+            await self._read(key, 0, 1)  # only that answer gives a reason
+            raise
         return Status(facts["ContentLength"], facts.get("ETag", "").strip('"') or None)
+
+    async def _read(self, key: str, start: int, stop: int | None) -> Answer:
+        try:
+            return await super()._read(key, start, stop)
+        except PermissionError as error:
+            if "perform: s3:ListBucket" in str(error):  # which only a missing key would need
+                raise FileNotFoundError(key) from None
+            raise
+
+    async def files(self, key: str) -> dict[str, Status]:
+        """s3fs lists with an empty delimiter, and S3 Express takes none but a slash."""
+        if not self._is_express:
+            return await super().files(key)
+        bucket, _, prefix = f"{key}/".partition("/")
+        query, found = {"Bucket": bucket, "Prefix": prefix}, {}
+        while True:
+            page = await self._call("call_s3", "list_objects_v2", **query)
+            for entry in page.get("Contents", ()):
+                if not entry["Key"].endswith("/"):
+                    found[f"{bucket}/{entry['Key']}"] = status_of(entry | {"size": entry["Size"]})
+            if not page.get("IsTruncated"):
+                return found
+            query["ContinuationToken"] = page["NextContinuationToken"]
 
     async def _signed(self, key: str) -> URL:
         if (found := self._urls.get(key)) is None or time.time() > found[0]:
             if len(self._urls) >= _MOST_URLS:
                 self._urls.clear()
             url = URL(await self._call("url", key, expires=_SIGNED_SECONDS), encoded=True)
-            found = self._urls[key] = time.time() + _REUSED_SECONDS, url
+            found = self._urls[key] = time.time() + self._reused_seconds, url
         return found[1]
 
 
 def _new_session() -> aiohttp.ClientSession | None:
     """Return None where requests go through a proxy, which is left to s3fs."""
-    if getproxies().keys() & {"http", "https", "all"}:
+    if has_proxy():
         return None
     # An object that was stored with a Content-Encoding is still wanted as it is stored.
     connector = aiohttp.TCPConnector(limit=MOST_REQUESTS)

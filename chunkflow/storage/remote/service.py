@@ -18,6 +18,10 @@ T = TypeVar("T")
 PAUSES = (0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4)
 """The seconds between attempts, before they are spread at random."""
 
+ZARR_NODES = ("zarr.json", ".zarray", ".zgroup")
+ZARR_DOCUMENTS = (*ZARR_NODES, ".zattrs", ".zmetadata")
+"""Readers of Zarr ask for these without knowing which of them exist."""
+
 _DENIED = (401, 403)
 _PASSING_CLIENT_ERRORS = (408, 429)
 _LASTING_ERRORS = (ValueError, TypeError, ImportError, NotImplementedError)
@@ -40,6 +44,10 @@ class Answer(NamedTuple):
 
 class ShortReadError(OSError):
     """Another number of bytes came than were asked for."""
+
+
+class WebPageError(RemoteError):
+    """A server has sent a page for people, where a file was asked for."""
 
 
 class Service(ABC):
@@ -69,9 +77,6 @@ class Service(ABC):
     async def names(self, key: str) -> list[str]:
         """Return the names of the files and folders just below a key."""
         raise NotImplementedError
-
-    async def glob(self, pattern: str) -> list[str]:
-        return []
 
     async def put(self, key: str, content: bytes) -> None:
         raise NotImplementedError
@@ -113,7 +118,8 @@ class Service(ABC):
         if _is_denied(error):
             return DeniedError(
                 f"{failure} Check the credentials, in storage_options or the environment, and "
-                "what they allow."
+                "what they allow. Without the right to list, a file that does not exist is "
+                "denied too."
             )
         if _is_lasting(error):
             return RemoteError(f"{failure} Check the URL and storage_options.")
@@ -122,22 +128,24 @@ class Service(ABC):
         )
 
 
-def _http_status(error: Exception) -> int:
-    found = (getattr(error, name, None) for name in ("status", "status_code", "code"))
+def http_status(error: Exception) -> int:
+    holders = error, getattr(error, "response", None)
+    found = (getattr(h, name, None) for h in holders for name in ("status", "status_code", "code"))
     return next((status for status in found if isinstance(status, int)), 0)
 
 
 def _is_missing(error: Exception) -> bool:
-    return isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError)
+    kinds = FileNotFoundError | NotADirectoryError | IsADirectoryError
+    return isinstance(error, kinds) or http_status(error) == 404
 
 
 def _is_denied(error: Exception) -> bool:
     lacks_keys = any(word in type(error).__name__ for word in ("Credential", "Authentication"))
-    return lacks_keys or isinstance(error, PermissionError) or _http_status(error) in _DENIED
+    return lacks_keys or isinstance(error, PermissionError) or http_status(error) in _DENIED
 
 
 def _is_lasting(error: Exception) -> bool:
-    status = _http_status(error)
+    status = http_status(error)
     return (
         _is_missing(error)
         or _is_denied(error)

@@ -47,6 +47,10 @@ class StoreService(Service):
         # An FsspecStore deletes all that a key matches.
         self._takes_globs = isinstance(inner := innermost(store), FsspecStore)
         self.can_write &= not (self._takes_globs and glob.has_magic(getattr(inner, "path", "")))
+        # Icechunk keeps metadata its own way, and has no room for other files.
+        self.can_write &= store.supports_consolidated_metadata
+        # Others measure a file by reading it.
+        self._knows_sizes = type(inner).getsize is not Store.getsize
         self._stores = {os.getpid(): store}
         self._zarr_loop = loops.PerLoop[asyncio.Future[loops.Loop]]()
 
@@ -73,24 +77,37 @@ class StoreService(Service):
         return await work
 
     async def get(self, key: str, start: int, stop: int | None) -> Answer:
+        if start < 0 and self._knows_sizes:  # Icechunk may send another part for a suffix
+            stop = (await self.status(key)).size
+            start = max(0, stop + start)
         part: ByteRequest | None = SuffixByteRequest(-start) if start < 0 else None
         part = part if stop is None else RangeByteRequest(start, stop)
         found = await self._run(self._store.get(key, default_buffer_prototype(), part))
         if found is None:
             raise FileNotFoundError(key)
         content = found.to_bytes()
-        # Nothing else would show that a whole file has come short.
-        tail = content[-_TAIL_NBYTES:]
-        if part is None and tail and (await self.get(key, -len(tail), None)).content != tail:
+        if part is None and content and not await self._is_whole(key, content):
             raise ShortReadError("its end is missing")
         return Answer(content)
 
+    async def _is_whole(self, key: str, content: bytes) -> bool:
+        """Nothing else would show that a file has come short."""
+        if self._knows_sizes:
+            return (await self.status(key)).size == len(content)
+        tail = content[-_TAIL_NBYTES:]
+        return (await self.get(key, -len(tail), None)).content == tail
+
     async def status(self, key: str) -> Status:
+        """For a missing key, Icechunk raises a `KeyError` or gives size 0."""
         if not key:
             raise FileNotFoundError(key)
-        with suppress(FileNotFoundError):  # a wrapper would read the file to measure it
-            return Status(await self._run(innermost(self._store).getsize(key)), None)
-        return Status(await self._run(self._store.getsize(key)), None)
+        with suppress(FileNotFoundError, KeyError):  # a wrapper would read the file to measure it
+            if size := await self._run(innermost(self._store).getsize(key)):
+                return Status(size, None)
+        with suppress(KeyError):
+            if await self._run(self._store.exists(key)):
+                return Status(await self._run(self._store.getsize(key)), None)
+        raise FileNotFoundError(key)
 
     async def files(self, key: str) -> dict[str, Status]:
         prefix = key and f"{key}/"
