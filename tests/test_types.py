@@ -222,7 +222,7 @@ def test_references(file):
 def test_references_of_hdf5_1_12(file):
     x = file.create_dataset("x", data=np.arange(9))
     x.attrs["unit"] = "m"
-    library = ctypes.CDLL(h5d.__file__)
+    library = ctypes.CDLL(h5py.defs.__file__)
     stored = open_with("H5Tcopy", ctypes.c_int64.in_dll(library, "H5T_STD_REF_g"))
     space, made = x.id.get_space(), np.zeros(4, "V64")
     space.select_hyperslab((2,), (3,))

@@ -1,6 +1,7 @@
 """Objects of an HDF5 file that only references lead to."""
 
 import pickle
+import shutil
 
 import h5py
 import numpy as np
@@ -55,6 +56,19 @@ def test_a_reference_is_the_path_of_its_object(model, target):
             pickle.dumps(chunkflow.open_dataset(source, columns=mapping["layers"][1]))
         )
         assert [*ds.take([2]).values()] == ["é"]
+
+
+def test_they_are_no_rows_of_a_dataset(model, tmp_path, target):
+    report = chunkflow.convert(model, target, shuffle=True)
+    assert sorted(report.shuffled) == ["layers", "rows", "source_row"]
+    for source in (model, target):
+        assert chunkflow.open_dataset(source).columns == ["layers", "rows"]
+    with h5py.File(model, "a") as file:
+        del file["layers"]
+    both = [model, shutil.copy(model, tmp_path / "more.h5")]
+    assert chunkflow.open_dataset(both).columns == ["rows"]
+    with pytest.raises(chunkflow.ChunkflowError, match=r"#unlinked#: .*belongs to one file"):
+        chunkflow.convert(both, tmp_path / "both.zarr")
 
 
 def test_verify_sees_a_change_in_one(model, target):

@@ -226,7 +226,7 @@ def test_omissions_outlive_a_new_layout(source, tmp_path, target):
     with h5py.File(source, "a") as file:
         file["far"] = h5py.ExternalLink("gone.h5", "/x")
         unnamed = file.create_dataset(None, data=[1, 2, 3])
-        file["pointers"] = np.array([unnamed.ref], h5py.ref_dtype)
+        file["x"].attrs["REFERENCE_LIST"] = unnamed.ref
         call("H5Oincr_refcount", unnamed.id)
     first = chunkflow.convert(source, tmp_path / "first.zarr", exclude="g").target
     chunkflow.convert(first, target, exclude="one")

@@ -111,7 +111,8 @@ def unshuffled(store: Source, budget: int, damaged: Container[str] = ()) -> Sour
 def _families(source: Source, columns: Patterns, relations: Relations) -> dict[int, list[str]]:
     axes = Axes(source)
     saved = (path for path in source.groups if is_saved_root(source, path))
-    kept = relations.tables | {path for top in saved for path in source.below(top)}
+    tops = [*saved, *source.unlinked_groups]
+    kept = relations.tables | {path for top in tops for path in source.below(top)}
     movable = {p for p, array in source.arrays.items() if p not in kept and array.shape[:1] > (1,)}
     named = set(filter(axes.has_rows, movable))
     if columns is not None:

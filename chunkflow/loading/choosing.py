@@ -79,8 +79,9 @@ def reachable(source: Source, group: str, prefix: str = "") -> dict[str, Node]:
 def _array_columns(
     source: Source, group: str, columns: str | Iterable[str] | None
 ) -> dict[str, Leaf]:
-    # The old rows of a shuffled store are a column only for those who name them.
-    unasked = [source.nodes[path] for path in source.source_rows]
+    # A shuffled store's old rows, and what only references reach, are columns only by name.
+    unlinked = [] if group else [p for top in source.unlinked_groups for p in source.below(top)]
+    unasked = {source.nodes[path] for path in [*source.source_rows, *unlinked]}
     nodes = everything = {n: v for n, v in reachable(source, group).items() if v not in unasked}
     named: set[str] = set()
     if columns is not None:

@@ -92,6 +92,7 @@ def as_rows(sources: Sequence[Source], *, shares_coordinates: bool) -> Seam:
 def join(seam: Seam) -> Source:
     sources, first = seam.sources, seam.sources[0]
     joiner, optional = _Joiner(seam), {path for source in sources for path in _optional(source)}
+    unlinked = {path for source in sources for path in source.unlinked_groups}
     nodes: dict[str, Node] = {}
     for path in dict.fromkeys(path for source in sources for path in source.nodes):
         parent = parent_of(path)
@@ -103,6 +104,10 @@ def join(seam: Seam) -> Source:
             # All have the first's categories, and an index knows the rows of one source only.
             if name_of(path) == CATEGORIES and path in first.nodes:
                 nodes |= {below: first.nodes[below] for below in first.below(path)}
+            continue
+        if path in unlinked:
+            reason = "it holds what only references lead to, which belongs to one file"
+            nodes[path] = Unjoined(reason=reason, is_scalar=False, hdf5={"unlinked": True})
             continue
         try:
             nodes[path] = joiner.node(path)
