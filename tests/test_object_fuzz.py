@@ -45,7 +45,7 @@ SAMPLES = [
     [np.ma.array([1, 2], mask=[0, 1]), np.ma.array([0.5], hard_mask=True, fill_value=2)],
     [scipy.sparse.csr_array(np.eye(3, k=1)), scipy.sparse.coo_matrix(np.eye(2))],
     [scipy.sparse.dia_array(np.eye(3, k=1)), scipy.sparse.bsr_array(np.eye(2))],
-    pd.DataFrame(np.eye(2), TIMES, ["a", "b"]),
+    pd.DataFrame(np.eye(2), TIMES.tz_convert(dt.UTC), ["a", "b"]),
     pd.DataFrame({"a": pd.array([1, None]), "b": pd.array(["x", None], "string[python]")}),
     pd.Series(pd.Categorical([5, 7]), pd.MultiIndex.from_arrays([[1, 2], [3, 4]]), name="n"),
     [pd.period_range("2020", periods=2, freq="D").array, pd.Interval(0, 1), pd.NA, pd.NaT],
