@@ -18,7 +18,7 @@ from chunkflow.plans.strips import strips
 
 _LINE_ROWS = 1024
 _LINE_NBYTES = _LINE_ROWS // 8
-_LINES_AT_ONCE = 512
+_LINES_AT_ONCE = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -198,10 +198,20 @@ class Part(Selection):
         return super().nbytes + self.bits.nbytes
 
     def _positions(self, places: Integers) -> Integers:
-        if np.any(places[1:] < places[:-1]):
-            positions, order = np.empty_like(places), np.argsort(places, kind="stable")
-            positions[order] = self._positions(places[order])
-            return positions
+        if len(places) and np.all(np.diff(places) == 1):  # as a loader asks, so keep it quick
+            first, last = np.searchsorted(self._totals, places[[0, -1]], "right") - 1
+            if last - first < _LINES_AT_ONCE:
+                found = self._found_in(slice(first, last + 1))[places[0] - self._totals[first] :]
+                return found[: len(places)] + int(first) * _LINE_ROWS
+        positions, order = np.empty_like(places), np.argsort(places, kind="stable")
+        positions[order] = self._ascending_positions(places[order])
+        return positions
+
+    def _found_in(self, lines: slice | Integers) -> Integers:
+        """Return its positions in some lines, as if those were all."""
+        return np.flatnonzero(np.unpackbits(self._marks(lines)).view(bool))
+
+    def _ascending_positions(self, places: Integers) -> Integers:
         positions, done, totals = np.empty_like(places), 0, self._totals
         lines = np.searchsorted(totals, places, "right") - 1
         firsts = np.flatnonzero(np.diff(lines, prepend=-1))
@@ -209,7 +219,7 @@ class Part(Selection):
         for start in range(0, len(firsts), _LINES_AT_ONCE):
             group = slice(start, start + _LINES_AT_ONCE)
             own, asked = lines[firsts[group]], counts[group]
-            found = np.flatnonzero(np.unpackbits(self._marks(own)).view(bool))
+            found = self._found_in(own)
             # Line `own[n]` is the nth of those unpacked, and its rows end at `ends[n]` in `found`.
             ends, wanted = np.cumsum(totals[own + 1] - totals[own]), slice(done, done + asked.sum())
             positions[wanted] = found[places[wanted] + (ends - totals[own + 1]).repeat(asked)]
