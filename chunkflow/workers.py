@@ -5,6 +5,7 @@ lock. So the locks and queues that the caller shares with these threads are work
 """
 
 import atexit
+import ctypes
 import heapq
 import itertools
 import math
@@ -13,7 +14,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from functools import cache, partial
 from operator import attrgetter
@@ -223,6 +224,7 @@ class Workers:
     def _serve(self) -> None:
         # Ctrl-C may have kept `submit` from noting this thread.
         self._threads.add(threading.current_thread())
+        _serving.workers = self
         while self._calls.get():
             while self._run_next():
                 pass
@@ -246,7 +248,20 @@ def finish(futures: Iterable[Future[Any]]) -> None:
         future.result()
 
 
+def stop_if_closed() -> None:
+    """End a long task that nobody waits for any more, as after Ctrl-C."""
+    if (workers := getattr(_serving, "workers", None)) and workers.closed:
+        raise CancelledError
+
+
+def leave_to_this_process(owner: object) -> None:
+    """Have no forked child finalize an object, which would flush or delete the parent's files."""
+    _of_the_parent.add(owner)
+
+
+_serving = threading.local()
 _open_workers: WeakSet[Workers] = WeakSet()
+_of_the_parent: WeakSet[object] = WeakSet()
 
 
 @atexit.register
@@ -259,6 +274,8 @@ def _close_all() -> None:
 def _abandon_all() -> None:
     for workers in list(_open_workers):
         workers.abandon()
+    for owner in list(_of_the_parent):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))  # the exit would clear any list of ours
 
 
 if hasattr(os, "register_at_fork"):

@@ -212,8 +212,8 @@ def test_transforms_run_on_the_workers_and_wait_for_the_trainer(client, ds, tmp_
 
 
 def test_a_forked_child_is_told_to_begin_its_own_pass(client, ds):
-    clients = iter([client, client.scheduler.address])
-    assert_a_fork_ends(lambda: ds.map_partitions(dict, next(clients), rows=100), can_go_on=False)
+    assert_a_fork_ends(lambda: ds.map_partitions(dict, client, rows=100), can_go_on=False)
+    assert_a_fork_ends(lambda: iter(ds.batches(99, transform=dict, client=client)), can_go_on=False)
 
 
 def test_a_worker_killed_in_mid_epoch_loses_no_row(client, ds, tmp_path):

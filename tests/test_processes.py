@@ -84,6 +84,21 @@ def test_a_forked_child_cannot_use_its_parent_s_writer(target):
     assert read_with_zarr(target, "x").tolist() == list(range(6))
 
 
+def test_a_forked_child_that_exits_leaves_its_parent_s_writer_alone(target):
+    script = """if True:
+        import os, sys, time, chunkflow
+        def write():
+            with chunkflow.Writer(sys.argv[1], chunks=10, shards=1000) as writer:
+                writer.append({"x": range(55)})
+                time.sleep(0.2)  # for the first chunks to reach a file's buffer
+                os.wait() if os.fork() else sys.exit()
+                writer.append({"x": range(55, 100)})
+        write()
+    """
+    assert run_python("-W", "ignore::DeprecationWarning", "-c", script, target).stderr == ""
+    assert read_with_zarr(target, "x").tolist() == list(range(100))
+
+
 def test_pickles_are_small_and_copies_share_one_budget(store, hdf5):
     for source in (store, hdf5):
         budget = chunkflow.MemoryBudget()

@@ -3,6 +3,7 @@
 import errno
 import os
 import random
+import signal
 import subprocess
 import sys
 import time
@@ -59,6 +60,7 @@ def test_kills_at_random_moments(source, target, seed):
             while process.poll() is None and sum(len(f) for *_, f in os.walk(target)) <= wanted:
                 time.sleep(0.002)
             process.kill()
+        assert process.returncode in (0, -signal.SIGKILL), "it failed by itself; see its stderr"
         if chunkflow.verify(target):
             return  # it was quicker than the kill
         assert inodes(target).items() >= kept.items()

@@ -1,11 +1,12 @@
 import os
 import threading
 import weakref
+from concurrent.futures import CancelledError
 
 import pytest
 
 from chunkflow import workers as module
-from chunkflow.workers import Workers, core_count
+from chunkflow.workers import Workers, core_count, stop_if_closed
 
 
 def test_a_task_waits_for_those_before_it_and_urgent_ones_go_first():
@@ -37,6 +38,19 @@ def test_a_finished_task_is_let_go():
         workers.submit(task, after=[first]).result()
     del task
     assert alive() is None
+
+
+def test_a_long_task_stops_once_its_workers_are_closed():
+    def endless():
+        while True:
+            begun.set()
+            stop_if_closed()
+
+    begun = threading.Event()
+    with Workers(1, patient=True) as workers:
+        task = workers.submit(endless)
+        begun.wait()
+    assert isinstance(task.exception(), CancelledError)
 
 
 def version_1(folder, quota):

@@ -1,6 +1,7 @@
 """What a `client` argument may be."""
 
 import os
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -16,6 +17,8 @@ ClientChoice: TypeAlias = "Client | str | None"
 
 # What workers cache lasts as long as its client, so one for an address is kept.
 _clients: dict[tuple[int, str], "Client"] = {}
+_inherited: list["Client"] = []
+"""Those whose threads stayed in the parent of this process."""
 
 
 class Connection:
@@ -36,7 +39,7 @@ class Connection:
                 "client must be a distributed.Client that is not asynchronous, or a scheduler's "
                 f"address, not {client!r:.80}."
             )
-        self._process = os.getpid()
+        self._process = None if self._client in _inherited else os.getpid()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._address, self._security)
@@ -56,6 +59,15 @@ class Connection:
         from chunkflow.cluster.jobs import ClusterExecutor
 
         return ClusterExecutor(Cluster(self.client(), paths), budget, task_nbytes)
+
+
+def _note_inherited() -> None:
+    if client := getattr(sys.modules.get("distributed"), "Client", None):
+        _inherited.extend(client._instances)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_inherited)
 
 
 def connection_of(client: ClientChoice) -> Connection | None:

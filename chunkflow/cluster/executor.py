@@ -187,11 +187,12 @@ class _Run:
                             attempt.is_orphan = True
                             attempt.future.cancel()
 
-        watcher = start_thread(watch)
+        watchers = []
         try:
+            watchers.append(start_thread(watch))
             yield
         finally:
             is_over.set()
             for task in self._tasks:
                 task.attempt.future.release()
-            end_threads([watcher])
+            end_threads(watchers)

@@ -10,7 +10,10 @@ T = TypeVar("T")
 
 
 def ahead(items: Iterator[T], count: int) -> Generator[T, None, None]:
-    """Yield the items, none of them None. With the one that the caller has, `count` are made."""
+    """Yield the items, none of them None. With the one that the caller has, `count` are made.
+
+    The thread closes a generator: it may still be running that when the caller stops waiting.
+    """
     # After a training step the caller's core is cold, and futures would cost it more than all
     # else. These queues are written in C.
     wishes: SimpleQueue[bool] = SimpleQueue()
@@ -21,6 +24,8 @@ def ahead(items: Iterator[T], count: int) -> Generator[T, None, None]:
         try:
             while wishes.get() and (item := next(items, None)) is not None:
                 made.put(item)
+            if isinstance(items, Generator):
+                items.close()
         except BaseException as error:
             failures.append(error)
         made.put(None)

@@ -36,15 +36,19 @@ def cluster_batches(
     placed = PlacedTable.of(table, client)
     # With room for a second window, that is fetched while the batches of the first are taken.
     count = 1 + (memory.windows - 1) * memory.window_nbytes // max(1, memory.batch_nbytes)
-    with ExitStack() as stack:
-        cut = stack.enter_context(closing(_cut(batcher, plan, memory, placed)))
-        if options.transform:  # a batch that spans windows has yet to get it
-            tasks = ((item, None) for item in cut)
-            work = partial(_complete, options)
-            batches = stack.enter_context(closing(placed.stream(work, table.span, tasks, 0)))
-        else:
-            batches = (batcher.complete(item) for item in cut if isinstance(item, Draft))
-        ready = stack.enter_context(closing(ahead(([then(b)] for b in batches), count)))
+
+    def boxes() -> Iterator[list[Any]]:
+        with ExitStack() as stack:
+            cut = stack.enter_context(closing(_cut(batcher, plan, memory, placed)))
+            if options.transform:  # a batch that spans windows has yet to get it
+                tasks = ((item, None) for item in cut)
+                work = partial(_complete, options)
+                batches = stack.enter_context(closing(placed.stream(work, table.span, tasks, 0)))
+            else:
+                batches = (batcher.complete(item) for item in cut if isinstance(item, Draft))
+            yield from ([then(batch)] for batch in batches)
+
+    with closing(ahead(boxes(), count)) as ready:
         while True:
             with table.tally.waiting():
                 if (boxed := next(ready, None)) is None:

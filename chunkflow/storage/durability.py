@@ -10,7 +10,7 @@ from pathlib import Path
 
 from chunkflow.errors import TargetError
 from chunkflow.storage.locks import TakenError, flocked, lock_file
-from chunkflow.workers import Workers
+from chunkflow.workers import Workers, stop_if_closed
 
 # A file system commits flushes that wait together in one go.
 _FLUSHING_THREADS = 16
@@ -25,6 +25,7 @@ def flush_tree(top: Path) -> int:
 
     def flush_all(paths: list[str]) -> None:
         for path in paths:
+            stop_if_closed()
             flush(path)
 
     paths = files + folders

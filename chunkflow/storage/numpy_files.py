@@ -27,6 +27,7 @@ from chunkflow.storage.forms import Values, form_of
 from chunkflow.storage.raw import SCRATCH_NBYTES, raw_grain, read_raw
 from chunkflow.storage.remote.paths import AnyPath
 from chunkflow.storage.tree import Group, Node, Source, Unreadable
+from chunkflow.workers import stop_if_closed
 
 NPY_COLUMN = "data"
 _LOCAL_HEADER = struct.Struct("<26xHH")
@@ -57,7 +58,7 @@ class NumpyArray(Array):
             return  # zipfile tests the checksum when a stream reaches its end
         with _archive(self.file) as archive, archive.open(self.member) as stream:
             while stream.read(SCRATCH_NBYTES):
-                pass
+                stop_if_closed()
 
     def through_library(self) -> Array:
         return self if self.is_stream or self.is_remote else self._read_by(_MappedArray)

@@ -20,6 +20,7 @@ from chunkflow.storage.sources import Locations, open_source
 from chunkflow.storage.tree import Compound, Group, Leaf, Source
 from chunkflow.storage.zarr.direct import DirectArray
 from chunkflow.storage.zarr.names import quoted, unquoted
+from chunkflow.workers import leave_to_this_process
 from chunkflow.writing.appender import Appender
 from chunkflow.writing.attributes import Attributes
 from chunkflow.writing.batches import Kind, checked_path, declared_kind, flattened, prepare
@@ -76,6 +77,7 @@ class Writer:
         self._kinds = {name: declared_kind(name, entry) for name, entry in declared.items()}
         self._appender: Appender | None = None
         self._turn, self._process = threading.Lock(), os.getpid()
+        leave_to_this_process(self)
         self._end: str | None = None
         self._keeps_columns = False
         with ExitStack() as self._held:
