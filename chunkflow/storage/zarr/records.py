@@ -101,6 +101,12 @@ class Join(TypedDict, total=False):
     starts: list[Annotated[list[Count], msgspec.Meta(min_length=2)]]
 
 
+class Joined(TypedDict):
+    """One source of a join. Its further keys are those of a root."""
+
+    name: str
+
+
 class Mark(Record, total=False):
     id: Required[str]
     user_block: bytes
@@ -110,7 +116,7 @@ class Mark(Record, total=False):
     columns: list[str]
     unlinked: Count
     shuffled: dict[str, int]
-    sources: list[Json]
+    sources: list[Joined]
     join: Join
 
 
