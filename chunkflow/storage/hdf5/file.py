@@ -176,12 +176,14 @@ def _open(path: Path) -> h5py.File:
         # Reads follow the file's own chunks, so HDF5's chunk cache would only take memory.
         file = h5py.File(path, "r", rdcc_nbytes=0)
     except H5PY_ERRORS as error:
-        if "locking" not in str(error):
+        if isinstance(error, BlockingIOError) or not re.search(
+            "locking|unable to lock", str(error)
+        ):
             raise _explain(path, error) from error
         try:  # this process has it open without locks, or the file system has none
             file = h5py.File(path, "r", rdcc_nbytes=0, locking=False)
-        except H5PY_ERRORS:
-            raise _explain(path, error) from error
+        except H5PY_ERRORS as cause:
+            raise _explain(path, cause) from cause
     if file.mode != "r":
         raise SourceError(f"{path} is open for writing in this process. Close it first.")
     return file
@@ -201,7 +203,7 @@ def _explain(path: AnyPath, error: Exception) -> SourceError:
             f"{path} is open for writing elsewhere, or its writer crashed. Close it there, or "
             "clear the mark with `h5clear -s`."
         )
-    if isinstance(error, BlockingIOError) or "unable to lock" in str(error):
+    if isinstance(error, BlockingIOError):
         return SourceError(f"{path} is open for writing in another process. Close it there first.")
     if members := _family_of(path, str(error)):
         return SourceError(
