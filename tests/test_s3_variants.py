@@ -3,6 +3,7 @@
 import uuid
 from urllib.parse import parse_qs
 
+import h5py
 import numpy as np
 import pytest
 import zarr
@@ -57,8 +58,35 @@ def test_files_and_stores_are_read_without_the_right_to_list(
     assert_rows(zarr.open_group(tmp_path / "out.zarr"), data, ...)
 
 
+def test_a_sparse_store_is_read_and_verified_without_the_right_to_list(bucket, tmp_path, target):
+    with h5py.File(source := tmp_path / "in.h5", "w") as file:
+        file.create_dataset("x", (300,), "i4", chunks=(10,), fillvalue=7)[150] = 1
+        expected = {"x": file["x"][:]}
+    url = bucket.upload(chunkflow.convert(source, target, chunks=10, shards=100).target)
+    forbid_listing(bucket, NO_REASON)
+    assert_rows(joined(chunkflow.open_dataset(url, **bucket.access).batches(99)), expected, ...)
+    assert chunkflow.verify(url, source, **bucket.access).problems == []
+
+
 @pytest.mark.parametrize("zarr_format", [2, 3])
-def test_an_array_is_read_from_a_web_server_that_denies_what_is_missing(
+def test_a_denied_chunk_is_unwritten_only_if_s3_says_so(bucket, tmp_path, target, zarr_format):
+    expected = write_foreign(tmp_path / "a.zarr", zarr_format, rows=600)
+    url = bucket.upload(tmp_path / "a.zarr")
+    forbid_listing(bucket, REASON)
+    chunkflow.convert(url, target, **bucket.access)
+    assert_rows(zarr.open_group(target), expected, ...)
+    ds = chunkflow.open_dataset(url, cache_dir=tmp_path, **bucket.access)
+    assert_rows(ds.take(slice(None)), expected, ...)
+    for message, hidden, row, other in ((REASON, ("x/0", "c/0"), 5, 999), (NO_REASON, (), 999, 5)):
+        forbid_listing(bucket, message, hidden)
+        ds = chunkflow.open_dataset(url, **bucket.access)
+        assert ds.take([other])["x"] == expected["x"][other]
+        with pytest.raises(ChunkflowError, match="Without the right to list"):
+            ds.take([row])
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_a_group_is_read_from_a_web_server_that_denies_what_is_missing(
     bucket, tmp_path, zarr_format
 ):
     expected = write_foreign(tmp_path / "a.zarr", zarr_format)

@@ -11,7 +11,7 @@ from operator import floordiv, itemgetter, mod, mul
 
 import numpy as np
 
-from chunkflow.errors import DamageError
+from chunkflow.errors import DamageError, DeniedError
 from chunkflow.plans.coverage import Boxes, boxes_of_cells
 from chunkflow.plans.regions import (
     Index,
@@ -22,9 +22,10 @@ from chunkflow.plans.regions import (
     grid_index,
     grid_shape,
     overlaps,
+    within,
 )
 from chunkflow.sizes import MiB
-from chunkflow.storage.arrays import Array, Buffer
+from chunkflow.storage.arrays import Array, Buffer, view
 from chunkflow.storage.chunked import ChunkedArray
 from chunkflow.storage.forms import Json, Values
 from chunkflow.storage.remote.paths import AnyPath
@@ -227,6 +228,13 @@ class _ProvenArray(ZarrArray):
     direct: DirectArray
 
     def read(self, region: Region, out: Values) -> int:
-        nbytes = super().read(region, out)
+        try:
+            super().read(region, out)
+        except DeniedError:  # as a shard that was never written is, to those who may not list
+            for file, _, part in overlaps(region, self.shards or self.chunks):
+                if self.direct._must_exist(file):
+                    super().read(within(region, part), view(out, part))
+                else:
+                    view(out, part)[...] = self.fill
         self.direct.prove(region)
-        return nbytes
+        return out.nbytes

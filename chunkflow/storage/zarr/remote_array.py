@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from chunkflow.errors import SourceError
+from chunkflow.errors import DeniedError, SourceError
 from chunkflow.plans.regions import Index
 from chunkflow.storage.arrays import Buffer
 from chunkflow.storage.forms import Values
@@ -147,6 +147,9 @@ class RemoteArray(DirectArray):
             shard = _Shard(Snapshot(path, version), index, time.perf_counter_ns())
         except FileNotFoundError:
             pass
+        except DeniedError:  # as a shard that was never written is, to those who may not list
+            if self.written is None or self._must_exist(file):
+                raise
         except DamagedChunkError as error:
             await self.folder.confirm_store()
             raise self._damaged(path, error) from None

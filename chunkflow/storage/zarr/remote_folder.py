@@ -8,7 +8,7 @@ from functools import cached_property
 
 from zarr.abc.store import Store
 
-from chunkflow.errors import SourceError
+from chunkflow.errors import DeniedError, SourceError
 from chunkflow.storage.forms import Json
 from chunkflow.storage.remote.loops import PerLoop, run, start
 from chunkflow.storage.remote.paths import RemotePath
@@ -33,7 +33,9 @@ class RemoteFolder(Folder):
     @cached_property
     def can_list(self) -> bool:
         """A store has its document at least, so a server that lists nothing is not believed."""
-        return self.path.service.can_list and bool(run(self.path.names()))
+        with suppress(DeniedError):
+            return self.path.service.can_list and bool(run(self.path.names()))
+        return False
 
     def for_zarr(self) -> Store:
         return PathStore(self.path, self._known)
