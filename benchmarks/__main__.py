@@ -6,7 +6,7 @@ import click
 
 from benchmarks import tables
 from benchmarks.cases import Case
-from benchmarks.suites import elsewhere, growing, loading, writing
+from benchmarks.suites import elsewhere, growing, loading, stamps, writing
 from benchmarks.workloads import WORKLOADS
 
 SUITES = {
@@ -26,6 +26,8 @@ SUITES = {
         writing.objects,
         writing.writing,
         writing.records,
+        stamps.stamps,
+        stamps.commits,
         growing.tenfold,
         elsewhere.remote,
         elsewhere.cluster,

@@ -44,10 +44,15 @@ def assert_attributes_come_back(store):
     ds = chunkflow.open_dataset(store)
     with h5py.File(store.with_name("in.h5")) as file:
         expected = dict(file.attrs)
-    for found in (ds.attrs, ds.to_xarray()["x"].attrs):
-        assert found.keys() == expected.keys()
-        for name, value in expected.items():
-            assert_same(found[name], value)
+    in_view = ds.to_xarray()["x"].attrs
+    assert ds.attrs.keys() == in_view.keys() == expected.keys()
+    for name, value in expected.items():
+        assert_same(ds.attrs[name], value)
+        if name in ("bytes", "labels", "names"):
+            assert in_view[name] == ATTRIBUTES[name][1]
+        else:
+            is_single = name in ("_FillValue", "scale_factor")
+            assert_same(in_view[name], np.squeeze(value) if is_single else value)
 
 
 def test_attributes_are_valid_json_that_reads_naturally_and_comes_back_exactly(tmp_path):

@@ -1,6 +1,7 @@
 """Datasets and trees as xarray would open their source, before it decodes them."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -77,14 +78,18 @@ def _as_in_netcdf(attributes: Attributes, is_netcdf: bool) -> Attributes:
         is_boxed = isinstance(value, np.ndarray) and value.shape == (1,)
         if is_boxed and (is_netcdf or name in (*SINGLE_NUMBERS, *TEXT_ONLY)):
             value = value[0]
-        shown[name] = value if name in ("_FillValue", "missing_value") else _as_text(value)
+        is_fill = name in ("_FillValue", "missing_value")
+        shown[name] = value if is_fill else _as_text(value, is_netcdf)
     return shown
 
 
-def _as_text(value: Any) -> Any:
+def _as_text(value: Any, is_netcdf: bool) -> Any:
     if isinstance(value, np.ndarray) and value.dtype.kind in "SUO" and value.ndim:
-        return list(map(_as_text, value))
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
+        return [_as_text(item, is_netcdf) for item in value]
+    if isinstance(value, bytes):
+        with suppress(UnicodeDecodeError):  # outside netCDF, that is binary data
+            return value.decode(errors="replace" if is_netcdf else "strict")
+    return value
 
 
 def to_xarray(table: Table, rows: Rows, attributes: Attributes, labels: Labels) -> "xarray.Dataset":
