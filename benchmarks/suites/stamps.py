@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import statistics
 import time
 from pathlib import Path
 
@@ -18,8 +17,10 @@ _COMMITS = 20
 
 
 def _time_epoch(store: Path, size: int) -> float:
+    ds = chunkflow.open_dataset(store)
+    loader = ds.subset(slice(len(ds) // 8)).batches(size, shuffle=True, cache=False)
     started = time.perf_counter()
-    for _ in chunkflow.open_dataset(store).batches(size, shuffle=True, cache=False):
+    for _ in loader:
         pass
     return time.perf_counter() - started
 
@@ -38,16 +39,19 @@ def _without_stamps(store: Path) -> Path:
 
 
 def stamps(cases: list[Case]) -> None:
-    heading("Workload", "With stamps, s", "Without, s", "Cost")
+    heading("Workload", "With stamps, s", "Without, s", "Cost", "95% interval")
     for case in cases:
         stores = [case.store, _without_stamps(case.store)]
         times: dict[Path, list[float]] = {store: [] for store in stores}
-        for number in range(5 * case.runs + 1):
+        for number in range(40 * case.runs + 1):
             for store in stores[:: -1 if number % 2 else 1]:
                 times[store].append(_time_epoch(store, case.batch_size))
         stamped, plain = (times[store][1:] for store in stores)  # the first warms up
-        cost = statistics.median(np.divide(stamped, plain)) - 1
-        row(case.name, with_range(stamped, ".3f"), with_range(plain, ".3f"), f"{cost:+.1%}")
+        costs = np.divide(stamped, plain) - 1
+        medians = np.median(np.random.default_rng(0).choice(costs, (2000, len(costs))), axis=1)
+        interval = " to ".join(f"{end:+.1%}" for end in np.quantile(medians, [0.025, 0.975]))
+        seconds = (f"{np.median(own):.3f}" for own in (stamped, plain))
+        row(case.name, *seconds, f"{np.median(costs):+.1%}", interval)
 
 
 def commits(cases: list[Case]) -> None:
