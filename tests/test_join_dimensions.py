@@ -128,7 +128,9 @@ def test_the_same_grid_is_joined_by_every_route(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "dropped", [[], ["lat"], ["y", "x", "lat"], ["time"], ["time", "y", "x"]], ids=str
+    "dropped",
+    [[], ["lat"], ["y", "x", "lat"], ["time"], ["time", "y", "x"], ["time", "y", "x", "lat"]],
+    ids=str,
 )
 def test_images_are_not_glued_and_can_be_stacked(tmp_path, target, dropped):
     paths = write(tmp_path, [grid(n).a[0].drop_vars(dropped) for n in (0, 1)])
@@ -153,11 +155,14 @@ def test_images_on_other_grids_are_not_stacked(tmp_path):
         chunkflow.open_dataset(paths, columns="a", stack=True)
 
 
-def test_a_scalar_coordinate_that_differs_is_not_given_to_all_rows(tmp_path, target):
-    paths = write(tmp_path, [grid(n).assign_coords(member=n) for n in (0, 1)])
-    with pytest.raises(ChunkflowError, match="/member: it is a coordinate with one value"):
-        chunkflow.convert(paths, target)
-    assert "member" not in chunkflow.open_dataset(paths).to_xarray().variables
+def test_a_scalar_coordinate_that_differs_goes_with_its_rows(tmp_path, target):
+    paths = write(tmp_path, [grid(n).assign_coords(level=500 + n) for n in (0, 1)])
+    expected = by_xarray(paths, combine="nested", concat_dim="time", coords="different")
+    assert expected.level.values.tolist() == [500] * 3 + [501] * 3
+    assert_joined(paths, target, expected)
+    assert sorted(chunkflow.open_dataset(paths).columns) == ["a", "time"]
+    back = chunkflow.export(target, tmp_path / "back.nc").target
+    assert xarray.load_dataset(back).level.values.tolist() == expected.level.values.tolist()
 
 
 @pytest.mark.parametrize(
@@ -284,3 +289,101 @@ def test_chunks_by_dimension_are_as_in_xarray(tmp_path, target):
     assert (report.arrays["dz"].chunks, report.arrays["a"].shards) == ((2,), (2, 3, 3))
     with pytest.raises(ChunkflowError, match=r"No array or dimension matches 'tmie'.*'time'"):
         chunkflow.convert(path, target, chunks={"tmie": 2}, overwrite=True)
+
+
+def raster(number):
+    return grid(number).drop_vars("lat").rename(y="row", x="col")
+
+
+@pytest.mark.parametrize("suffix", [".nc", ".zarr"])
+def test_a_dimension_may_really_be_called_row(tmp_path, target, suffix):
+    paths = write(tmp_path, [raster(0), raster(1)], suffix)
+    assert_joined(paths, target, by_xarray(paths, engine="zarr" if suffix == ".zarr" else None))
+    chunkflow.convert(paths[0], mixed := tmp_path / "mixed.zarr", shuffle=True, seed=1)
+    assert xarray.open_zarr(mixed).row.values.tolist() == [10, 20, 30]
+    (folder := tmp_path / "images").mkdir()
+    paths = write(folder, [raster(n).a[0].drop_vars(["row", "col"]) for n in (0, 1)], suffix)
+    with pytest.raises(ChunkflowError, match="stack=True"):
+        chunkflow.open_dataset(paths)
+    assert chunkflow.open_dataset(paths, stack=True).to_xarray().a.dims == ("time", "row", "col")
+
+
+def with_steps(unit):
+    return lambda ds: ds.rename(x="step").assign_coords(step=pd.to_timedelta([0, 1, 2], unit=unit))
+
+
+def projected(zone):
+    crs = (
+        (),
+        0,
+        {"grid_mapping_name": "transverse_mercator", "longitude_of_central_meridian": zone},
+    )
+    return lambda ds: ds.assign(crs=crs, a=ds.a.assign_attrs(grid_mapping="crs"))
+
+
+def bounded(origin):
+    def change(ds):
+        ds.time.attrs = {"units": f"days since {origin}", "bounds": "a"}
+        return ds.assign(a=(("time", "side"), np.ones((3, 2))))
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        (with_steps("h"), with_steps("D"), "the units of step"),
+        (projected(3.0), projected(9.0), "the projection crs"),
+        (bounded("2000-01-01"), bounded("2001-01-01"), "the units of time"),
+        (lambda ds: ds > 1, lambda ds: ds.astype("i1"), "has the dtype"),
+        (
+            lambda ds: ds.drop_vars("time"),
+            lambda ds: ds.drop_vars("time").rename(time="lev"),
+            "dimensions",
+        ),
+    ],
+)
+def test_the_same_numbers_with_another_meaning_are_refused(tmp_path, first, second, message):
+    for job in routes(write(tmp_path, [first(grid(0)), second(grid(1))]), "a"):
+        with pytest.raises(ChunkflowError, match=message):
+            job()
+
+
+def test_a_climatology_is_not_the_rows(tmp_path, target):
+    parts = [grid(n).assign(usual=("month", np.arange(12.0))) for n in (0, 1)]
+    paths = write(tmp_path, parts)
+    assert_joined(paths, target, by_xarray(paths))
+    samples = xarray.Dataset({"x": ("sample", np.ones(40)), "usual": parts[0].usual})
+    samples.to_netcdf(path := tmp_path / "samples.nc")
+    with pytest.raises(ChunkflowError, match="These line up"):
+        chunkflow.open_dataset(path)
+
+
+def test_mere_labels_do_not_part_columns_of_one_length(tmp_path, target):
+    for number in (0, 1):
+        with h5py.File(tmp_path / f"{number}.h5", "w") as file:
+            file["x"], file["y"] = np.arange(8) + 8 * number, np.arange(8)
+            file["x"].dims[0].label, file["y"].dims[0].label = "time", "sample"
+    chunkflow.convert(tmp_path / "*.h5", target, shuffle=True)
+    rows = chunkflow.open_dataset(target).take(ALL)
+    assert (rows["x"] % 8).tolist() == rows["y"].tolist() != sorted(rows["y"])
+
+
+@pytest.mark.parametrize("times", [["2020-03-01", "2020-01-01T06"], ["2020", "2021"]])
+def test_images_whose_times_each_have_their_own_origin_are_stacked(tmp_path, target, times):
+    parts = [grid(n).a[0].assign_coords(time=pd.Timestamp(time)) for n, time in enumerate(times)]
+    paths = write(tmp_path, parts)
+    expected = by_xarray(paths, combine="nested", concat_dim="time", data_vars="all")
+    assert_joined(paths, target, expected.sortby("time"), stack=True, sort="time")
+
+
+@pytest.mark.parametrize("coordinates", [{}, {"station": ["a", "b"]}])
+def test_tables_of_a_day_each_are_joined_with_their_days(tmp_path, target, coordinates):
+    days = pd.date_range("2020", periods=2)
+    parts = [
+        xarray.Dataset({"v": ("station", [n, 9])}, coordinates | {"day": days[n]}) for n in (0, 1)
+    ]
+    paths = write(tmp_path, parts)
+    assert_joined(
+        paths, target, xarray.concat(parts, "station", coords="different", compat="equals")
+    )

@@ -128,6 +128,18 @@ TIED = {
     "offsets by another name": (plain(TOKENS | {"where": [0, 3, 4, 10]}), "where", "tokens"),
     "ends": (plain(TOKENS | {"meta/episode_ends": [3, 4, 10]}), "meta/episode_ends", "tokens"),
     "starts": (plain(TOKENS | {"Start": [0, 3, 4]}), "Start", "label"),
+    "pairs": (plain(TOKENS | {"offsets": [[0, 3], [3, 4], [4, 10]]}), "offsets", "tokens"),
+    "from 1": (plain(TOKENS | {"offsets": [1, 4, 5]}), "offsets", "tokens"),
+    "captions": (
+        plain({"images": np.eye(2), "image_idx": [0, 0, 1], "n": [4, 5, 6]}),
+        "image_idx",
+        "images",
+    ),
+    "mesh": (
+        plain({"vertices": np.eye(3), "faces": [[0, 1, 2]], "area": [0.5]}),
+        "faces",
+        "vertices",
+    ),
     "row numbers": (plain(TOKENS | {"train_idx": [7, 2]}), "train_idx", "tokens"),
     "edges": (plain({"x": np.ones((4, 3)), "edge_index": [[0, 1], [1, 3]]}), "edge_index", "x"),
 }
@@ -194,7 +206,7 @@ def test_the_shape_of_one_file_is_not_that_of_the_join(tmp_path, target):
     ],
 )
 def test_names_are_kept_once_or_must_not_differ(tmp_path, target, table, user):
-    arrays = {"x": np.ones((4, 2)), "y": [0, 1, 1, 0], "site_id": [1, 1, 0, 0]}
+    arrays = {"x": np.ones((4, 2)), "y": [0, 1, 255, 0], "site_id": [1, 1, 0, 0]}
     owner, _, attribute = table.partition("@")
     for number, names in enumerate(([b"cat", b"dog"], [b"cat", b"dog"], [b"dog", b"cat"])):
         with h5py.File(write_hdf5(tmp_path / f"{number}.h5", arrays), "a") as file:
@@ -216,7 +228,11 @@ def test_columns_that_only_look_like_indexes_are_joined_and_shuffled(tmp_path, t
             "x": np.eye(4, 3),
         }
         names = {"file_names": [b"a%d" % number] * 4, "authors": [b"%d" % number] * 3}
-        return table | names | {"test/y": [0, 0, 1, 1, 1, 2], "test/offset": [5, 1, 3, 3, 2, 6]}
+        return (
+            table
+            | names
+            | {"test/y": [0, 0, 1, 1, 1, 2], "test/offset": [5, 1, 3, 3, 2, 6], "rare": [0, 0, 1]}
+        )
 
     paths = [write_hdf5(tmp_path / f"{number}.h5", arrays(number)) for number in (0, 1)]
     chunkflow.convert(paths, target)

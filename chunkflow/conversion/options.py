@@ -12,7 +12,6 @@ from chunkflow.plans.layout import Nbytes, Wish
 from chunkflow.plans.regions import Shape
 from chunkflow.sizes import parse_size
 from chunkflow.storage.arrays import Array
-from chunkflow.storage.meaning.axes import dimensions_of
 
 Extent = int | str | Sequence[int]
 ExtentChoice = Extent | Mapping[str, Extent] | None
@@ -27,13 +26,15 @@ def wishes(choice: ExtentChoice, arrays: Mapping[str, Array], argument: str) -> 
         return {}
     if not isinstance(choice, Mapping):
         return dict.fromkeys(arrays, _wish(choice, argument))
-    dimensions = {path: dimensions_of(array) for path, array in arrays.items()}
+    dimensions = {path: _dimensions(array) for path, array in arrays.items()}
     noun = "array or dimension" if any(map(any, dimensions.values())) else "array"
     found: dict[str, Wish] = {}
     for key in as_patterns(choice, argument):
         having = [path for path, names in dimensions.items() if key in names]
         is_whole = bool(having) and str(choice[key]).strip() in ("-1", "None")
         wish = 0 if is_whole else _wish(choice[key], argument)
+        if having and type(wish) is tuple and len(wish) == 1:
+            (wish,) = wish
         if having and isinstance(wish, int):
             for path in having:
                 found[path] = _along(key, wish, arrays[path], found.get(path))
@@ -42,13 +43,17 @@ def wishes(choice: ExtentChoice, arrays: Mapping[str, Array], argument: str) -> 
     return found
 
 
+def _dimensions(array: Array) -> Sequence[str | None]:
+    return (array.dimension_names or ())[: len(array.shape)]
+
+
 def _along(dimension: str, length: int, array: Array, earlier: Wish | None) -> Shape:
     """As in xarray, an axis is whole unless it is named. So it is for a length of 0."""
     box = [max(1, own) for own in array.shape]
     given = (earlier,) if isinstance(earlier, int) else earlier
     if given and not isinstance(given, Nbytes):
         box[: len(given)] = given
-    for axis, name in enumerate(dimensions_of(array)):
+    for axis, name in enumerate(_dimensions(array)):
         if name == dimension:
             box[axis] = length or max(1, array.shape[axis])
     return tuple(box)

@@ -10,7 +10,6 @@ import numpy as np
 from chunkflow.conversion.selection import Patterns, dataset_of
 from chunkflow.errors import UsageError, listing, warn
 from chunkflow.patterns import as_patterns, free_name, select
-from chunkflow.plans.dimensions import is_given_name
 from chunkflow.plans.permutation import derive_key, permute
 from chunkflow.plans.regions import Region
 from chunkflow.storage.arrays import Array
@@ -182,10 +181,11 @@ def _check_frames(source: Source, paths: list[str]) -> None:
 
 def _check_dimensions(source: Source, paths: list[str]) -> None:
     """Refuse to move the rows of a dimension that is also another axis of some array."""
-    firsts = {(source.arrays[path].dimension_names or [None])[0] for path in paths}
-    for path, array in source.arrays.items():
-        for name in (array.dimension_names or ())[1:]:
-            if is_given_name(name) and name in firsts:
+    axes = Axes(source)
+    firsts = {axes.first(path) for path in paths}
+    for path, names in axes.dimensions.items():
+        for name in names[1:]:
+            if name and name in firsts:
                 raise UsageError(
                     f"The dimension {name!r} is a later axis of {path!r}, which would not move "
                     f"with the rows of {paths[0]!r}. Exclude that array, or shuffle other columns."

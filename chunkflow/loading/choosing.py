@@ -121,8 +121,9 @@ def _along_rows(
     """Leave out coordinates and tables, however long they are, unless they were asked for."""
     homes = {node: path for path, node in source.nodes.items()}
     paths = {name: homes[leaf] for name, leaf in leaves.items()}
-    axes, relations = Axes(source, set(paths.values())), Relations()
+    axes, relations = Axes(source, paths.values()), Relations()
     add_conventions(relations, source)
+    relations.tables.update(source.record.get("join", {}).get("repeated", ()))
     rows = {
         name for name, path in paths.items() if axes.has_rows(path) and path not in relations.tables
     }

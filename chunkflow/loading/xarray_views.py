@@ -16,7 +16,7 @@ from chunkflow.plans.rows import Rows, as_array, is_run
 from chunkflow.storage import netcdf
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.attributes import values_of
-from chunkflow.storage.meaning.axes import Axes, dimensions_of
+from chunkflow.storage.meaning.axes import Axes
 from chunkflow.storage.tree import Group, Leaf, Link, Node, Source, child, name_of, parent_of
 from chunkflow.storage.zarr.attributes import SINGLE_NUMBERS, TEXT_ONLY
 
@@ -34,6 +34,8 @@ class Labels(NamedTuple):
     """Those of each column, and of each of the others."""
     others: dict[str, Array]
     """The variables that are no columns."""
+    dimensions: dict[str, tuple[str | None, ...]]
+    """The names that the axes of those have from the data."""
     coordinates: list[str]
     is_netcdf: bool
 
@@ -57,13 +59,15 @@ def labels_of(
     return Labels(
         {name: _attributes(leaf, is_netcdf) for name, leaf in {**columns, **others}.items()},
         {name: leaf.array for name, leaf in others.items()},
+        {name: axes.dimensions[homes[leaf]] for name, leaf in others.items()},
         [name for name, leaf in others.items() if homes[leaf] in own and not is_whole],
         is_netcdf,
     )
 
 
 def _attributes(node: Node, is_netcdf: bool) -> Attributes:
-    hidden = netcdf.bookkeeping(node)
+    # xarray takes this for a wish to round the values again.
+    hidden = netcdf.bookkeeping(node) | ({"least_significant_digit"} if is_netcdf else set())
     shown = {name: value for name, value in node.attributes.items() if name not in hidden}
     return _as_in_netcdf(values_of(shown), is_netcdf)
 
@@ -103,7 +107,11 @@ def to_xarray(table: Table, rows: Rows, attributes: Attributes, labels: Labels) 
     lazy, declared, with_rows = {}, {}, set()
     for name, array in (table.arrays | labels.others).items():
         given = _declared(name, array)
-        across = [axis for axis, own in enumerate(dimensions_of(array)) if own and own in firsts]
+        across = [
+            axis
+            for axis, own in enumerate(labels.dimensions.get(name, ()))
+            if own and own in firsts
+        ]
         if name in table.columns or (across == [0] and array.shape[0] == table.length):
             step = table.columns[name].block_rows if name in table.columns else table.chunk_rows
             lazy[name] = to_dask(Sliceable(array, rows, step, span), chunks * table.chunk_rows)

@@ -35,6 +35,9 @@ def name_dimensions(
     unnamed = (p for p in shapes if shapes[p] and not is_given_name((declared.get(p) or [None])[0]))
     one_length = len({shapes[path][0] for path in unnamed}) == 1
     taken = {path.rpartition("/")[2] for path in [*groups, *shapes]}
+    taken |= {
+        name for names in declared.values() for name in (names or ())[1:] if name == ROW_DIMENSION
+    }
     group_paths = set(groups)
     lengths: dict[str, dict[str, int]] = defaultdict(dict)
 

@@ -25,7 +25,7 @@ class Checks:
 
     def __init__(self, sources: Sequence[Source], relations: Relations) -> None:
         self._sources, self._relations, self._digests = sources, relations, Digests()
-        self._named = Axes(sources[0]).along.keys()
+        self._axes = Axes(sources[0])
 
     def nodes_at(self, path: str) -> list[Node]:
         """Return each source's node, if they are of one kind and mean the same."""
@@ -56,18 +56,25 @@ class Checks:
         return node
 
     def _require_same_dimensions(self, nodes: list[Node]) -> None:
-        """An axis without a name fits any, and the first may have another name that is new."""
+        """An axis without a name fits any, and the first may have been renamed."""
         named = [dimensions_of(node.array) for node in nodes if isinstance(node, Leaf)]
         number, expected = max(enumerate(named), key=lambda pair: sum(map(bool, pair[1])))
         for source, found in zip(self._sources, named, strict=True):
             pairs = list(zip(expected, found, strict=False))
-            if found and found[0] not in {*self._named, *expected}:
+            if found and expected and self._is_renaming(expected[0], found[0]):
                 pairs = pairs[1:]
             if any(one and other and one != other for one, other in pairs):
                 raise MismatchError(
                     f"it has the dimensions {found} in {source.location}, but {expected} in "
                     f"{self._sources[number].location}"
                 )
+
+    def _is_renaming(self, old: str | None, new: str | None) -> bool:
+        """Whether a first axis has a new name of the same kind, as "valid_time" for "time"."""
+        axes = self._axes
+        if not old or not new or new in axes.along or new in axes.later:
+            return False
+        return (axes.is_time(old), axes.is_place(old)) == (axes.is_time(new), axes.is_place(new))
 
     def _require_same_scales(self, nodes: list[Node]) -> None:
         expected, *others = map(scales_of, nodes)

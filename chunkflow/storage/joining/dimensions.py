@@ -15,6 +15,8 @@ _SAMPLES = re.compile(
     r"(.*_)?(n|i|idx|index|ids?|obs\w*|(sample|example|event|record|batch|item|frame|step)(e?s)?)",
     re.IGNORECASE,
 )
+_PARTS = re.compile(r"(n_?)?(xyz|ax[ie]s|dim|comp|coord|feat|chan|var|class)\w*", re.IGNORECASE)
+_MAPS = re.compile(r"(y|lat|latitude) (x|lon|longitude)", re.IGNORECASE)
 _COUNTED = 16
 
 
@@ -30,18 +32,24 @@ class SharedAxes:
         """It is empty if the sources lie side by side, as the images of one grid do."""
         axes = self.first
         if axes.unlimited or axes.ragged:
-            return axes.unlimited | axes.ragged
+            return axes.with_companions(axes.unlimited | axes.ragged)
         leading = axes.along.keys() - axes.later
         times = {
             name
-            for name in filter(axes.is_time, axes.along)
-            if name in leading or any(map(self.differs, axes.own_coordinates(name)))
+            for name in axes.times
+            if any(
+                map(
+                    self.differs,
+                    axes.along[name] if name in leading else axes.own_coordinates(name),
+                )
+            )
         }
-        possible = {name for name in leading - times if not self._describes_all(name, bool(times))}
-        if not times and len(possible) == 1:
-            return possible
-        changing = {name for name in possible if any(map(self.differs, axes.along[name]))}
-        return times | changing or possible & axes.rows or possible
+        others = {name for name in leading if not axes.is_time(name)}
+        possible = {name for name in others if not self._describes_all(name, bool(times))}
+        if not times and len(leading) == 1:
+            return possible | axes.times & leading
+        changing = times | {n for n in possible if any(map(self.differs, axes.along[n]))}
+        return axes.with_companions(changing or (possible | axes.times) & axes.rows or possible)
 
     @cached_property
     def scalar_coordinates(self) -> list[str]:
@@ -77,9 +85,12 @@ class SharedAxes:
         paths = axes.along[dimension]
         if len({s.arrays[paths[0]].shape[:1] for s in self._sources if paths[0] in s.arrays}) > 1:
             return False
+        seconds = {name for path in paths for name in axes.dimensions[path][1:2]}
+        is_table = not is_place and all(name and _PARTS.fullmatch(name) for name in seconds)
         if not (coordinates := [path for path in paths if path in axes.coordinates]):
-            return is_dated
-        if any(map(self.differs, coordinates)):
+            is_map = any(_MAPS.fullmatch(f"{dimension} {name}") for name in seconds)
+            return is_map or (is_dated and not is_table)
+        if any(map(self.differs, coordinates)) or (is_table and not seconds and not has_time):
             return False
         return is_place or bool(scalars) or not all(map(self._only_counts, coordinates))
 

@@ -12,8 +12,9 @@ from chunkflow.storage.episodes import group_names_of, numbered_through
 from chunkflow.storage.forms import Json, Reference
 from chunkflow.storage.joining.checks import Checks, MismatchError
 from chunkflow.storage.joining.dimensions import SharedAxes
+from chunkflow.storage.joining.scalars import for_each_row, with_one_origin
 from chunkflow.storage.joining.stacking import as_one_row, without_scales
-from chunkflow.storage.meaning.axes import Axes, dimensions_of
+from chunkflow.storage.meaning.axes import Axes
 from chunkflow.storage.meaning.context import relations_of
 from chunkflow.storage.meaning.conventions import add_conventions, add_dimensions
 from chunkflow.storage.meaning.relations import Relations, are_equal
@@ -50,18 +51,29 @@ class Seam(NamedTuple):
     relations: Relations
     remedy: str = ""
     """For an array that would be kept once, and differs."""
+    repeated: Sequence[str] = ()
+    """The scalar coordinates that now have a value for each row."""
 
 
 def end_to_end(sources: Sequence[Source]) -> Seam:
     axes = SharedAxes(sources)
-    return Seam(sources, axes.rows, relations_of(sources, axes.rows), f"; {_STACK}")
+    return _along(sources, axes, axes.rows, f"; {_STACK}")
 
 
 def as_episodes(groups: Sequence[Source]) -> Seam:
     """The user has said that they go on along their first axis, whatever they have in common."""
     axes = SharedAxes(groups)
-    rows = axes.rows or axes.first.rows
-    return Seam(groups, rows, relations_of(groups, rows), "; gather the groups as rows")
+    return _along(groups, axes, axes.rows or axes.first.rows, "; gather the groups as rows")
+
+
+def _along(sources: Sequence[Source], axes: SharedAxes, rows: set[str], remedy: str) -> Seam:
+    relations = relations_of(sources, rows)
+    repeated = [p for p in axes.scalar_coordinates if p in axes.first.coordinates if len(rows) == 1]
+    if repeated:
+        sources = [
+            for_each_row(each, repeated, *rows) for each in with_one_origin(sources, repeated)
+        ]
+    return Seam(sources, rows, relations, remedy, repeated)
 
 
 def as_rows(sources: Sequence[Source], *, shares_coordinates: bool) -> Seam:
@@ -80,12 +92,14 @@ def as_rows(sources: Sequence[Source], *, shares_coordinates: bool) -> Seam:
         }
         times = {p for p in first.coordinates if first.first(p) in dated and not axes.differs(p)}
         relations.tables = shared | times
-        add_dimensions(relations, first, dated)
+        add_dimensions(relations, first, dated, is_stacked=True)
         relations.ties.clear()
         scalars = (path for path in axes.scalar_coordinates if not parent_of(path))
         dimension = next(scalars, None)
-        sources = list(map(without_scales, sources))
+        singles = (p for p, array in sources[0].arrays.items() if array.shape in ((), (1,)))
+        sources = with_one_origin(sources, filter(axes.is_time, singles))
     rows = [as_one_row(source, relations.tables, dimension) for source in sources]
+    rows = list(map(without_scales, rows)) if shares_coordinates else rows
     return Seam(rows, {dimension} if dimension else set(), relations)
 
 
@@ -142,7 +156,8 @@ def _record(seam: Seam, nodes: dict[str, Node]) -> Json:
     skipped = {key: why for s in sources for key, why in s.record.get("skipped", {}).items()}
     own = {
         "sources": [{"name": name, **s.record} for name, s in zip(names, sources, strict=True)],
-        "join": {"dimensions": sorted(seam.rows), "starts": list(map(list, starts))},
+        "join": {"dimensions": sorted(seam.rows), "starts": list(map(list, starts))}
+        | ({"repeated": list(seam.repeated)} if seam.repeated else {}),
     }
     # The old rows of shuffled stores are those of several sources, so they are plain columns.
     inherited = {key: value for key, value in sources[0].record.items() if key != "shuffled"}
@@ -227,7 +242,7 @@ class _Joiner:
         first = arrays[0]
         if not first.shape:
             self._keep_scalar(path, joined, arrays)
-        elif growing := self._seam.rows.intersection(dimensions_of(first)[1:]):
+        elif growing := self._seam.rows.intersection(self._axes.dimensions[path][1:]):
             raise MismatchError(f"the dimension {listing(growing)} grows, and is not its first")
         elif not self._runs_along(path):
             self._keep_once(path, arrays)
@@ -241,7 +256,7 @@ class _Joiner:
             shape = (sum(array.shape[0] for array in arrays), *first.shape[1:])
             joined.array = stacked = StackedArray.of(arrays, shape)
             stacked.origins = [source.location for source in self._sources]
-            if (names := stacked.dimension_names) and not dimensions_of(first)[0]:
+            if (names := stacked.dimension_names) and not self._axes.first(path):
                 stacked.dimension_names = (None, *names[1:])
             joined.hdf5.pop("shape", None)  # padding stays, as rows follow it
             _allow_rows(joined, shape[0])

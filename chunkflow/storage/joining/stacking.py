@@ -7,7 +7,7 @@ from chunkflow.plans.regions import Region, Shape
 from chunkflow.storage import netcdf
 from chunkflow.storage.arrays import DerivedArray
 from chunkflow.storage.forms import Values
-from chunkflow.storage.meaning.axes import dimensions_of
+from chunkflow.storage.meaning.axes import Axes
 from chunkflow.storage.tree import Bare, Compound, Leaf, Node, Source
 
 _OF_THE_OLD_SHAPE = ("chunks", "filters", "maxshape", "shape")
@@ -32,11 +32,15 @@ def without_scales(source: Source) -> Source:
 
 def as_one_row(source: Source, kept: Collection[str], dimension: str | None) -> Source:
     """Give every array a first axis of one, but those that are `kept`."""
-    nodes = {p: node if p in kept else _as_row(node, dimension) for p, node in source.nodes.items()}
+    own = Axes(source).dimensions
+    nodes = {
+        path: node if path in kept else _as_row(node, (dimension, *own.get(path, ())))
+        for path, node in source.nodes.items()
+    }
     return replace(source, nodes=nodes)
 
 
-def _as_row(node: Node, dimension: str | None) -> Node:
+def _as_row(node: Node, names: tuple[str | None, ...]) -> Node:
     if not isinstance(node, Leaf | Compound):
         return node
     hdf5 = {key: value for key, value in node.hdf5.items() if key not in _OF_THE_OLD_SHAPE}
@@ -44,7 +48,6 @@ def _as_row(node: Node, dimension: str | None) -> Node:
         shape = {"shape": [1, *node.hdf5["shape"]]} if "shape" in node.hdf5 else {}
         return replace(node, hdf5=hdf5 | shape)
     inner = node.array
-    names = (dimension, *dimensions_of(inner))
     array = _OneRow(
         path=inner.path,
         shape=(1, *inner.shape),

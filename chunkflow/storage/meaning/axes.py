@@ -1,17 +1,20 @@
 """What the named dimensions of a source stand for, and which of them are its rows."""
 
+import math
 import re
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from chunkflow.patterns import lineage
 from chunkflow.plans.dimensions import is_given_name
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.meaning.units import is_time, text_attribute
-from chunkflow.storage.netcdf import NON_COORDINATE_PREFIX, scales_listed
+from chunkflow.storage.netcdf import NON_COORDINATE_PREFIX, SCALE_LINKS, scales_listed
 from chunkflow.storage.tree import Bare, Leaf, Source, child, name_of, parent_of
 
+_LABELS = "DIMENSION_LABELS"
+_PERIODS = ("t", "day", "days", "month", "months", "year", "years")
 _PLACES = re.compile(
     r"[nr]?(x|y|z|lat|lon|latitude|longitude|lev|level|plev|depth|height|altitude|south_north)"
     r"([_\d].*)?",
@@ -28,17 +31,29 @@ def dimensions_of(array: Array) -> tuple[str | None, ...]:
     )
 
 
+def _first_if_own(source: Source, path: str) -> str | None:
+    """A store calls an unnamed first axis "row". So does the maker of a raster, on purpose."""
+    first, second, *_ = (*(source.arrays[path].dimension_names or ()), None, None)
+    is_marked = source.nodes[path].attributes.keys() & {*SCALE_LINKS, _LABELS}
+    return first if is_marked or first == name_of(path) or second in ("col", "column") else None
+
+
 class Axes:
     """The dimensions of one source. Those of one name are one, in whichever group."""
 
-    def __init__(self, source: Source, among: Container[str] | None = None) -> None:
+    def __init__(self, source: Source, among: Iterable[str] | None = None) -> None:
         """`among` are the arrays to look at, if not all."""
         self.source = source
-        self.dimensions = {
-            path: dimensions_of(array)
-            for path, array in source.arrays.items()
-            if among is None or path in among
-        }
+        named = {path: dimensions_of(array) for path, array in source.arrays.items()}
+        own = {name for names in named.values() for name in names[1:]}
+        own.update(name for path in named if (name := _first_if_own(source, path)))
+        self.dimensions: dict[str, tuple[str | None, ...]] = {}
+        for path in named if among is None else among:
+            declared = (source.arrays[path].dimension_names or ())[:1]
+            is_own = bool(named[path]) and own.issuperset(declared)
+            self.dimensions[path] = (
+                (*declared, *named[path][len(declared) :]) if is_own else named[path]
+            )
         self.along: dict[str, list[str]] = defaultdict(list)
         """The arrays that have each dimension as their first."""
         for path, names in self.dimensions.items():
@@ -63,15 +78,41 @@ class Axes:
         has_unnamed = any(names and not names[0] for names in self.dimensions.values())
         # In x(sample, time), time is an axis of each sample.
         within = {n for name in leading for p in self.along[name] for n in self.dimensions[p][1:]}
+        times = self.times & with_data - within
+        others = {name for name in with_data & leading if not self.is_place(name)}
         choices = (
             with_data & self.unlimited,
-            set(filter(self.is_time, with_data - within)),
-            {name for name in with_data & leading if not self.is_place(name)},
+            times if self._nbytes(times) >= self._nbytes(others - self.times) else set(),
+            others,
             with_data & leading,
             leading,
         )
         rows = next(filter(None, choices), set() if has_unnamed else set(self.along))
-        return rows | self.ragged if rows & self.ragged else rows
+        return self.with_companions(rows | self.ragged if rows & self.ragged else rows)
+
+    def with_companions(self, rows: set[str]) -> set[str]:
+        """Add the dimensions that are as long, and have a mere label where netCDF has a name."""
+        lengths = {self._length(name) for name in rows & self.along.keys()}
+        return rows | {
+            name
+            for name, paths in self.along.items()
+            if name not in self.later and self._length(name) in lengths and not self.is_place(name)
+            if _LABELS in self.source.nodes[paths[0]].attributes or name.startswith("phony_dim")
+        }
+
+    @cached_property
+    def times(self) -> set[str]:
+        """Beside a real time, "month" is that of a climatology."""
+        found = set(filter(self.is_time, self.along))
+        return {name for name in found if name.lower() not in _PERIODS} or found
+
+    def _length(self, dimension: str) -> int:
+        return self.source.arrays[self.along[dimension][0]].shape[0]
+
+    def _nbytes(self, dimensions: set[str]) -> int:
+        """Count strings as pointers, which spares reading them."""
+        arrays = (self.source.arrays[path] for name in dimensions for path in self.along[name])
+        return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
 
     @cached_property
     def unlimited(self) -> set[str]:
@@ -103,18 +144,18 @@ class Axes:
             p for p in self.dimensions if name_of(p).removeprefix(NON_COORDINATE_PREFIX) in names
         }
         for path in self.source.nodes:
-            found.update(self._named_by(path, "coordinates"))
-        return found | {bounds for path in found for bounds in self._named_by(path, "bounds")}
+            found.update(self.named_by(path, "coordinates"))
+        return found | {bounds for path in found for bounds in self.named_by(path, "bounds")}
 
     def coordinates_of(self, path: str) -> list[str]:
         """Return those of an array's dimensions, and those that it or its group names."""
         names = self.dimensions[path]
         found = [own for name in names if name and (own := self._coordinate(path, name))]
-        shared = self._named_by(parent_of(path), "coordinates")
+        shared = self.named_by(parent_of(path), "coordinates")
         found += [own for own in shared if set(self.dimensions[own]) <= set(names)]
-        found += self._named_by(path, "coordinates")
+        found += self.named_by(path, "coordinates")
         # CF lists the cells of a grid that have data by their numbers in it.
-        found += [grid for own in found for grid in self._named_by(own, "compress")]
+        found += [grid for own in found for grid in self.named_by(own, "compress")]
         return [own for own in dict.fromkeys(found) if own != path]
 
     def own_coordinates(self, dimension: str) -> list[str]:
@@ -141,7 +182,7 @@ class Axes:
         found = (own for own in candidates() if own in self.dimensions)
         return next((own for own in found if self.first(own) == name_of(own) == dimension), None)
 
-    def _named_by(self, path: str, attribute: str) -> Iterator[str]:
+    def named_by(self, path: str, attribute: str) -> Iterator[str]:
         """Yield the arrays that an attribute lists. Each is the nearest of its name, as in CF."""
         for name in text_attribute(self.source.nodes[path], attribute).split():
             groups = reversed(lineage(path)) if not name.startswith("/") else [""]

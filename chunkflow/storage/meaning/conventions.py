@@ -6,7 +6,7 @@ import numpy as np
 
 from chunkflow.storage.meaning.axes import Axes
 from chunkflow.storage.meaning.relations import Need, Relations, digest_below, digest_of_text
-from chunkflow.storage.meaning.units import plain_attribute, text_attribute
+from chunkflow.storage.meaning.units import plain_attribute, scales_of, text_attribute, unit_of
 from chunkflow.storage.pandas import CATEGORIES, SEARCH_INDEXES, is_pandas_table, table_facts
 from chunkflow.storage.tree import Source, child, name_of, parent_of
 
@@ -162,16 +162,22 @@ def _facts_of_table(source: Source, path: str) -> str | None:
     return digest_of_text(repr(table_facts(source, path))) if is_table else None
 
 
-def add_dimensions(relations: Relations, axes: Axes, rows: Collection[str | None]) -> None:
+def add_dimensions(
+    relations: Relations, axes: Axes, rows: Collection[str | None], *, is_stacked: bool = False
+) -> None:
     """Add what CF says of arrays with named dimensions, given those that are the rows."""
     source = axes.source
     for path, names in axes.dimensions.items():
         node = source.nodes[path]
-        for coordinate in axes.coordinates_of(path) if names else ():
-            if axes.dimensions[coordinate] and axes.first(coordinate) not in rows:
-                relations.add_need(
-                    [path], Need(f"the coordinate {name_of(coordinate)}", coordinate)
-                )
+        for own in axes.coordinates_of(path) if names else ():
+            if axes.dimensions[own] and axes.first(own) not in {*rows, *names[: not is_stacked]}:
+                name = name_of(own)
+                relations.add_need([path], Need(f"the coordinate {name}", own))
+                relations.add_need([path], Need(f"the units of {name}", own, _unit))
+        bounds = axes.named_by(path, "bounds")
+        relations.add_need(bounds, Need(f"the units of {name_of(path)}", path, _unit))
+        for own in axes.named_by(path, "grid_mapping"):
+            relations.add_need([path], Need(f"the projection {name_of(own)}", own, _projection))
         if instances := axes.along.get(text_attribute(node, "instance_dimension")):
             relations.counts[path].add(source.arrays[instances[0]].shape[0])
             for own in instances:
@@ -184,3 +190,18 @@ def add_dimensions(relations: Relations, axes: Axes, rows: Collection[str | None
             places = (paths[0] for name, paths in axes.along.items() if not axes.is_time(name))
             lengths = (source.arrays[own].shape[0] for own in places)
             relations.add_tie([path], "a list of a mesh's parts by their numbers", lengths)
+
+
+def _unit(source: Source, path: str) -> str | None:
+    unit = path in source.nodes and unit_of(scales_of(source.nodes[path]))
+    return digest_of_text(unit) if unit else None
+
+
+def _projection(source: Source, path: str) -> str | None:
+    """Its numbers say it best, as each release of a library words its text in another way."""
+    if not (node := source.nodes.get(path)):
+        return None
+    facts = {name: plain_attribute(node, name) for name in sorted(node.attributes)}
+    numbers = {n: float(f) for n, f in facts.items() if type(f) in (int, float) and n[0] != "_"}
+    text = facts.get("crs_wkt") or facts.get("spatial_ref")
+    return digest_of_text(repr([facts.get("grid_mapping_name"), numbers or text]))

@@ -13,7 +13,7 @@ from chunkflow.plans.regions import Region, cells, clip, grow
 from chunkflow.sizes import MiB
 from chunkflow.storage.arrays import Array, same_values
 from chunkflow.storage.forms import encode
-from chunkflow.storage.meaning.units import clock_of, scales_of
+from chunkflow.storage.meaning.units import scales_of
 from chunkflow.storage.tree import Source
 
 _BLOCK_NBYTES = 8 * MiB
@@ -28,9 +28,8 @@ def digest_below(source: Source, top: str) -> str | None:
     digest = hashlib.blake2b(digest_size=16)
     for path in paths:
         array, scales = source.arrays[path], scales_of(source.nodes[path])
-        # Other units have many spellings, and would hardly go with the same numbers.
         packing = [scales.get(name) for name in ("scale_factor", "add_offset")]
-        digest.update(json.dumps([array.shape, packing, clock_of(scales)]).encode())
+        digest.update(json.dumps([array.shape, packing]).encode())
         for region in _blocks(array, (1,) * len(array.shape)):
             values = array.values(region)
             if values.dtype.kind in "OSU":

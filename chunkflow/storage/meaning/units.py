@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -46,6 +46,8 @@ def scales_of(node: Node) -> dict[str, Any]:
     scales = {
         name: plain_attribute(node, name) for name in node.attributes if _SCALES.fullmatch(name)
     }
+    if plain_attribute(node, "dtype") == "bool":  # which xarray stores as int8
+        scales["dtype"] = "bool"
     # NaN is missing whether or not an attribute says so.
     return {name: value for name, value in scales.items() if value != "NaN"}
 
@@ -60,6 +62,19 @@ def differing_scale(first: Mapping[str, Any], second: Mapping[str, Any]) -> str 
     ):
         names = [name for name in names if name not in ("units", "calendar")]
     return next(iter(names), None)
+
+
+def unit_of(scales: Mapping[str, Any]) -> str | None:
+    """Return one spelling for a unit that has several."""
+    if dates := clock_of(scales):
+        return repr(dates)
+    unit = str(scales.get("units", "")).strip().lower()
+    return (
+        re.sub(r"^degree.*", "degree", re.sub(r"^met(er|re)s?$", "m", unit)).removesuffix(
+            "s" * (len(unit) > 2)
+        )
+        or None
+    )
 
 
 def clock_of(scales: Mapping[str, Any]) -> list[str] | None:
@@ -85,3 +100,16 @@ def decoded(values: Values, scales: Mapping[str, Any]) -> Values:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of dates that NumPy cannot hold
         return xarray.decode_cf(xarray.Dataset({"v": variable}), decode_timedelta=False)["v"].values
+
+
+def counted_together(
+    times: Sequence[Values], scales: Sequence[Mapping[str, Any]]
+) -> tuple[Values, dict[str, str]]:
+    """Return single times as numbers from one origin, with its units and calendar."""
+    import xarray
+
+    dates = np.concatenate([decoded(*pair) for pair in zip(times, scales, strict=True)])
+    if dates.dtype.kind not in "MO" or len(dates) != len(times) or (dates != dates).any():
+        raise ValueError("these are no single times")
+    numbers = xarray.coders.CFDatetimeCoder().encode(xarray.Variable("row", dates))
+    return numbers.values, {name: numbers.attrs[name] for name in ("units", "calendar")}

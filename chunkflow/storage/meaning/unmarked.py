@@ -32,6 +32,8 @@ def _words(pattern: str) -> re.Pattern[str]:
 _OFFSETS = _words(r"\w*offsets?|\w*ptr|splits")
 _BOUNDS = _words(r"starts?|ends?|stops?|bound\w*|cum?|cumsum|index|idx")
 _POINTERS = _words(r"idxs?|inds?|index|indexes|indices")
+_GRAPHS = _words(r"edges|edge_index|faces|triangles|tetra\w*|connectivity|neighbou?rs|bonds")
+_LABELS = _words(r"y|labels?|targets?|class|category")
 _SHAPES = _words(r"shape|dims")
 _CLASSES = _words(
     r"classes|categories|vocab\w*|levels|(?:class|label|category|target)[_\s]?(?:names|map|list)"
@@ -105,17 +107,16 @@ class _Guesser:
             return
         name, is_flat = name_of(path), len(self._shapes[path][0]) == 1
         if self._kind(path) in "iu":
-            if is_flat and (target := self._offsets_into(path)):
+            is_pairs = self._shapes[path][0][1:] == (2,) and bool(_OFFSETS.search(name))
+            if (is_flat or is_pairs) and (target := self._offsets_into(path)):
                 count = self._lengths[path][0]
                 lengths = {count, count - 1, self._lengths[target][0]}
                 self._relations.add_tie([path], f"a list of offsets into /{target}", lengths)
-            elif _POINTERS.search(name) and self._stands_alone(path, _POINTERS):
-                most = self._sample(path).max(initial=0)
-                own = self._lengths[path]
-                lengths = {
-                    other[0] for other in self._families if other != own and max(other) > most
-                }
-                if lengths:
+            elif targets := self._pointed_at(path):
+                lengths = {self._lengths[target][0] for target in targets}
+                if len(targets) == 1 and self._kind(targets[0]) in "OSU":  # they are names
+                    self._add_table(targets[0], [path])
+                else:
                     self._relations.add_tie([path], "a list of row numbers", lengths)
             elif is_flat and _SHAPES.search(name) and self._stands_alone(path, _SHAPES):
                 self._consider_shape(path)
@@ -129,12 +130,12 @@ class _Guesser:
             return
         names = plain_attribute(self._sources[0].nodes[path], name)
         is_own = path in self._shapes
-        if isinstance(names, list) or (is_own and _CLASSES.search(name)):
+        if isinstance(names, list) or (isinstance(names, str | dict) and _CLASSES.search(name)):
             below = [own for own in self._sources[0].below(path) if own in self._shapes]
             length = len(names) if isinstance(names, list) else None
             paths = [own for own in below if length in self._shapes[own][0][1:]]
             if _CLASSES.search(name):
-                paths += [path] if is_own else self._codes(below, len(names))
+                paths += [path] if is_own else self._codes(below, length or -1)
             need = Need(f"the attribute {name}", path, partial(_digest_of_attribute, name=name))
             self._relations.add_need(paths, need)
 
@@ -150,14 +151,34 @@ class _Guesser:
             if not (targets := [t for t in targets if t[number] >= least if is_named or count > 2]):
                 return None
             array, size = self._sources[number].arrays[path], min(count, _SAMPLED_ITEMS)
-            head, tail = (array.values((slice(n, n + size),)) for n in (0, count - size))
+            across = whole(array.shape[1:])
+            head, tail = (array.values((slice(n, n + size), *across)) for n in (0, count - size))
+            head, tail = head.ravel(), tail.ravel()
             if (head[1:] < head[:-1]).any() or (tail[1:] < tail[:-1]).any():
                 return None
             first, last = int(head[0]), int(tail[-1])
             ends = [t for t in targets if last == t[number] and (is_named or first == 0)]
-            starts = [t for t in targets if first == 0 and count <= last < t[number]]
+            base = first if is_sure and first == 1 else 0  # as in MATLAB, Julia and Fortran
+            starts = [t for t in targets if first == base and count <= last < t[number] + 2 * base]
             targets = ends or starts * is_named
         return self._families[targets[0]][0] if targets else None
+
+    def _pointed_at(self, path: str) -> list[str]:
+        """Return the arrays whose rows an array may hold the numbers of."""
+        name, shape = name_of(path), self._shapes[path][0]
+        is_pointer = bool(_POINTERS.search(name))
+        is_graph = bool(_GRAPHS.search(name)) and len(shape) == 2
+        if not is_pointer and not is_graph:
+            return []
+        others = [p for p in self._shapes if self._lengths[p] != self._lengths[path]]
+        if not is_graph and not self._stands_alone(path, _POINTERS):
+            # In a table, only one that is named after its target: "image_idx" for "images".
+            stem = _POINTERS.sub("", name).lower()
+            others = [
+                p for p in others if stem and any(s.startswith(stem) for s in p.lower().split("/"))
+            ]
+        most = self._sample(path).max(initial=0) if others else 0
+        return [p for p in others if max(self._lengths[p]) > most]
 
     def _consider_shape(self, path: str) -> None:
         rows = {lengths[0] for lengths in self._families if lengths != self._lengths[path]}
@@ -195,8 +216,6 @@ class _Guesser:
             return
         if _AXES.search(name_of(path)):
             self._add_table(path, described)
-        elif len(self._sources) > 1 and all(map(self._is_repeated, self._family(path))):
-            self._relations.tables.add(path)
 
     def _add_table(self, path: str, users: list[str]) -> None:
         """Those that lie nearest to a table are its users."""
@@ -210,7 +229,10 @@ class _Guesser:
         """Yield the arrays of integers that may choose among so many names, from 0 or from 1."""
         for path in self._plain.intersection(paths):
             with suppress(DamageError):
-                if self._kind(path) in "iu" and self._sample(path).max(initial=0) <= count:
+                is_label = bool(_LABELS.search(name_of(path)))  # perhaps with a mark for "ignore"
+                if is_label or (
+                    self._kind(path) in "iu" and self._sample(path).max(initial=0) <= count
+                ):
                     yield path
 
     def _stands_alone(self, path: str, *kinds: re.Pattern[str]) -> bool:

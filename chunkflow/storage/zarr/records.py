@@ -98,6 +98,7 @@ class Join(TypedDict, total=False):
     sort: bool | str | None
     stack: bool
     dimensions: list[str]
+    repeated: list[str]
     starts: list[Annotated[list[Count], msgspec.Meta(min_length=2)]]
 
 
