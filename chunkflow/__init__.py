@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from chunkflow.errors import ChunkflowError, ChunkflowWarning
+from chunkflow.base.errors import ChunkflowError, ChunkflowWarning
 
 if TYPE_CHECKING:
     from chunkflow.conversion.convert import convert

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import chunkflow
+from chunkflow.base.sizes import MiB
 from chunkflow.cli.bench.advice import Bottleneck, find_bottleneck, remedies
 from chunkflow.cli.bench.trials import Epoch, Setup
-from chunkflow.sizes import MiB
 from tests.helpers import run_command, write_hdf5
 
 

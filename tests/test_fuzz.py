@@ -19,8 +19,8 @@ from hypothesis import strategies as st
 
 import chunkflow
 from chunkflow import ChunkflowError
+from chunkflow.base.sizes import format_size, parse_size
 from chunkflow.conversion.options import wishes
-from chunkflow.sizes import format_size, parse_size
 from chunkflow.storage.pandas.pickles import RefusedError, unpickle
 from chunkflow.storage.zarr.attributes import RECORD, RECORD_NAMES
 from chunkflow.storage.zarr.codecs import checksum

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import chunkflow
+from chunkflow.base.workers import Workers
 from chunkflow.objects import reads
-from chunkflow.workers import Workers
 from tests.helpers import assert_same, joined, read_with_zarr, write_hdf5
 
 X = np.arange(48_000).reshape(400, -1)  # enough for `save` to make an array of it

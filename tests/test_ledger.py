@@ -8,7 +8,7 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from chunkflow.errors import BudgetError
+from chunkflow.base.errors import BudgetError
 from chunkflow.memory.cache import Worth
 from chunkflow.memory.ledger import Ledger
 from chunkflow.memory.recycling import Recycler

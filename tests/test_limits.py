@@ -10,8 +10,9 @@ import pytest
 import zarr
 
 import chunkflow
-from chunkflow import ChunkflowError, limits
-from chunkflow.sizes import MiB
+from chunkflow import ChunkflowError
+from chunkflow.base import limits
+from chunkflow.base.sizes import MiB
 from tests.helpers import ROOT, write_hdf5
 
 

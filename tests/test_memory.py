@@ -9,8 +9,8 @@ import pytest
 
 import chunkflow
 from chunkflow import ChunkflowError, MemoryBudget
+from chunkflow.base.sizes import MiB, parse_size
 from chunkflow.loading.resident import Resident
-from chunkflow.sizes import MiB, parse_size
 from chunkflow.storage.files import folder_nbytes
 from tests.helpers import (
     assert_rows,

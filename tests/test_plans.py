@@ -6,6 +6,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from chunkflow.base.sizes import MiB
 from chunkflow.plans.chunking import ColumnGrain, choose_chunk_rows
 from chunkflow.plans.copying import plan_copy
 from chunkflow.plans.layout import Footprint, choose_layouts
@@ -14,7 +15,6 @@ from chunkflow.plans.permutation import permutation, permute, random_keys
 from chunkflow.plans.regions import cells, overlaps, within
 from chunkflow.plans.rows import moves_by_block
 from chunkflow.plans.working_set import ReadCosts, WorkingSet, default_window, widen
-from chunkflow.sizes import MiB
 
 seeds = st.integers(0, 2**63)
 ranges = st.builds(lambda a, n: range(a, a + n), st.integers(0, 50), st.integers(0, 200))

@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import chunkflow
+from chunkflow.base.sizes import MiB
 from chunkflow.loading.row_values import numbered
 from chunkflow.plans.chunking import Chunking
 from chunkflow.plans.permutation import permutation, shares_of_permutation
 from chunkflow.plans.rows import as_array, pick, positions_of
 from chunkflow.plans.splits import split_by_chunk, split_by_row
-from chunkflow.sizes import MiB
 from tests.helpers import write_hdf5
 
 ROWS = 140_000  # more than two strips

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from chunkflow import ChunkflowError, MemoryBudget, open_dataset
-from chunkflow.sizes import format_size, parse_size
+from chunkflow.base.sizes import format_size, parse_size
 
 
 @pytest.mark.parametrize(

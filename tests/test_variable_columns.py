@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import chunkflow
 from chunkflow import ChunkflowError
+from chunkflow.base.sizes import MiB
 from chunkflow.plans.row_sizes import RowSizes
-from chunkflow.sizes import MiB
 from chunkflow.storage.hdf5 import filters
 from tests.helpers import assert_same, read_with_zarr, write_hdf5
 

@@ -5,8 +5,8 @@ from concurrent.futures import CancelledError
 
 import pytest
 
-from chunkflow import workers as module
-from chunkflow.workers import Workers, core_count, stop_if_closed
+from chunkflow.base import workers as module
+from chunkflow.base.workers import Workers, core_count, stop_if_closed
 
 
 def test_a_task_waits_for_those_before_it_and_urgent_ones_go_first():

@@ -2,13 +2,13 @@
 
 from typing import Any
 
+from chunkflow.base.errors import counted
+from chunkflow.base.sizes import format_size
+from chunkflow.base.text import aligned, as_lines, format_shape
 from chunkflow.conversion.selection import dataset_of, find_unreadable
-from chunkflow.errors import counted
-from chunkflow.sizes import format_size
 from chunkflow.storage.locations import Access, StorageOptions
 from chunkflow.storage.sources import open_source
 from chunkflow.storage.tree import Bare, Leaf, Link, Node, name_of
-from chunkflow.text import aligned, as_lines, format_shape
 
 Facts = dict[str, Any]
 

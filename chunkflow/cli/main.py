@@ -8,8 +8,8 @@ from typing import Any
 import click
 
 import chunkflow
+from chunkflow.base.errors import ChunkflowError, ChunkflowWarning, UsageError
 from chunkflow.cli import flags
-from chunkflow.errors import ChunkflowError, ChunkflowWarning, UsageError
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:

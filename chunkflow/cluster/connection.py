@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from chunkflow.errors import ClusterError, UsageError
+from chunkflow.base.errors import ClusterError, UsageError
+from chunkflow.base.workers import Executor
 from chunkflow.storage.remote.paths import AnyPath
-from chunkflow.workers import Executor
 
 if TYPE_CHECKING:
     from distributed import Client, Security

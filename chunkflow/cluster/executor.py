@@ -19,12 +19,12 @@ from typing import Any, NamedTuple, TypeVar
 import cloudpickle
 from distributed import Client, Future, KilledWorker
 
+from chunkflow.base.errors import ClusterError, UsageError
+from chunkflow.base.workers import end_threads, start_thread
 from chunkflow.cluster.homes import Dealer, Homes
 from chunkflow.cluster.resident import Parcel, call
 from chunkflow.cluster.roster import POLL_SECONDS, Roster
-from chunkflow.errors import ClusterError, UsageError
 from chunkflow.storage.remote.paths import AnyPath
-from chunkflow.workers import end_threads, start_thread
 
 R = TypeVar("R")
 

@@ -16,9 +16,9 @@ from distributed import Worker, get_worker
 from distributed.utils import sync
 from tornado.ioloop import PeriodicCallback
 
-from chunkflow.errors import BudgetError, ChunkflowError, RemoteError, SourceError
+from chunkflow.base.errors import BudgetError, ChunkflowError, RemoteError, SourceError
+from chunkflow.base.sizes import format_size
 from chunkflow.memory.ledger import D, Ledger
-from chunkflow.sizes import format_size
 from chunkflow.storage.remote.paths import AnyPath
 from chunkflow.storage.sources import exists
 

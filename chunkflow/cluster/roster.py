@@ -7,8 +7,8 @@ from typing import Any
 
 from distributed import Client
 
+from chunkflow.base.errors import ClusterError, counted, listing
 from chunkflow.cluster.resident import inspect_worker
-from chunkflow.errors import ClusterError, counted, listing
 from chunkflow.storage.remote.paths import AnyPath
 
 POLL_SECONDS = 0.5

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
+from chunkflow.base.workers import core_count
 from chunkflow.plans.copying import CopyPlan, plan_copy
 from chunkflow.plans.coverage import occupied
 from chunkflow.plans.layout import Footprint, Layout
@@ -24,7 +25,6 @@ from chunkflow.storage.reordered import ReorderedArray
 from chunkflow.storage.scratch import TILE_NBYTES, tile_for
 from chunkflow.storage.zarr.codecs import Codec
 from chunkflow.storage.zarr.format import has_zarr_fill, shard_key
-from chunkflow.workers import core_count
 
 Shards = dict[Index, list[Region]]
 """The parts of an array that go into each of some shards."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby, starmap
 from operator import itemgetter
 
+from chunkflow.base.workers import core_count
 from chunkflow.conversion.array_plan import ArrayPlan, Shards
 from chunkflow.plans.copying import plan_copy
 from chunkflow.plans.regions import (
@@ -17,7 +18,6 @@ from chunkflow.plans.regions import (
     clip,
 )
 from chunkflow.storage.fields import first_field
-from chunkflow.workers import core_count
 
 # Each field that is being written has a file open.
 _MOST_OPEN_SHARDS = 128

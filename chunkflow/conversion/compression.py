@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from chunkflow.errors import DamageError, UsageError
-from chunkflow.sizes import KiB, MiB
+from chunkflow.base.errors import DamageError, UsageError
+from chunkflow.base.sizes import KiB, MiB
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.fields import first_field
 from chunkflow.storage.zarr.codecs import Codec

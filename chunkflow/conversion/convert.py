@@ -5,7 +5,10 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Literal
 
-from chunkflow.arguments import whole_number
+from chunkflow.base.arguments import whole_number
+from chunkflow.base.errors import SourceError, UsageError
+from chunkflow.base.progress import progress_bar
+from chunkflow.base.workers import Executor, Workers
 from chunkflow.cluster.connection import ClientChoice, Connection, connection_of
 from chunkflow.conversion.compression import check_compression
 from chunkflow.conversion.copy import Copier
@@ -22,10 +25,8 @@ from chunkflow.conversion.selection import (
     without,
 )
 from chunkflow.conversion.shuffling import shuffled
-from chunkflow.errors import SourceError, UsageError
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.memory.ledger import Ledger
-from chunkflow.progress import progress_bar
 from chunkflow.storage.joining.options import JoinOptions
 from chunkflow.storage.locations import Access, Location, StorageOptions
 from chunkflow.storage.packs import packed
@@ -35,7 +36,6 @@ from chunkflow.storage.tree import Source
 from chunkflow.storage.zarr.documents import documents
 from chunkflow.storage.zarr.target import Target
 from chunkflow.storage.zarr.targets import new_target
-from chunkflow.workers import Executor, Workers
 
 
 def convert(

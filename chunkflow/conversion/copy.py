@@ -5,14 +5,15 @@ from concurrent.futures import CancelledError
 from contextlib import closing
 from itertools import chain, starmap
 
+from chunkflow.base.errors import DamageError
+from chunkflow.base.progress import Advance
+from chunkflow.base.sizes import KiB
+from chunkflow.base.workers import Executor, Workers
 from chunkflow.conversion.array_plan import ArrayPlan
 from chunkflow.conversion.bundles import Bundle
 from chunkflow.conversion.plan import ConversionPlan
 from chunkflow.conversion.shard_tasks import ShardJob, Step, stamp_check
-from chunkflow.errors import DamageError
 from chunkflow.plans.regions import Shape
-from chunkflow.progress import Advance
-from chunkflow.sizes import KiB
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.forms import Json, Text
 from chunkflow.storage.reordered import ReorderedArray
@@ -21,7 +22,6 @@ from chunkflow.storage.zarr.amendment import Amendment
 from chunkflow.storage.zarr.documents import Storage
 from chunkflow.storage.zarr.stamps import StampCheck
 from chunkflow.storage.zarr.target import Target
-from chunkflow.workers import Executor, Workers
 
 # Handing a task to a thread costs more than copying a small array.
 _SMALL_NBYTES, _SMALL_PER_TASK = 64 * KiB, 64

@@ -10,16 +10,18 @@ from pathlib import Path
 
 import numpy as np
 
+from chunkflow.base.errors import SourceError, TargetError, counted, listing
+from chunkflow.base.progress import Advance, progress_bar
+from chunkflow.base.sizes import format_size
+from chunkflow.base.text import as_lines
+from chunkflow.base.workers import Workers
 from chunkflow.conversion.export_target import check_target, scratch_of, whole_file
 from chunkflow.conversion.omissions import omissions
 from chunkflow.conversion.shuffling import unshuffled
-from chunkflow.errors import SourceError, TargetError, counted, listing
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.plans.coverage import occupied
 from chunkflow.plans.regions import Region, grow, intersection, overlaps, whole, within
 from chunkflow.plans.working_set import ReadCosts, fit_reads
-from chunkflow.progress import Advance, progress_bar
-from chunkflow.sizes import format_size
 from chunkflow.storage.arrays import Array, same_values, view
 from chunkflow.storage.blocks import BLOCK_COPIES
 from chunkflow.storage.forms import Values
@@ -34,8 +36,6 @@ from chunkflow.storage.reordered import readable, spill_nbytes
 from chunkflow.storage.sources import is_folder, open_source
 from chunkflow.storage.tree import Leaf, Link, Source
 from chunkflow.storage.zarr.records import refusing_malformed
-from chunkflow.text import as_lines
-from chunkflow.workers import Workers
 
 _SPARSE_CALL_ITEMS = 4096
 

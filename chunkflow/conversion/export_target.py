@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from chunkflow.errors import TargetError
+from chunkflow.base.errors import TargetError
 from chunkflow.storage.durability import explaining_errors, flush, locked
 from chunkflow.storage.remote.files import open_file
 from chunkflow.storage.remote.loops import run

@@ -6,8 +6,8 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
-from chunkflow.errors import SourceError, UsageError, listing
-from chunkflow.patterns import free_name, natural_order, unknown_name
+from chunkflow.base.errors import SourceError, UsageError, listing
+from chunkflow.base.patterns import free_name, natural_order, unknown_name
 from chunkflow.plans.permutation import Integers
 from chunkflow.plans.regions import Region
 from chunkflow.storage.arrays import Array

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from chunkflow.errors import counted, listing
+from chunkflow.base.errors import counted, listing
 from chunkflow.storage.tree import Link, Source
 
 

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from chunkflow.arguments import whole_number
-from chunkflow.errors import UsageError
-from chunkflow.patterns import as_patterns, select
+from chunkflow.base.arguments import whole_number
+from chunkflow.base.errors import UsageError
+from chunkflow.base.patterns import as_patterns, select
+from chunkflow.base.sizes import parse_size
 from chunkflow.plans.layout import Nbytes, Wish
 from chunkflow.plans.regions import Shape
-from chunkflow.sizes import parse_size
 from chunkflow.storage.arrays import Array
 
 Extent = int | str | Sequence[int]

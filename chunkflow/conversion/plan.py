@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from chunkflow.base.workers import core_count
 from chunkflow.conversion.array_plan import ArrayPlan, plan_array
 from chunkflow.conversion.bundles import Bundle, bundles_of
 from chunkflow.conversion.compression import choose_codec
@@ -20,7 +21,6 @@ from chunkflow.storage.tree import Source
 from chunkflow.storage.zarr.format import FORMAT_VERSION, digest, key_separator
 from chunkflow.storage.zarr.names import store_keys
 from chunkflow.storage.zarr.target import Job
-from chunkflow.workers import core_count
 
 
 @dataclass(frozen=True)

@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass, replace
 
+from chunkflow.base.errors import counted, listing
+from chunkflow.base.sizes import format_size
+from chunkflow.base.text import aligned, as_lines, format_shape
 from chunkflow.conversion.omissions import losses
 from chunkflow.conversion.plan import ConversionPlan
-from chunkflow.errors import counted, listing
 from chunkflow.plans.regions import Shape
-from chunkflow.sizes import format_size
 from chunkflow.storage.packs import SMALL_NBYTES
 from chunkflow.storage.remote.paths import AnyPath
 from chunkflow.storage.reordered import ReorderedArray
 from chunkflow.storage.tree import Source
-from chunkflow.text import aligned, as_lines, format_shape
 
 _MANY_SMALL_ARRAYS = 500
 

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
+from chunkflow.base.errors import DamageError, SourceError, UnknownNameError, UsageError
+from chunkflow.base.limits import path_refusal
+from chunkflow.base.patterns import as_patterns, lineage, select
+from chunkflow.base.text import as_lines
 from chunkflow.conversion.gathering import gathered
-from chunkflow.errors import DamageError, SourceError, UnknownNameError, UsageError
-from chunkflow.limits import path_refusal
-from chunkflow.patterns import as_patterns, lineage, select
 from chunkflow.plans.regions import whole
 from chunkflow.storage.episodes import episode_columns
 from chunkflow.storage.joining.alignment import misaligned
@@ -15,7 +16,6 @@ from chunkflow.storage.meaning.context import with_context
 from chunkflow.storage.packs import small_arrays
 from chunkflow.storage.pruning import pruned
 from chunkflow.storage.tree import Compound, Link, Source, Unreadable, parent_of
-from chunkflow.text import as_lines
 
 Patterns = str | Iterable[str] | None
 Selection = Mapping[str, list[str]]

@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from chunkflow.base.errors import DamageError
+from chunkflow.base.progress import Advance
+from chunkflow.base.sizes import MiB
 from chunkflow.conversion.array_plan import ArrayPlan, Shards
 from chunkflow.conversion.bundles import Bundle
-from chunkflow.errors import DamageError
 from chunkflow.plans.coverage import join_rows
 from chunkflow.plans.regions import Index, Region, Shape, cells, shape_of
-from chunkflow.progress import Advance
-from chunkflow.sizes import MiB
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.fields import sharing
 from chunkflow.storage.forms import Values

@@ -7,9 +7,9 @@ from itertools import chain
 
 import numpy as np
 
+from chunkflow.base.errors import UsageError, listing, warn
+from chunkflow.base.patterns import as_patterns, free_name, select
 from chunkflow.conversion.selection import Patterns, dataset_of
-from chunkflow.errors import UsageError, listing, warn
-from chunkflow.patterns import as_patterns, free_name, select
 from chunkflow.plans.permutation import derive_key, permute
 from chunkflow.plans.regions import Region
 from chunkflow.storage.arrays import Array

@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterator
 from queue import SimpleQueue
 from typing import TypeVar
 
-from chunkflow.workers import end_threads, start_thread, until_forked
+from chunkflow.base.workers import end_threads, start_thread, until_forked
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from chunkflow.errors import ChunkflowError, listing
+from chunkflow.base.errors import ChunkflowError, listing
 from chunkflow.loading.casts import Casts, apply_casts
 from chunkflow.loading.reader import Job, Reader
 from chunkflow.loading.table import Batch, Table, gather_sequences

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from chunkflow.casting import cast
-from chunkflow.errors import ChunkflowError, UsageError
+from chunkflow.base.casting import cast
+from chunkflow.base.errors import ChunkflowError, UsageError
+from chunkflow.base.patterns import unknown_name
 from chunkflow.loading.table import Batch, Table
-from chunkflow.patterns import unknown_name
 
 Casts = dict[str, np.dtype[Any]]
 

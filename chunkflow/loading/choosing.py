@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 
-from chunkflow.errors import SourceError, UsageError, listing
-from chunkflow.patterns import as_patterns, select
+from chunkflow.base.errors import SourceError, UsageError, listing
+from chunkflow.base.patterns import as_patterns, select
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.joining.alignment import by_length, describe_lengths, misaligned
 from chunkflow.storage.joining.join import Unjoined

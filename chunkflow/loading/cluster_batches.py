@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from distributed import Client
 
+from chunkflow.base.workers import Workers
 from chunkflow.cluster.executor import Done
 from chunkflow.loading.ahead import ahead
 from chunkflow.loading.batching import Batcher, BatchOptions, Draft
@@ -18,7 +19,6 @@ from chunkflow.loading.reader import Reader
 from chunkflow.loading.table import Batch, Table
 from chunkflow.plans.windows import Cut, PassPlan, Window
 from chunkflow.plans.working_set import WorkingSet, fit_reads
-from chunkflow.workers import Workers
 
 _COPIES = 2  # a window, and the batches that are cut from it
 

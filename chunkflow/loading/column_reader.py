@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from chunkflow.errors import ChunkflowError, RemoteError, SourceError
+from chunkflow.base.errors import ChunkflowError, RemoteError, SourceError
+from chunkflow.base.sizes import KiB, MiB
 from chunkflow.loading.table import ENTRY_OVERHEAD_NBYTES, Column, Table
 from chunkflow.memory.cache import Worth
 from chunkflow.memory.ledger import Entry
 from chunkflow.plans.regions import Index, Region, overlaps
 from chunkflow.plans.rows import Move
 from chunkflow.plans.working_set import ReadCosts
-from chunkflow.sizes import KiB, MiB
 from chunkflow.storage.arrays import Buffer
 from chunkflow.storage.chunked import ChunkedArray, StoredRegion
 from chunkflow.storage.forms import Values

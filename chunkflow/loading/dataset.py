@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from chunkflow.arguments import whole_number
+from chunkflow.base.arguments import whole_number
+from chunkflow.base.errors import UsageError, counted
+from chunkflow.base.sizes import MiB, parse_size
 from chunkflow.cluster.connection import ClientChoice, connection_of
-from chunkflow.errors import UsageError, counted
 from chunkflow.loading import views, xarray_views
 from chunkflow.loading.batching import BatchOptions
 from chunkflow.loading.casts import resolve_casts
@@ -33,7 +34,6 @@ from chunkflow.plans.rows import Rows, pick, positions_of
 from chunkflow.plans.sequences import sequence_starts
 from chunkflow.plans.splits import split_by_chunk, split_by_group, split_by_row
 from chunkflow.plans.working_set import default_partition_nbytes
-from chunkflow.sizes import MiB, parse_size
 from chunkflow.storage.arrays import Array
 
 if TYPE_CHECKING:

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from chunkflow.base.sizes import KiB
 from chunkflow.loading.table import Table
 from chunkflow.plans.regions import clip, grow
 from chunkflow.plans.rows import Rows, as_array
 from chunkflow.plans.strips import strips
 from chunkflow.plans.weighting import Weights
-from chunkflow.sizes import KiB
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.forms import Values
 

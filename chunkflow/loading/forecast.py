@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
-from chunkflow.errors import counted
+from chunkflow.base.errors import counted
+from chunkflow.base.sizes import format_size
+from chunkflow.base.text import aligned
 from chunkflow.loading.table import ENTRY_OVERHEAD_NBYTES, Table
 from chunkflow.plans.regions import ceil_div
 from chunkflow.plans.rows import moves_by_block
 from chunkflow.plans.windows import PassPlan
 from chunkflow.plans.working_set import WorkingSet
-from chunkflow.sizes import format_size
-from chunkflow.text import aligned
 
 # A longer epoch is judged by its beginning.
 _MOST_CHUNKS_PLANNED = 2**14

@@ -4,8 +4,9 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from chunkflow.arguments import whole_number
-from chunkflow.errors import counted
+from chunkflow.base.arguments import whole_number
+from chunkflow.base.errors import counted
+from chunkflow.base.progress import progress_bar
 from chunkflow.loading.forecast import Forecast
 from chunkflow.loading.ranks import Rank, detect_rank
 from chunkflow.loading.schedule import Schedule
@@ -14,7 +15,6 @@ from chunkflow.loading.tracking import Progress
 from chunkflow.plans.epoch import Position
 from chunkflow.plans.steps import rank_steps
 from chunkflow.plans.windows import PassPlan
-from chunkflow.progress import progress_bar
 
 if TYPE_CHECKING:
     from chunkflow.loading.frameworks.pytorch import TorchBatches

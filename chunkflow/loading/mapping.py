@@ -5,16 +5,16 @@ from contextlib import closing
 from functools import partial
 from typing import TypeVar
 
+from chunkflow.base.errors import ChunkflowError
+from chunkflow.base.progress import progress_bar
+from chunkflow.base.workers import Workers, core_count, until_forked
 from chunkflow.cluster.connection import Connection
-from chunkflow.errors import ChunkflowError
 from chunkflow.loading.partitions import Partitions
 from chunkflow.loading.reader import Reader, read_rows
 from chunkflow.loading.table import Batch, Table
 from chunkflow.memory.cache import Worth
 from chunkflow.plans.rows import Rows
 from chunkflow.plans.working_set import ReadSet, fit_reads
-from chunkflow.progress import progress_bar
-from chunkflow.workers import Workers, core_count, until_forked
 
 R = TypeVar("R")
 Part = tuple[range, Rows]

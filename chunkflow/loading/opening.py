@@ -4,14 +4,14 @@ from collections.abc import Iterable
 from os import PathLike
 from typing import TYPE_CHECKING
 
-from chunkflow.errors import UsageError, warn
+from chunkflow.base.errors import UsageError, warn
+from chunkflow.base.patterns import unknown_name
 from chunkflow.loading.choosing import check_readable, choose_columns, reachable
 from chunkflow.loading.dataset import Dataset
 from chunkflow.loading.origins import sources_of
 from chunkflow.loading.table import Table
 from chunkflow.loading.xarray_views import labels_of, to_datatree
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
-from chunkflow.patterns import unknown_name
 from chunkflow.storage.attributes import values_of
 from chunkflow.storage.episodes import episode_columns
 from chunkflow.storage.joining.options import JoinOptions

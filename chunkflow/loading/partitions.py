@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
-from chunkflow.errors import RowError, counted
+from chunkflow.base.errors import RowError, counted
+from chunkflow.base.sizes import format_size
+from chunkflow.base.workers import Workers, core_count
 from chunkflow.loading.reader import Reader, read_rows
 from chunkflow.loading.table import Batch, Table
 from chunkflow.loading.views import column_array
@@ -17,8 +19,6 @@ from chunkflow.memory.cache import Worth
 from chunkflow.plans.partitions import PartitionPlan
 from chunkflow.plans.rows import Rows, pick
 from chunkflow.plans.working_set import fit_reads
-from chunkflow.sizes import format_size
-from chunkflow.workers import Workers, core_count
 
 if TYPE_CHECKING:
     import dask.array

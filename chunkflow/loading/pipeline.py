@@ -16,6 +16,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+from chunkflow.base.workers import Workers
 from chunkflow.loading.ahead import ahead
 from chunkflow.loading.batching import Batcher, Draft
 from chunkflow.loading.reader import Reader
@@ -25,7 +26,6 @@ from chunkflow.memory.recycling import Recycler
 from chunkflow.plans.permutation import Integers
 from chunkflow.plans.windows import Cut, PassPlan, Window
 from chunkflow.plans.working_set import WorkingSet
-from chunkflow.workers import Workers
 
 
 @dataclass

@@ -4,8 +4,8 @@ import os
 import sys
 from typing import NamedTuple
 
-from chunkflow.arguments import whole_number
-from chunkflow.errors import UsageError
+from chunkflow.base.arguments import whole_number
+from chunkflow.base.errors import UsageError
 
 
 class Rank(NamedTuple):

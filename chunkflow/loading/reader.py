@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 
+from chunkflow.base.workers import Workers, core_count, finish
 from chunkflow.loading.column_reader import Block, ColumnReader
 from chunkflow.loading.resident import Resident
 from chunkflow.loading.table import Batch, Table, gather_sequences
@@ -12,7 +13,6 @@ from chunkflow.memory.cache import Worth
 from chunkflow.plans.rows import Rows, moves_by_block
 from chunkflow.plans.sequences import cover
 from chunkflow.plans.working_set import ReadCosts, fit_reads
-from chunkflow.workers import Workers, core_count, finish
 
 Job = Callable[[], None]
 

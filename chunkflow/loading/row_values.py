@@ -8,7 +8,8 @@ from functools import partial
 import numpy as np
 from numpy.typing import ArrayLike
 
-from chunkflow.errors import ChunkflowError, UsageError, counted
+from chunkflow.base.errors import ChunkflowError, UsageError, counted
+from chunkflow.base.sizes import MiB
 from chunkflow.loading.reader import read_rows
 from chunkflow.loading.table import Table
 from chunkflow.plans import labels
@@ -20,7 +21,6 @@ from chunkflow.plans.rows import Rows, as_array, stored_order
 from chunkflow.plans.sequences import cover
 from chunkflow.plans.strips import STRIP_ROWS, strips
 from chunkflow.plans.weighting import Weights
-from chunkflow.sizes import MiB
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.forms import Values
 

@@ -5,8 +5,9 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
+from chunkflow.base.errors import UsageError, counted
+from chunkflow.base.workers import core_count
 from chunkflow.cluster.connection import Connection
-from chunkflow.errors import UsageError, counted
 from chunkflow.loading.batching import Batcher, BatchOptions
 from chunkflow.loading.cutting import Cutting
 from chunkflow.loading.fingerprint import fingerprint
@@ -19,7 +20,6 @@ from chunkflow.plans.rows import Rows, in_stored_order, stored_order
 from chunkflow.plans.weighting import Weighting, Weights
 from chunkflow.plans.windows import PassPlan
 from chunkflow.plans.working_set import WorkingSet, deepen, widen
-from chunkflow.workers import core_count
 
 
 class Schedule:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from chunkflow.errors import UsageError, counted
+from chunkflow.base.errors import UsageError, counted
 from chunkflow.loading.schedule import Schedule
 from chunkflow.plans.epoch import Position, Stage
 

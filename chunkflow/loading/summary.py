@@ -5,11 +5,11 @@ from html import escape
 from itertools import islice
 from typing import Any, NamedTuple
 
-from chunkflow.errors import counted
+from chunkflow.base.errors import counted
+from chunkflow.base.sizes import format_size
+from chunkflow.base.text import aligned, one_line
 from chunkflow.loading.table import Table
 from chunkflow.plans.rows import Rows
-from chunkflow.sizes import format_size
-from chunkflow.text import aligned, one_line
 
 _MOST_SHOWN = 20
 

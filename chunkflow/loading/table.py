@@ -9,21 +9,21 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from chunkflow.base.patterns import unknown_name
+from chunkflow.base.sizes import MiB
+from chunkflow.base.workers import core_count
 from chunkflow.loading.stats import Tally
 from chunkflow.memory.ledger import Ledger
-from chunkflow.patterns import unknown_name
 from chunkflow.plans.chunking import ColumnGrain, choose_chunk_rows
 from chunkflow.plans.permutation import Integers
 from chunkflow.plans.regions import Region, Shape, ceil_div, cell_count, whole
 from chunkflow.plans.rows import Rows, is_run
 from chunkflow.plans.working_set import ReadCosts
-from chunkflow.sizes import MiB
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.chunked import ChunkedArray
 from chunkflow.storage.forms import Values
 from chunkflow.storage.remote.paths import AnyPath
 from chunkflow.storage.stacked import has_compressed_chunks
-from chunkflow.workers import core_count
 
 Batch = dict[str, Values]
 

@@ -1,6 +1,6 @@
 """Where a loader stands, between passes and within one."""
 
-from chunkflow.errors import UsageError
+from chunkflow.base.errors import UsageError
 from chunkflow.loading.state import Bookmark
 from chunkflow.plans.epoch import Position
 

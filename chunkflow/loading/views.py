@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from chunkflow.base.sizes import MiB
 from chunkflow.loading.table import Table, gather_sequences
 from chunkflow.plans.regions import Region, Shape, clip, grow, shape_of
 from chunkflow.plans.rows import Rows, is_run, moves_by_block, pick
 from chunkflow.plans.sequences import cover
-from chunkflow.sizes import MiB
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.forms import Values
 

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from chunkflow.base.patterns import free_name
 from chunkflow.loading.table import Table
 from chunkflow.loading.views import BLOCK_NBYTES, Sliceable, to_dask
-from chunkflow.patterns import free_name
 from chunkflow.plans.dimensions import name_dimensions
 from chunkflow.plans.regions import Shape
 from chunkflow.plans.rows import Rows, as_array, is_run

@@ -4,10 +4,10 @@ import re
 from typing import Any
 from weakref import WeakValueDictionary
 
-from chunkflow.errors import UsageError
+from chunkflow.base.errors import UsageError
+from chunkflow.base.sizes import format_size, parse_size
 from chunkflow.memory.ledger import Ledger
 from chunkflow.memory.neighbours import local_ranks
-from chunkflow.sizes import format_size, parse_size
 
 DEFAULT_BUDGET = "1GiB"
 _PERCENTAGE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*%\s*")

@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
-from chunkflow.errors import BudgetError
+from chunkflow.base.errors import BudgetError
+from chunkflow.base.sizes import format_size
 from chunkflow.memory.cache import Cache, Worth
 from chunkflow.memory.recycling import trim_heap
-from chunkflow.sizes import format_size
 
 Entry = tuple[int, object, int]
 """A block's number, the block, and its size."""

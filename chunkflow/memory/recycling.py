@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from chunkflow.base.sizes import MiB
 from chunkflow.plans.regions import Shape
-from chunkflow.sizes import MiB
 
 _SMALLEST_RECYCLED = MiB
 

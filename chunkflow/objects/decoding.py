@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from chunkflow.errors import ChunkflowError, SourceError
+from chunkflow.base.errors import ChunkflowError, SourceError
 from chunkflow.objects import scalars, sparse, tensors
 from chunkflow.objects.encoding import COLLECTIONS, FACTORIES, MAPPINGS
 from chunkflow.objects.grammar import check

@@ -8,11 +8,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from chunkflow.errors import UsageError
-from chunkflow.limits import MOST_NESTING
+from chunkflow.base.errors import UsageError
+from chunkflow.base.limits import MOST_NESTING
+from chunkflow.base.sizes import KiB, MiB
 from chunkflow.objects import scalars, sparse, state, tensors
 from chunkflow.objects.scalars import Spec, UnsupportedError
-from chunkflow.sizes import KiB, MiB
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.forms import Values
 from chunkflow.storage.in_memory import MemoryArray, is_tensor

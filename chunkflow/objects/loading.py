@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
-from chunkflow.errors import UsageError, listing
+from chunkflow.base.errors import UsageError, listing
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.objects.merging import GroupValue, merge_into
 from chunkflow.objects.places import find_place

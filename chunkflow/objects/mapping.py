@@ -7,8 +7,9 @@ from collections.abc import ItemsView, Iterator, Mapping, ValuesView
 from itertools import islice
 from typing import Any
 
-from chunkflow.arguments import whole_number
-from chunkflow.errors import UnknownNameError, counted, listing
+from chunkflow.base.arguments import whole_number
+from chunkflow.base.errors import UnknownNameError, counted, listing
+from chunkflow.base.text import one_line
 from chunkflow.loading.ranks import detect_rank, given_rank
 from chunkflow.loading.stats import Stats, Tally
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
@@ -20,7 +21,6 @@ from chunkflow.plans.permutation import derive_key, permutation
 from chunkflow.storage.locations import DEFAULT_CACHE_SIZE, Access, StorageOptions
 from chunkflow.storage.parts import Parts
 from chunkflow.storage.sources import Locations
-from chunkflow.text import one_line
 
 
 def open_mapping(

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from chunkflow.errors import UsageError
+from chunkflow.base.errors import UsageError
 from chunkflow.objects.sparse import is_sparse
 from chunkflow.objects.tensors import EXTRA_STATE
 from chunkflow.storage.in_memory import is_tensor

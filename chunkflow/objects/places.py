@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from chunkflow.errors import UsageError
+from chunkflow.base.errors import UsageError
+from chunkflow.base.patterns import lineage, unknown_name
+from chunkflow.base.sizes import KiB
 from chunkflow.objects.decoding import KEYED, Decoder
 from chunkflow.objects.reads import Reads
 from chunkflow.objects.rows import DEFAULT_ROOT
 from chunkflow.objects.scalars import Spec
 from chunkflow.objects.trees import TreeReader
-from chunkflow.patterns import lineage, unknown_name
-from chunkflow.sizes import KiB
 from chunkflow.storage.attributes import values_of
 from chunkflow.storage.packs import is_saved_root
 from chunkflow.storage.pandas import is_of_pandas

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from chunkflow.errors import needing
+from chunkflow.base.errors import needing
 from chunkflow.objects.scalars import Spec, UnsupportedError
 from chunkflow.objects.state import added_attributes
 from chunkflow.plans.regions import Shape

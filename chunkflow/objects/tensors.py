@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from chunkflow.errors import needing
+from chunkflow.base.errors import needing
 from chunkflow.objects.scalars import Spec, UnsupportedError, extra_attributes
 from chunkflow.objects.state import added_attributes
 from chunkflow.storage.forms import Values, form_of

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from chunkflow.errors import SourceError, warn
-from chunkflow.limits import MOST_NAMES, MOST_OBJECTS
+from chunkflow.base.errors import SourceError, warn
+from chunkflow.base.limits import MOST_NAMES, MOST_OBJECTS
 from chunkflow.objects.decoding import Decoder
 from chunkflow.objects.reads import Reads
 from chunkflow.storage.attributes import structured

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from chunkflow.base.sizes import MiB
 from chunkflow.plans.permutation import Integers
 from chunkflow.plans.regions import ceil_div
 from chunkflow.plans.rows import Rows, block_bounds, in_stored_order, spelled_out
-from chunkflow.sizes import MiB
 
 CHUNK_NBYTES = MiB
 """The size of a chunk over all columns: large enough to read fast, small enough to mix well."""

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
+from chunkflow.base.sizes import MiB
 from chunkflow.plans.layout import Footprint, Layout
 from chunkflow.plans.regions import Shape, cell_count, clip, round_up
-from chunkflow.sizes import MiB
 
 _BAND_NBYTES = 2 * MiB
 # Where shards cannot end with source chunks, a task spans enough of those to make its ends cheap.

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-from chunkflow.patterns import lineage
+from chunkflow.base.patterns import lineage
 from chunkflow.plans.regions import Shape
 
 ROW_DIMENSION = "row"

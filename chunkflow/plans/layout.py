@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chunkflow.errors import UsageError
-from chunkflow.limits import MOST_WRITTEN_CHUNK_NBYTES
+from chunkflow.base.errors import UsageError
+from chunkflow.base.limits import MOST_WRITTEN_CHUNK_NBYTES
+from chunkflow.base.sizes import KiB, MiB, format_size
 from chunkflow.plans.chunking import CHUNK_NBYTES
 from chunkflow.plans.regions import Shape, ceil_div, clip, grid_shape, grow, round_up
 from chunkflow.plans.row_sizes import RowSizes
-from chunkflow.sizes import KiB, MiB, format_size
 
 SHARD_NBYTES = 32 * MiB
 _MOST_CHUNKS_PER_SHARD = 4096

@@ -9,8 +9,8 @@ import itertools
 import math
 from typing import NamedTuple
 
+from chunkflow.base.sizes import KiB, MiB
 from chunkflow.plans.regions import Shape, ceil_div
-from chunkflow.sizes import KiB, MiB
 
 SORTING_NBYTES = 40
 """For each row that is being sorted: its place, its bucket, and what finding them takes."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from chunkflow.sizes import KiB, MiB
+from chunkflow.base.sizes import KiB, MiB
 
 # Reading through such a gap costs less than another request.
 _CHEAP_GAP_NBYTES = 64 * KiB

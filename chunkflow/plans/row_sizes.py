@@ -7,9 +7,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from chunkflow.base.sizes import KiB
 from chunkflow.plans.permutation import Integers
 from chunkflow.plans.regions import ceil_div
-from chunkflow.sizes import KiB
 
 _LEAST_STEP_NBYTES = 64 * KiB
 _MOST_STEPS = 512

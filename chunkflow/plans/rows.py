@@ -9,7 +9,7 @@ from typing import Any, TypeGuard
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from chunkflow.errors import RowError, UsageError, counted, listing
+from chunkflow.base.errors import RowError, UsageError, counted, listing
 from chunkflow.plans.permutation import Integers
 from chunkflow.plans.selections import Part, Runs, Selection, Stepped, rows_at
 from chunkflow.plans.strips import strips

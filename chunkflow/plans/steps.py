@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from chunkflow.errors import UsageError, counted
+from chunkflow.base.errors import UsageError, counted
 from chunkflow.plans.permutation import Integers
 from chunkflow.plans.regions import ceil_div
 

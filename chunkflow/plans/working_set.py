@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from chunkflow.base.sizes import MiB
 from chunkflow.plans.chunking import WINDOW_CHUNKS
-from chunkflow.sizes import MiB
 
 # Rows in order need a window only to keep the threads busy.
 _ORDERED_WINDOW_NBYTES = 16 * MiB

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from chunkflow.base.text import printable
 from chunkflow.plans.regions import Shape
 from chunkflow.storage.forms import (
     Form,
@@ -22,7 +23,6 @@ from chunkflow.storage.forms import (
     form_of,
     objects,
 )
-from chunkflow.text import printable
 
 T = TypeVar("T")
 

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
+from chunkflow.base.sizes import MiB
 from chunkflow.plans.coverage import Boxes
 from chunkflow.plans.regions import Shape, clip, grow, round_up
-from chunkflow.sizes import MiB
 from chunkflow.storage.arrays import Array
 
 BLOCK_NBYTES = 16 * MiB

@@ -9,6 +9,7 @@ from itertools import islice
 
 import numpy as np
 
+from chunkflow.base.sizes import MiB
 from chunkflow.plans.regions import (
     Index,
     Overlap,
@@ -17,7 +18,6 @@ from chunkflow.plans.regions import (
     overlaps,
     whole,
 )
-from chunkflow.sizes import MiB
 from chunkflow.storage.arrays import Array, Buffer, view
 from chunkflow.storage.forms import Values
 

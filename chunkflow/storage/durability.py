@@ -8,9 +8,9 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
-from chunkflow.errors import TargetError
+from chunkflow.base.errors import TargetError
+from chunkflow.base.workers import Workers, stop_if_closed
 from chunkflow.storage.locks import TakenError, flocked, lock_file
-from chunkflow.workers import Workers, stop_if_closed
 
 # A file system commits flushes that wait together in one go.
 _FLUSHING_THREADS = 16

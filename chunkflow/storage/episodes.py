@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
 
-from chunkflow.patterns import lineage
+from chunkflow.base.patterns import lineage
 from chunkflow.plans.regions import Region, Shape
 from chunkflow.storage.arrays import Array, DerivedArray
 from chunkflow.storage.attributes import Attribute

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from chunkflow.base.sizes import MiB
 from chunkflow.plans.coverage import Boxes
 from chunkflow.plans.regions import (
     Index,
@@ -21,7 +22,6 @@ from chunkflow.plans.regions import (
     whole,
     within,
 )
-from chunkflow.sizes import MiB
 from chunkflow.storage.arrays import Array, view, view_of_last_axes
 from chunkflow.storage.attributes import Names
 from chunkflow.storage.forms import Form, Values, form_of

@@ -12,9 +12,9 @@ from operator import attrgetter
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Protocol
 
-from chunkflow.errors import DamageError, SourceError
+from chunkflow.base.errors import DamageError, SourceError
+from chunkflow.base.sizes import KiB
 from chunkflow.plans.requests import merge_spans
-from chunkflow.sizes import KiB
 from chunkflow.storage.remote.paths import AnyPath, RemotePath
 
 # A dataset may join more files than a process can have open.

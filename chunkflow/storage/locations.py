@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
-from chunkflow.errors import MissingPackageError, SourceError, UsageError
-from chunkflow.sizes import parse_size
+from chunkflow.base.errors import MissingPackageError, SourceError, UsageError
+from chunkflow.base.sizes import parse_size
 from chunkflow.storage.remote.disk_cache import DiskCache
 from chunkflow.storage.remote.paths import AnyPath, RemotePath
 from chunkflow.storage.remote.redaction import without_credentials

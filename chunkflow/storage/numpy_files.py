@@ -17,8 +17,9 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from chunkflow.errors import DamageError, SourceError
-from chunkflow.patterns import lineage
+from chunkflow.base.errors import DamageError, SourceError
+from chunkflow.base.patterns import lineage
+from chunkflow.base.workers import stop_if_closed
 from chunkflow.plans.regions import Region, Shape, clip
 from chunkflow.storage.arrays import Array, view
 from chunkflow.storage.fields import field_names, field_type, numpy_nodes
@@ -27,7 +28,6 @@ from chunkflow.storage.forms import Values, form_of
 from chunkflow.storage.raw import SCRATCH_NBYTES, raw_grain, read_raw
 from chunkflow.storage.remote.paths import AnyPath
 from chunkflow.storage.tree import Group, Node, Source, Unreadable
-from chunkflow.workers import stop_if_closed
 
 NPY_COLUMN = "data"
 _LOCAL_HEADER = struct.Struct("<26xHH")

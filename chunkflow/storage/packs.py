@@ -15,11 +15,11 @@ from itertools import count
 
 import numpy as np
 
-from chunkflow.errors import ChunkflowError, DamageError
-from chunkflow.patterns import free_name, lineage
+from chunkflow.base.errors import ChunkflowError, DamageError
+from chunkflow.base.patterns import free_name, lineage
+from chunkflow.base.sizes import KiB, MiB
 from chunkflow.plans.regions import Region, whole
 from chunkflow.plans.row_sizes import RowSizes
-from chunkflow.sizes import KiB, MiB
 from chunkflow.storage.arrays import Array, view
 from chunkflow.storage.attributes import Attribute
 from chunkflow.storage.forms import Bytes, Json, Ragged, Text, Values, form_from_json, objects

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from chunkflow.base.sizes import KiB
 from chunkflow.plans.regions import Region, Shape, ceil_div, flat_index
-from chunkflow.sizes import KiB
 from chunkflow.storage.files import ByteSource, Place
 from chunkflow.storage.forms import Values
 

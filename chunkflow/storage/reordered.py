@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from chunkflow.errors import DamageError
+from chunkflow.base.errors import DamageError
+from chunkflow.base.progress import Advance
+from chunkflow.base.workers import Workers
 from chunkflow.plans.coverage import blocks
 from chunkflow.plans.permutation import Integers
 from chunkflow.plans.regions import (
@@ -28,12 +30,10 @@ from chunkflow.plans.regions import (
 )
 from chunkflow.plans.reordering import SORTING_NBYTES, ReorderPlan, box_nbytes, heap_rows
 from chunkflow.plans.row_sizes import RowSizes
-from chunkflow.progress import Advance
 from chunkflow.storage.arrays import MEASURED_ITEMS, Array
 from chunkflow.storage.buckets import Buckets, Heaps, Piece
 from chunkflow.storage.forms import Values
 from chunkflow.storage.scratch import read_tiles, temporary_copy, tile_for
-from chunkflow.workers import Workers
 
 _MOST_SIZE_BINS = 2**18
 

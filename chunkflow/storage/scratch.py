@@ -10,7 +10,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
 from typing import TypeVar
 
-from chunkflow.errors import DamageError, TargetError
+from chunkflow.base.errors import DamageError, TargetError
+from chunkflow.base.progress import Advance
+from chunkflow.base.sizes import MiB
+from chunkflow.base.workers import Workers
 from chunkflow.plans.coverage import Boxes, occupied
 from chunkflow.plans.regions import (
     Index,
@@ -22,13 +25,10 @@ from chunkflow.plans.regions import (
     overlaps,
     shape_of,
 )
-from chunkflow.progress import Advance
-from chunkflow.sizes import MiB
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.files import read_at
 from chunkflow.storage.forms import Values
 from chunkflow.storage.raw import SCRATCH_NBYTES, as_bytes, read_raw
-from chunkflow.workers import Workers
 
 T = TypeVar("T")
 

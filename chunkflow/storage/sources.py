@@ -11,8 +11,8 @@ from itertools import takewhile
 from pathlib import Path
 from typing import TypeAlias
 
-from chunkflow.errors import DeniedError, SourceError, UsageError, listing, warn
-from chunkflow.patterns import natural_order
+from chunkflow.base.errors import DeniedError, SourceError, UsageError, listing, warn
+from chunkflow.base.patterns import natural_order
 from chunkflow.storage.files import SourceFile
 from chunkflow.storage.joining.join import as_rows, end_to_end, join
 from chunkflow.storage.joining.options import JoinOptions

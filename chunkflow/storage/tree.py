@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from chunkflow.errors import SourceError
-from chunkflow.limits import require_few_objects
+from chunkflow.base.errors import SourceError
+from chunkflow.base.limits import require_few_objects
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.attributes import Attribute
 from chunkflow.storage.files import SourceFile

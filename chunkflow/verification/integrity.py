@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
 
-from chunkflow.errors import SourceError
+from chunkflow.base.errors import SourceError
 from chunkflow.plans.regions import Index
 from chunkflow.plans.working_set import ReadCosts
 from chunkflow.storage.tree import Source

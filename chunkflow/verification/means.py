@@ -5,12 +5,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
+from chunkflow.base.progress import Advance, progress_bar
+from chunkflow.base.workers import Executor, Workers, core_count
 from chunkflow.cluster.connection import Connection
 from chunkflow.memory.ledger import Ledger
 from chunkflow.plans.working_set import ReadCosts, fit_reads
-from chunkflow.progress import Advance, progress_bar
 from chunkflow.storage.remote.paths import AnyPath, RemotePath
-from chunkflow.workers import Executor, Workers, core_count
 
 
 @dataclass(frozen=True)

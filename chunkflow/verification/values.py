@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chunkflow.errors import DamageError, counted, listing
+from chunkflow.base.errors import DamageError, counted, listing
+from chunkflow.base.progress import Advance
+from chunkflow.base.sizes import MiB
+from chunkflow.base.workers import Executor, Workers, core_count
 from chunkflow.plans.coverage import blocks
 from chunkflow.plans.regions import Region, Shape, whole
 from chunkflow.plans.working_set import ReadCosts
-from chunkflow.progress import Advance
-from chunkflow.sizes import MiB
 from chunkflow.storage.arrays import Array, same_values
 from chunkflow.storage.blocks import (
     BLOCK_COPIES,
@@ -27,7 +28,6 @@ from chunkflow.storage.reordered import readable, spill_nbytes
 from chunkflow.storage.scratch import stage, temporary_copy, tile_for
 from chunkflow.storage.tree import Source
 from chunkflow.verification.means import Means
-from chunkflow.workers import Executor, Workers, core_count
 
 # Up to this size, nobody's word is taken for which parts are allocated.
 _READ_WHOLE_NBYTES = 256 * MiB

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from functools import reduce
 from itertools import chain
 
+from chunkflow.base.errors import ChunkflowWarning, SourceError, UsageError, counted, listing
+from chunkflow.base.text import as_lines
 from chunkflow.cluster.connection import ClientChoice, connection_of
 from chunkflow.conversion.omissions import omissions
 from chunkflow.conversion.selection import dataset_of, find_unreadable, selected, without
 from chunkflow.conversion.shuffling import unshuffled
-from chunkflow.errors import ChunkflowWarning, SourceError, UsageError, counted, listing
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.storage.joining.join import names_apart
 from chunkflow.storage.joining.options import JoinOptions
@@ -28,7 +29,6 @@ from chunkflow.storage.sources import (
 )
 from chunkflow.storage.tree import Source
 from chunkflow.storage.zarr.source import OUR_KIND
-from chunkflow.text import as_lines
 from chunkflow.verification.integrity import check_files, check_metadata
 from chunkflow.verification.means import Means
 from chunkflow.verification.metadata import comparable_arrays, compare_metadata

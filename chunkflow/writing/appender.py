@@ -9,11 +9,12 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from chunkflow.base.errors import BudgetError
+from chunkflow.base.sizes import MiB
+from chunkflow.base.workers import Workers, core_count
 from chunkflow.conversion.options import ExtentChoice, wishes
-from chunkflow.errors import BudgetError
 from chunkflow.memory.ledger import Ledger
 from chunkflow.plans.layout import Footprint, Layout, choose_layouts
-from chunkflow.sizes import MiB
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.durability import explaining_errors
 from chunkflow.storage.forms import Text, Values
@@ -25,7 +26,6 @@ from chunkflow.storage.zarr.codecs import Codec
 from chunkflow.storage.zarr.direct import DirectArray
 from chunkflow.storage.zarr.documents import Storage
 from chunkflow.storage.zarr.format import key_separator
-from chunkflow.workers import Workers, core_count
 from chunkflow.writing.batches import Kind
 from chunkflow.writing.columns import GrowingColumn, Sent
 from chunkflow.writing.editor import Editor

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from chunkflow.errors import TargetError, UsageError
-from chunkflow.limits import nesting_refusal
-from chunkflow.patterns import unknown_name
+from chunkflow.base.errors import TargetError, UsageError
+from chunkflow.base.limits import nesting_refusal
+from chunkflow.base.patterns import unknown_name
 from chunkflow.storage.attributes import Attribute
 from chunkflow.storage.forms import Bytes, Text, encode, form_of, objects
 from chunkflow.storage.in_memory import as_array, is_tensor

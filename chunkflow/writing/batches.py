@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from chunkflow.casting import cast
-from chunkflow.errors import UsageError, counted, listing
-from chunkflow.limits import path_refusal
-from chunkflow.patterns import lineage
+from chunkflow.base.casting import cast
+from chunkflow.base.errors import UsageError, counted, listing
+from chunkflow.base.limits import path_refusal
+from chunkflow.base.patterns import lineage
 from chunkflow.plans.regions import Shape
 from chunkflow.storage.forms import Bytes, Form, Ragged, Text, Values, encode, form_of, objects
 from chunkflow.storage.in_memory import as_array, is_tensor

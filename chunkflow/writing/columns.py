@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from chunkflow.base.errors import DamageError
+from chunkflow.base.workers import Workers
 from chunkflow.conversion.compression import choose_codec
 from chunkflow.conversion.shard_tasks import padded
-from chunkflow.errors import DamageError
 from chunkflow.plans.layout import Layout
 from chunkflow.plans.permutation import Integers
 from chunkflow.plans.regions import Index, cell_count, cells, grid_shape
@@ -27,7 +28,6 @@ from chunkflow.storage.zarr.format import shard_key
 from chunkflow.storage.zarr.opening import unrecorded_array
 from chunkflow.storage.zarr.shards import ShardWriter
 from chunkflow.storage.zarr.stamps import Stamper
-from chunkflow.workers import Workers
 
 Encoded = list[tuple[Index, list[Buffer]]]
 Sent = tuple[Future[None], int]

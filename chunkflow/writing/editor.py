@@ -9,11 +9,12 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
 
+from chunkflow.base.errors import ChunkflowError, SourceError, TargetError, listing
+from chunkflow.base.patterns import lineage
+from chunkflow.base.workers import Workers
 from chunkflow.conversion.copy import Copier
 from chunkflow.conversion.plan import plan_conversion
-from chunkflow.errors import ChunkflowError, SourceError, TargetError, listing
 from chunkflow.memory.ledger import Ledger
-from chunkflow.patterns import lineage
 from chunkflow.plans.dimensions import ROW_DIMENSION, is_given_name, name_dimensions
 from chunkflow.plans.regions import Shape
 from chunkflow.storage.durability import explaining_errors
@@ -36,7 +37,6 @@ from chunkflow.storage.zarr.names import escape, folded, free_key, quoted, unquo
 from chunkflow.storage.zarr.stamps import History, Stamper
 from chunkflow.storage.zarr.target import Job, Target
 from chunkflow.storage.zarr.targets import new_target
-from chunkflow.workers import Workers
 from chunkflow.writing.batches import checked_path
 
 _IS_IN = "But the commit has happened: its rows are in the store, so do not write them again."

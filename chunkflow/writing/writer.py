@@ -6,12 +6,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, Literal, Self
 
+from chunkflow.base.errors import SourceError, TargetError, UsageError, counted, listing, warn
+from chunkflow.base.patterns import unknown_name
+from chunkflow.base.workers import leave_to_this_process
 from chunkflow.conversion.compression import check_compression
 from chunkflow.conversion.options import ExtentChoice
 from chunkflow.conversion.selection import dataset_of
-from chunkflow.errors import SourceError, TargetError, UsageError, counted, listing, warn
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
-from chunkflow.patterns import unknown_name
 from chunkflow.storage.episodes import episode_columns
 from chunkflow.storage.forms import Reference, Values
 from chunkflow.storage.joining.alignment import by_length, describe_lengths
@@ -20,7 +21,6 @@ from chunkflow.storage.sources import Locations, open_source
 from chunkflow.storage.tree import Compound, Group, Leaf, Source
 from chunkflow.storage.zarr.direct import DirectArray
 from chunkflow.storage.zarr.names import quoted, unquoted
-from chunkflow.workers import leave_to_this_process
 from chunkflow.writing.appender import Appender
 from chunkflow.writing.attributes import Attributes
 from chunkflow.writing.batches import Kind, checked_path, declared_kind, flattened, prepare

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 from enum import Enum
 
+from chunkflow.base.sizes import MiB, format_size
 from chunkflow.cli.bench.trials import Epoch, Setup
 from chunkflow.loading.forecast import Forecast
 from chunkflow.memory.budget import MemoryBudget, ledger_of
-from chunkflow.sizes import MiB, format_size
 
 _NEGLIGIBLE_WAIT = 0.1
 _BUDGET_STEP = 1.1

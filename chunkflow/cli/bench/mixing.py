@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from chunkflow.base.errors import UsageError, listing
+from chunkflow.base.patterns import free_name
 from chunkflow.cli.bench.trials import Setup
-from chunkflow.errors import UsageError, listing
 from chunkflow.loading.dataset import Dataset
 from chunkflow.loading.row_values import numbered
-from chunkflow.patterns import free_name
 from chunkflow.plans.permutation import Integers
 
 _MOST_BATCHES = 256

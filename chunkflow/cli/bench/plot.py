@@ -7,9 +7,9 @@ from pathlib import Path
 
 import psutil
 
+from chunkflow.base.errors import BudgetError, UsageError, needing
+from chunkflow.base.sizes import MiB, format_size
 from chunkflow.cli.bench.trials import Epoch, Setup
-from chunkflow.errors import BudgetError, UsageError, needing
-from chunkflow.sizes import MiB, format_size
 from chunkflow.storage.durability import explaining_errors
 
 with needing("--plot", "matplotlib"):

@@ -5,12 +5,12 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
+from chunkflow.base.errors import UsageError
+from chunkflow.base.sizes import format_size
 from chunkflow.cli.bench.advice import find_bottleneck, remedies
 from chunkflow.cli.bench.mixing import open_labels, score_mixing
 from chunkflow.cli.bench.trials import Epoch, Setup
-from chunkflow.errors import UsageError
 from chunkflow.memory.budget import MemoryBudget
-from chunkflow.sizes import format_size
 
 _ROW = "{:>10}{:>14}{:>10}{:>10}{:>12}{:>9}"
 _HEADING = ("rows/s", "seconds", "hit rate", "read", "waiting")

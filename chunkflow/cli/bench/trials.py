@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from chunkflow.base.sizes import MiB
 from chunkflow.loading.dataset import Dataset
 from chunkflow.loading.loader import Loader
 from chunkflow.loading.opening import open_dataset
 from chunkflow.memory.budget import MemoryBudget
-from chunkflow.sizes import MiB
 
 _SAMPLE_NBYTES = 512 * MiB
 _SECONDS_BETWEEN_LOOKS = 0.02

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from chunkflow.errors import UsageError
+from chunkflow.base.errors import UsageError
 
 
 def map_leaves(

@@ -12,7 +12,7 @@ from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import NamedTuple
 
-from chunkflow.errors import ChunkflowError
+from chunkflow.base.errors import ChunkflowError
 from chunkflow.loading.state import Bookmark
 from chunkflow.plans.epoch import Position
 

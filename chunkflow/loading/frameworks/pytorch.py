@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from chunkflow.errors import needing
+from chunkflow.base.errors import needing
 
 with needing("to_torch()", "torch"):
     import torch

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from chunkflow.errors import UsageError, needing
+from chunkflow.base.errors import UsageError, needing
 
 with needing("to_tensorflow()", "tensorflow"):
     import tensorflow as tf

@@ -7,7 +7,7 @@ from weakref import WeakSet
 
 from torch.utils.data import get_worker_info
 
-from chunkflow.errors import ChunkflowError
+from chunkflow.base.errors import ChunkflowError
 from chunkflow.loading.frameworks.board import Board, Note
 from chunkflow.loading.ranks import Rank, detect_rank
 from chunkflow.loading.state import Bookmark, furthest

@@ -10,7 +10,7 @@ from typing import Any
 import deflate
 import numpy as np
 
-from chunkflow.errors import DamageError
+from chunkflow.base.errors import DamageError
 from chunkflow.plans.coverage import Boxes
 from chunkflow.plans.regions import (
     Index,

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from h5py import h5, h5a, h5i, h5p
 
-from chunkflow.limits import attribute_refusal
+from chunkflow.base.limits import attribute_refusal
 from chunkflow.plans.regions import Shape
 from chunkflow.storage.attributes import Attribute, Typed
 from chunkflow.storage.forms import Json, Values, decode

@@ -9,7 +9,7 @@ from typing import Any
 import h5py
 from h5py import defs
 
-from chunkflow.errors import SourceError
+from chunkflow.base.errors import SourceError
 
 # h5py wraps these under their older names, which are also all that HDF5 1.10 has of the first.
 _OLDER_NAMES = {

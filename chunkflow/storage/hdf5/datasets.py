@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from h5py import h5d, h5s, h5t, h5z
 
+from chunkflow.base.sizes import KiB
 from chunkflow.plans.regions import cell_count
-from chunkflow.sizes import KiB
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.attributes import Names
 from chunkflow.storage.fields import field_array, field_nodes, field_path

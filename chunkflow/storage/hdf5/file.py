@@ -16,8 +16,8 @@ import h5py
 import hdf5plugin  # noqa: F401  (registers the compression filters)
 from h5py import h5d, h5o, h5p, h5r
 
-from chunkflow.errors import SourceError
-from chunkflow.sizes import MiB
+from chunkflow.base.errors import SourceError
+from chunkflow.base.sizes import MiB
 from chunkflow.storage.files import SourceFile
 from chunkflow.storage.forms import encode
 from chunkflow.storage.hdf5.library import DEFAULT, H5PY_ERRORS, open_with

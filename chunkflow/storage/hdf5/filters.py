@@ -8,7 +8,7 @@ import deflate
 import numpy as np
 from h5py import h5z
 
-from chunkflow.limits import chunk_refusal
+from chunkflow.base.limits import chunk_refusal
 from chunkflow.plans.regions import Shape
 from chunkflow.storage.arrays import Buffer
 from chunkflow.storage.forms import Values

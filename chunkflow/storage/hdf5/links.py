@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from h5py import h5, h5g, h5l, h5p
 
-from chunkflow.errors import SourceError
-from chunkflow.limits import path_refusal, require_few_objects
-from chunkflow.patterns import free_name, lineage
+from chunkflow.base.errors import SourceError
+from chunkflow.base.limits import path_refusal, require_few_objects
+from chunkflow.base.patterns import free_name, lineage
 from chunkflow.storage.files import SourceFile
 from chunkflow.storage.forms import decode, encode
 from chunkflow.storage.hdf5.file import Hdf5File, hdf5_file, name_by_address

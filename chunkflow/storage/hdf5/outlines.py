@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from h5py import h5t
 
+from chunkflow.base.sizes import MiB
 from chunkflow.plans.coverage import Boxes
 from chunkflow.plans.regions import Shape, clip
-from chunkflow.sizes import MiB
 from chunkflow.storage.arrays import Array, same_values
 from chunkflow.storage.attributes import Attribute, Names, Typed, by_first_name
 from chunkflow.storage.blocks import BLOCK_NBYTES, allocated_records, fitting_block, records_nbytes

@@ -7,8 +7,8 @@ from itertools import islice
 
 from h5py import h5d, h5t
 
-from chunkflow.errors import DamageError, SourceError
-from chunkflow.limits import require_few_objects
+from chunkflow.base.errors import DamageError, SourceError
+from chunkflow.base.limits import require_few_objects
 from chunkflow.plans.coverage import blocks
 from chunkflow.plans.regions import grow
 from chunkflow.storage.hdf5.attributes import read_attributes

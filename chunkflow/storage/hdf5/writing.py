@@ -10,7 +10,8 @@ import h5py
 import numpy as np
 from h5py import h5a, h5d, h5g, h5o, h5p, h5s, h5t
 
-from chunkflow.errors import TargetError
+from chunkflow.base.errors import TargetError
+from chunkflow.base.text import printable
 from chunkflow.plans.regions import Region, Shape, shape_of
 from chunkflow.storage.attributes import Attribute
 from chunkflow.storage.forms import Json, Values, encode, form_from_json
@@ -27,7 +28,6 @@ from chunkflow.storage.hdf5.types import Fields, Type, parse
 from chunkflow.storage.hdf5.usual_types import same_type, usual_type
 from chunkflow.storage.netcdf import SCALE_LINKS, scales_listed
 from chunkflow.storage.tree import Bare, Group, Link, Node, Source
-from chunkflow.text import printable
 
 _IN_ORDER = h5p.CRT_ORDER_TRACKED | h5p.CRT_ORDER_INDEXED
 _GZIP_LEVEL = 4

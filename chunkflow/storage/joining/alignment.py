@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from chunkflow.errors import counted, listing
+from chunkflow.base.errors import counted, listing
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.stacked import StackedArray
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from chunkflow.errors import DamageError
+from chunkflow.base.errors import DamageError
 from chunkflow.storage.episodes import is_episode_column
 from chunkflow.storage.meaning.axes import Axes, dimensions_of
 from chunkflow.storage.meaning.context import Digests

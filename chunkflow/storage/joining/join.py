@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import NamedTuple
 
-from chunkflow.errors import SourceError, counted, listing
+from chunkflow.base.errors import SourceError, counted, listing
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.attributes import Attribute
 from chunkflow.storage.episodes import group_names_of, numbered_through

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from chunkflow.errors import UsageError
+from chunkflow.base.errors import UsageError
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
-from chunkflow.errors import DamageError, SourceError, UsageError, warn
-from chunkflow.patterns import lineage, natural_order, unknown_name
+from chunkflow.base.errors import DamageError, SourceError, UsageError, warn
+from chunkflow.base.patterns import lineage, natural_order, unknown_name
 from chunkflow.plans.regions import whole
 from chunkflow.storage.meaning.axes import dimensions_of
 from chunkflow.storage.meaning.units import decoded, differing_scale, is_time, scales_of

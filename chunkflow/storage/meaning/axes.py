@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
-from chunkflow.patterns import lineage
+from chunkflow.base.patterns import lineage
 from chunkflow.plans.dimensions import is_given_name
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.meaning.units import is_time, text_attribute

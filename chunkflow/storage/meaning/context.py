@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from chunkflow.errors import DamageError
+from chunkflow.base.errors import DamageError
 from chunkflow.storage.meaning.axes import Axes
 from chunkflow.storage.meaning.conventions import add_conventions, add_dimensions
 from chunkflow.storage.meaning.relations import Need, Relations

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from chunkflow.base.sizes import MiB
 from chunkflow.plans.regions import Region, cells, clip, grow
-from chunkflow.sizes import MiB
 from chunkflow.storage.arrays import Array, same_values
 from chunkflow.storage.forms import encode
 from chunkflow.storage.meaning.units import scales_of

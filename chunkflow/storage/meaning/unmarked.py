@@ -11,8 +11,8 @@ from functools import partial
 
 import numpy as np
 
-from chunkflow.errors import DamageError
-from chunkflow.patterns import lineage
+from chunkflow.base.errors import DamageError
+from chunkflow.base.patterns import lineage
 from chunkflow.plans.regions import clip, grow, whole
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.forms import Values

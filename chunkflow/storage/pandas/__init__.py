@@ -1,6 +1,6 @@
 """What pandas has put in HDF5 files, read without PyTables and without trusting its pickles."""
 
-from chunkflow.errors import DamageError
+from chunkflow.base.errors import DamageError
 from chunkflow.plans.regions import whole
 from chunkflow.storage.tree import Group, Node, Source, child
 

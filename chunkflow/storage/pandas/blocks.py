@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from chunkflow.errors import warn
+from chunkflow.base.errors import warn
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.forms import Values, objects
 from chunkflow.storage.pandas.pickles import Refused, RefusedError, unpickle

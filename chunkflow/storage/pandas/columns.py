@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from chunkflow.errors import SourceError
+from chunkflow.base.errors import SourceError
 from chunkflow.plans.regions import Region, Shape, whole
 from chunkflow.storage.arrays import Array, DerivedArray
 from chunkflow.storage.forms import Form, Values

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from chunkflow.errors import ChunkflowError, listing
+from chunkflow.base.errors import ChunkflowError, listing
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.fields import field_path
 from chunkflow.storage.forms import Values

@@ -13,9 +13,9 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 
+from chunkflow.base.text import one_line
 from chunkflow.storage.forms import objects
 from chunkflow.storage.pandas.opcodes import check_opcodes
-from chunkflow.text import one_line
 
 _MOST_ITEMS_PER_BYTE = 64
 

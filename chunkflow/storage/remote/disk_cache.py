@@ -19,7 +19,7 @@ from typing import IO
 
 from fastcrc import crc32
 
-from chunkflow.errors import UsageError
+from chunkflow.base.errors import UsageError
 from chunkflow.plans.regions import round_up
 
 _DISK_BLOCK_NBYTES = 4096

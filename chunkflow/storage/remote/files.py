@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import IO, Any
 
-from chunkflow.sizes import KiB
+from chunkflow.base.sizes import KiB
 from chunkflow.storage.files import ByteSource, Place, SourceFile
 from chunkflow.storage.remote.loops import LockHolder, run
 from chunkflow.storage.remote.paths import AnyPath, RemotePath

@@ -11,8 +11,8 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Self, TypeVar
 
-from chunkflow.errors import DeniedError
-from chunkflow.patterns import lineage
+from chunkflow.base.errors import DeniedError
+from chunkflow.base.patterns import lineage
 from chunkflow.storage.remote.disk_cache import DiskCache
 from chunkflow.storage.remote.loops import run, together
 from chunkflow.storage.remote.service import (

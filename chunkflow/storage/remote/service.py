@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from chunkflow.errors import ChunkflowError, DeniedError, RemoteError
+from chunkflow.base.errors import ChunkflowError, DeniedError, RemoteError
 from chunkflow.storage.remote.loops import MOST_REQUESTS, PerLoop
 from chunkflow.storage.remote.redaction import redact
 

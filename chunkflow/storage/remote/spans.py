@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, NamedTuple
 
-from chunkflow.errors import DamageError, SourceError
+from chunkflow.base.errors import DamageError, SourceError
 from chunkflow.plans.requests import merge_spans
 from chunkflow.storage.remote.loops import run, together
 from chunkflow.storage.remote.paths import RemotePath

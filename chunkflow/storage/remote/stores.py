@@ -19,7 +19,7 @@ from zarr.core.buffer import Buffer, BufferPrototype, default_buffer_prototype
 from zarr.core.sync import sync
 from zarr.storage import FsspecStore, MemoryStore
 
-from chunkflow.errors import UsageError
+from chunkflow.base.errors import UsageError
 from chunkflow.storage.remote import loops
 from chunkflow.storage.remote.service import Answer, Service, ShortReadError, Status
 

@@ -14,8 +14,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from chunkflow.errors import TargetError
-from chunkflow.patterns import lineage
+from chunkflow.base.errors import TargetError
+from chunkflow.base.patterns import lineage
 from chunkflow.storage.attributes import natural_json
 from chunkflow.storage.durability import flush, locked
 from chunkflow.storage.forms import Json

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import zarr
 
-from chunkflow.errors import DamageError, RemoteError
+from chunkflow.base.errors import DamageError, RemoteError
+from chunkflow.base.sizes import MiB
 from chunkflow.plans.coverage import Boxes, boxes_of_cells
 from chunkflow.plans.regions import (
     Index,
@@ -24,7 +25,6 @@ from chunkflow.plans.regions import (
     within,
 )
 from chunkflow.plans.row_sizes import RowSizes
-from chunkflow.sizes import MiB
 from chunkflow.storage.arrays import Array, view
 from chunkflow.storage.forms import Values, objects
 from chunkflow.storage.remote.paths import AnyPath, RemotePath

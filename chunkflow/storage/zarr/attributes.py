@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from chunkflow.base.text import printable
 from chunkflow.storage import netcdf
 from chunkflow.storage.attributes import Attribute
 from chunkflow.storage.forms import Json, form_of
 from chunkflow.storage.tree import Leaf, Node
-from chunkflow.text import printable
 
 RECORD = "_nc_chunkflow"
 """The one attribute under which chunkflow says what Zarr cannot.

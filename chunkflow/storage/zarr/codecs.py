@@ -9,7 +9,7 @@ import numpy as np
 from fastcrc import crc32
 from numcodecs import VLenBytes, VLenUTF8, blosc, zstd
 
-from chunkflow.sizes import KiB
+from chunkflow.base.sizes import KiB
 from chunkflow.storage.arrays import Buffer
 from chunkflow.storage.forms import Json, Values
 from chunkflow.storage.raw import as_bytes

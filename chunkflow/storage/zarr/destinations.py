@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from chunkflow.errors import TargetError
+from chunkflow.base.errors import TargetError
 from chunkflow.plans.regions import Shape
 from chunkflow.storage.arrays import Buffer
 from chunkflow.storage.durability import flush

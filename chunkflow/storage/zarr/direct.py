@@ -11,7 +11,8 @@ from operator import floordiv, itemgetter, mod, mul
 
 import numpy as np
 
-from chunkflow.errors import DamageError, DeniedError
+from chunkflow.base.errors import DamageError, DeniedError
+from chunkflow.base.sizes import MiB
 from chunkflow.plans.coverage import Boxes, boxes_of_cells
 from chunkflow.plans.regions import (
     Index,
@@ -24,7 +25,6 @@ from chunkflow.plans.regions import (
     overlaps,
     within,
 )
-from chunkflow.sizes import MiB
 from chunkflow.storage.arrays import Array, Buffer, view
 from chunkflow.storage.chunked import ChunkedArray
 from chunkflow.storage.forms import Json, Values

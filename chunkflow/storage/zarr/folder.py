@@ -11,7 +11,7 @@ from typing import Any
 from zarr.abc.store import Store
 from zarr.storage import LocalStore
 
-from chunkflow.errors import SourceError
+from chunkflow.base.errors import SourceError
 from chunkflow.storage.files import folder_nbytes, identity, open_for_reading
 from chunkflow.storage.remote.paths import AnyPath
 from chunkflow.storage.zarr.format import METADATA, read_root_mark

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeGuard
 
-from chunkflow.errors import SourceError
+from chunkflow.base.errors import SourceError
 from chunkflow.storage.arrays import Array
 from chunkflow.storage.forms import Json
 from chunkflow.storage.remote.paths import AnyPath

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from chunkflow.errors import SourceError, TargetError, listing
+from chunkflow.base.errors import SourceError, TargetError, listing
 from chunkflow.storage.forms import Json
 from chunkflow.storage.remote.paths import AnyPath, lies_in
 from chunkflow.storage.zarr import format

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from chunkflow.errors import SourceError
+from chunkflow.base.errors import SourceError
+from chunkflow.base.sizes import KiB
 from chunkflow.plans.regions import Index, Region
-from chunkflow.sizes import KiB
 from chunkflow.storage.arrays import Buffer
 from chunkflow.storage.files import identity
 from chunkflow.storage.forms import Values

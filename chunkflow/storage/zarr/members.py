@@ -5,9 +5,9 @@ from typing import Any, TypeAlias
 
 import zarr
 
-from chunkflow.errors import RemoteError, SourceError
-from chunkflow.limits import path_refusal
-from chunkflow.patterns import lineage
+from chunkflow.base.errors import RemoteError, SourceError
+from chunkflow.base.limits import path_refusal
+from chunkflow.base.patterns import lineage
 from chunkflow.storage.tree import Group, Unreadable, child, name_of, parent_of
 from chunkflow.storage.zarr import guards
 from chunkflow.storage.zarr.folder import Folder

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Required, TypedDict
 
 import msgspec
 
-from chunkflow.errors import SourceError
+from chunkflow.base.errors import SourceError
 from chunkflow.storage.forms import Json, form_from_json
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]

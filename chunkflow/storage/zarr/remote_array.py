@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from chunkflow.errors import DeniedError, SourceError
+from chunkflow.base.errors import DeniedError, SourceError
 from chunkflow.plans.regions import Index
 from chunkflow.storage.arrays import Buffer
 from chunkflow.storage.forms import Values

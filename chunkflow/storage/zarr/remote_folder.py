@@ -8,7 +8,7 @@ from functools import cached_property
 
 from zarr.abc.store import Store
 
-from chunkflow.errors import DeniedError, SourceError
+from chunkflow.base.errors import DeniedError, SourceError
 from chunkflow.storage.forms import Json
 from chunkflow.storage.remote.loops import PerLoop, run, start
 from chunkflow.storage.remote.paths import RemotePath

@@ -3,8 +3,8 @@
 from contextlib import suppress
 from posixpath import basename, dirname
 
-from chunkflow.errors import DeniedError, TargetError
-from chunkflow.patterns import lineage
+from chunkflow.base.errors import DeniedError, TargetError
+from chunkflow.base.patterns import lineage
 from chunkflow.storage.remote.loops import run
 from chunkflow.storage.remote.paths import RemotePath
 from chunkflow.storage.zarr import format, guards

@@ -9,8 +9,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from chunkflow.errors import ChunkflowError
-from chunkflow.patterns import lineage
+from chunkflow.base.errors import ChunkflowError
+from chunkflow.base.patterns import lineage
 from chunkflow.storage.durability import explaining_errors
 from chunkflow.storage.forms import Json
 from chunkflow.storage.remote.loops import run, together

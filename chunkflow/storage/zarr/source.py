@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import zarr
 
-from chunkflow.errors import ChunkflowError, DeniedError, SourceError, warn
-from chunkflow.limits import chunk_refusal, nesting_refusal
-from chunkflow.patterns import lineage
+from chunkflow.base.errors import ChunkflowError, DeniedError, SourceError, warn
+from chunkflow.base.limits import chunk_refusal, nesting_refusal
+from chunkflow.base.patterns import lineage
 from chunkflow.storage.attributes import Attribute
 from chunkflow.storage.episodes import episode_columns
 from chunkflow.storage.fields import numpy_nodes

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
 
-from chunkflow.errors import TargetError
+from chunkflow.base.errors import TargetError
 from chunkflow.storage.forms import Json
 from chunkflow.storage.remote.paths import AnyPath
 from chunkflow.storage.zarr import guards

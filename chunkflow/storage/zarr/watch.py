@@ -5,7 +5,7 @@ from typing import Any
 
 import zarr
 
-from chunkflow.errors import RemoteError, SourceError
+from chunkflow.base.errors import RemoteError, SourceError
 from chunkflow.storage.remote.paths import RemotePath
 from chunkflow.storage.zarr.folder import Folder
 from chunkflow.storage.zarr.format import METADATA

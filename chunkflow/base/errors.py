@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from chunkflow.text import as_lines, one_line
+from chunkflow.base.text import as_lines, one_line
 
 
 class ChunkflowError(Exception):

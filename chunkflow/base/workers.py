@@ -23,7 +23,7 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 from weakref import WeakSet
 
-from chunkflow.errors import ChunkflowError
+from chunkflow.base.errors import ChunkflowError
 
 S = TypeVar("S")
 T = TypeVar("T")

@@ -2,7 +2,7 @@
 
 from numbers import Integral
 
-from chunkflow.errors import UsageError
+from chunkflow.base.errors import UsageError
 
 
 def whole_number(name: str, value: object, minimum: int) -> int:

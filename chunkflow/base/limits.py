@@ -1,7 +1,7 @@
 """The most that chunkflow takes of a source. docs/limits.md states them."""
 
-from chunkflow.errors import SourceError
-from chunkflow.sizes import GiB, MiB, format_size
+from chunkflow.base.errors import SourceError
+from chunkflow.base.sizes import GiB, MiB, format_size
 
 # Python's own functions for folders recurse, and Linux takes paths of up to 4,096 bytes.
 MOST_NAMES, MOST_PATH_NBYTES = 200, 3000

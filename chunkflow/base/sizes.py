@@ -6,7 +6,7 @@ from contextlib import suppress
 from fractions import Fraction
 from numbers import Real
 
-from chunkflow.errors import UsageError
+from chunkflow.base.errors import UsageError
 
 KiB, MiB, GiB = 2**10, 2**20, 2**30
 

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from itertools import chain, count
 
-from chunkflow.errors import UnknownNameError, UsageError, listing
+from chunkflow.base.errors import UnknownNameError, UsageError, listing
 
 
 def as_patterns(patterns: str | Iterable[str], argument: str) -> list[str]:
