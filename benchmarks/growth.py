@@ -15,7 +15,7 @@ import numpy as np
 import chunkflow
 from benchmarks.tables import MiB
 from benchmarks.trial import Trial, measure
-from chunkflow.loading.dataset import Dataset
+from chunkflow.dataset.dataset import Dataset
 
 Work = Callable[[], object]
 

@@ -13,7 +13,7 @@ from benchmarks.contenders import WINDOW_NBYTES
 from benchmarks.trial import Trial
 from benchmarks.workloads import column_names
 from chunkflow.base.workers import core_count
-from chunkflow.storage.zarr import shards
+from chunkflow.store.spec import shards
 
 
 def time_limit(store: Path, source: Path, size: int) -> Trial:

@@ -11,7 +11,7 @@ import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
 import chunkflow
-import chunkflow.loading.frameworks.pytorch  # imported here, so that it is not timed
+import chunkflow.frameworks.pytorch  # imported here, so that it is not timed
 from benchmarks.contenders import BUDGET
 from benchmarks.trial import digest
 from benchmarks.workloads import column_names

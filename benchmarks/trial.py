@@ -18,10 +18,10 @@ import zarr
 
 import chunkflow
 import chunkflow.conversion.convert  # imported here, so that no contender is timed importing
-import chunkflow.loading.opening
-import chunkflow.storage.hdf5.source
-import chunkflow.storage.numpy_files
-import chunkflow.storage.zarr.source
+import chunkflow.dataset.opening
+import chunkflow.formats.hdf5.source
+import chunkflow.formats.numpy_files
+import chunkflow.store.read.source
 from benchmarks.contenders import BUDGET, LOADERS, parts_epoch
 from benchmarks.converters import CONVERTERS
 from benchmarks.workloads import Columns, column_names, opened

@@ -8,7 +8,7 @@ from chunkflow.base.errors import ChunkflowError, ChunkflowWarning
 if TYPE_CHECKING:
     from chunkflow.conversion.convert import convert
     from chunkflow.conversion.export import export
-    from chunkflow.loading.opening import open_dataset, open_datatree
+    from chunkflow.dataset.opening import open_dataset, open_datatree
     from chunkflow.memory.budget import MemoryBudget
     from chunkflow.objects.loading import load
     from chunkflow.objects.mapping import open_mapping
@@ -39,8 +39,8 @@ _HOMES = {
     "MemoryBudget": "chunkflow.memory.budget",
     "convert": "chunkflow.conversion.convert",
     "export": "chunkflow.conversion.export",
-    "open_dataset": "chunkflow.loading.opening",
-    "open_datatree": "chunkflow.loading.opening",
+    "open_dataset": "chunkflow.dataset.opening",
+    "open_datatree": "chunkflow.dataset.opening",
     "verify": "chunkflow.verification.verify",
     "Writer": "chunkflow.writing.writer",
     "load": "chunkflow.objects.loading",

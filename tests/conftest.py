@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import chunkflow
-from chunkflow.storage.remote import service
+from chunkflow.io.remote import service
 from tests.helpers import write_hdf5
 from tests.servers import S3_SIGNATURE, Bucket, Proxy, s3_server
 

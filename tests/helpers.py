@@ -14,10 +14,10 @@ import zarr
 from click.testing import CliRunner
 
 from chunkflow.cli.main import main
-from chunkflow.storage.zarr.attributes import RECORD
-from chunkflow.storage.zarr.format import metadata_checksum, record_name
-from chunkflow.storage.zarr.stamps import Opening
-from chunkflow.storage.zarr.target import Target
+from chunkflow.store.spec.attributes import RECORD
+from chunkflow.store.spec.format import metadata_checksum, record_name
+from chunkflow.store.spec.stamps import Opening
+from chunkflow.store.write.target import Target
 
 ROOT = Path(__file__).parent.parent
 

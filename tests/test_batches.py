@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import chunkflow
 from chunkflow import ChunkflowError
-from chunkflow.loading import schedule
+from chunkflow.batches import schedule
 from tests.helpers import assert_rows, assert_same, joined, write_hdf5
 
 

@@ -22,8 +22,8 @@ from distributed import Client, LocalCluster, get_worker
 import chunkflow
 from chunkflow import ChunkflowError
 from chunkflow.cluster.homes import Dealer
-from chunkflow.loading import mapping
-from chunkflow.storage.zarr.shards import ShardWriter
+from chunkflow.dataset import mapping
+from chunkflow.store.spec.shards import ShardWriter
 from tests.forks import assert_a_fork_ends
 from tests.helpers import (
     assert_rows,

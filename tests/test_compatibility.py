@@ -12,7 +12,7 @@ import pytest
 import chunkflow
 from chunkflow import ChunkflowError
 from chunkflow.cli.main import main
-from chunkflow.storage.zarr.format import FORMAT_VERSION, record_name
+from chunkflow.store.spec.format import FORMAT_VERSION, record_name
 from tests.formats.kinds import BATCH, CONVERTED, SAVED, loader_of, unpack
 from tests.helpers import ROOT, ids, needs, snapshot, spelled
 from tests.oracle import contents

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import chunkflow
-from chunkflow.storage.hdf5 import filters
+from chunkflow.formats.hdf5 import filters
 from tests.helpers import assert_same, joined, read_with_tensorstore, read_with_zarr, write_hdf5
 
 NUMBERS = ["?", "i1", "u1", "<i2", ">u2", ">i4", "u4", "i8", "u8", "f2", ">f4", "f8", "c8", ">c16"]

@@ -70,7 +70,7 @@ def test_damaged_metadata(copy):
 
 @pytest.mark.parametrize("most_held_open", [0, 1000])
 def test_a_store_replaced_during_an_epoch(copy, data, tmp_path, monkeypatch, most_held_open):
-    monkeypatch.setattr("chunkflow.storage.zarr.folder._MOST_HELD_OPEN", most_held_open)
+    monkeypatch.setattr("chunkflow.store.read.folder._MOST_HELD_OPEN", most_held_open)
     other = write_hdf5(tmp_path / "other.h5", {name: values + 1 for name, values in data.items()})
     ds = chunkflow.open_dataset(copy)
     batches = iter(ds.batches(10, shuffle=True, shuffle_window=2, row_index="row"))

@@ -64,7 +64,7 @@ def test_the_forecast_comes_true(sources, source, way, size):
 def test_a_long_epoch_is_judged_by_its_beginning(sources, monkeypatch):
     loader = chunkflow.open_dataset(sources["store"], memory_budget="10MiB").batches(64, True)
     whole = loader.explain()
-    monkeypatch.setattr("chunkflow.loading.forecast._MOST_CHUNKS_PLANNED", 100)
+    monkeypatch.setattr("chunkflow.batches.forecast._MOST_CHUNKS_PLANNED", 100)
     assert asdict(loader.explain()) == pytest.approx(asdict(whole), rel=0.05)
 
 

@@ -21,10 +21,10 @@ import chunkflow
 from chunkflow import ChunkflowError
 from chunkflow.base.sizes import format_size, parse_size
 from chunkflow.conversion.options import wishes
-from chunkflow.storage.pandas.pickles import RefusedError, unpickle
-from chunkflow.storage.zarr.attributes import RECORD, RECORD_NAMES
-from chunkflow.storage.zarr.codecs import checksum
-from chunkflow.storage.zarr.format import FORMAT_VERSION
+from chunkflow.formats.pandas.pickles import RefusedError, unpickle
+from chunkflow.store.spec.attributes import RECORD, RECORD_NAMES
+from chunkflow.store.spec.codecs import checksum
+from chunkflow.store.spec.format import FORMAT_VERSION
 from tests.formats.kinds import CONVERTED, STORES, unpack
 from tests.helpers import assert_same, flat, ids, reseal, run_command, spelled
 

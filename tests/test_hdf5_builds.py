@@ -9,8 +9,8 @@ import pytest
 
 import chunkflow
 from chunkflow import ChunkflowError
-from chunkflow.storage.hdf5 import binding
-from chunkflow.storage.hdf5.library import DEFAULT, call, open_with, space_of, transfer
+from chunkflow.formats.hdf5 import binding
+from chunkflow.formats.hdf5.library import DEFAULT, call, open_with, space_of, transfer
 from tests.helpers import add_unknown_filter, assert_same, read_with_zarr, write_hdf5
 from tests.oracle import there_and_back
 

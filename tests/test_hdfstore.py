@@ -12,7 +12,7 @@ import pytest
 
 import chunkflow
 from chunkflow import ChunkflowError
-from chunkflow.storage.pandas.pickles import RefusedError, unpickle
+from chunkflow.formats.pandas.pickles import RefusedError, unpickle
 from tests.helpers import assert_same, joined
 
 pytestmark = pytest.mark.filterwarnings(

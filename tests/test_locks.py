@@ -12,7 +12,7 @@ import zarr
 
 import chunkflow
 from chunkflow import ChunkflowError
-from chunkflow.storage import locks
+from chunkflow.io import locks
 from tests.helpers import assert_rows, joined, run_python
 
 real_flock = fcntl.flock

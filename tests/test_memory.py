@@ -10,8 +10,8 @@ import pytest
 import chunkflow
 from chunkflow import ChunkflowError, MemoryBudget
 from chunkflow.base.sizes import MiB, parse_size
-from chunkflow.loading.resident import Resident
-from chunkflow.storage.files import folder_nbytes
+from chunkflow.io.files import folder_nbytes
+from chunkflow.reading.resident import Resident
 from tests.helpers import (
     assert_rows,
     assert_same,

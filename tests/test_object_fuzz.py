@@ -19,15 +19,15 @@ import scipy.sparse
 
 from chunkflow import ChunkflowError, load, open_mapping, save
 from chunkflow.memory.ledger import Ledger
+from chunkflow.model.forms import Bytes, objects
+from chunkflow.model.in_memory import MemoryArray
 from chunkflow.objects import grammar, saving
 from chunkflow.objects.decoding import Decoder
 from chunkflow.objects.encoding import Encoder
 from chunkflow.objects.reads import Reads
 from chunkflow.objects.rows import COLUMNS, from_row, to_row
 from chunkflow.objects.scalars import read_dtype
-from chunkflow.storage.forms import Bytes, objects
-from chunkflow.storage.in_memory import MemoryArray
-from chunkflow.storage.packs import framed
+from chunkflow.store.packs import framed
 from tests.helpers import needs
 
 EFFORT = int(os.environ.get("CHUNKFLOW_FUZZ_EFFORT", "1"))

@@ -4,7 +4,7 @@ import pytest
 
 import chunkflow
 from chunkflow import ChunkflowError
-from chunkflow.loading.reader import Reader
+from chunkflow.reading.reader import Reader
 from tests.helpers import assert_rows, assert_same
 
 

@@ -23,8 +23,8 @@ from zarr.storage import FsspecStore, LocalStore, MemoryStore, WrapperStore, Zip
 import chunkflow
 from chunkflow import ChunkflowError
 from chunkflow.cli.main import main
+from chunkflow.io.remote import loops
 from chunkflow.plans.requests import merge_spans
-from chunkflow.storage.remote import loops
 from tests.helpers import (
     assert_rows,
     assert_same,

@@ -14,7 +14,7 @@ import pytest
 
 import chunkflow
 from chunkflow import ChunkflowError
-from chunkflow.storage.zarr.shards import ShardWriter
+from chunkflow.store.spec.shards import ShardWriter
 from tests.helpers import flip, shard_files, write_hdf5
 
 OPTIONS = {"chunks": 10, "shards": 20}

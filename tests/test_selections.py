@@ -15,7 +15,7 @@ from hypothesis.extra.numpy import arrays
 
 import chunkflow
 from chunkflow.base.sizes import MiB
-from chunkflow.loading.row_values import numbered
+from chunkflow.dataset.row_values import numbered
 from chunkflow.plans.chunking import Chunking
 from chunkflow.plans.permutation import permutation, shares_of_permutation
 from chunkflow.plans.rows import as_array, pick, positions_of

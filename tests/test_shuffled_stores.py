@@ -11,7 +11,7 @@ from click.testing import CliRunner
 import chunkflow
 from chunkflow import ChunkflowError
 from chunkflow.cli.main import main
-from chunkflow.storage.buckets import Buckets
+from chunkflow.transforms.buckets import Buckets
 from tests.helpers import (
     assert_rows,
     assert_same,
@@ -233,7 +233,7 @@ def test_a_pandas_table_is_shuffled_without_its_categories(tmp_path, target):
 @pytest.fixture
 def pieces(monkeypatch):
     """Boxes of 16 KiB, so that a small array is very many. Gets each piece's length of box."""
-    monkeypatch.setattr("chunkflow.storage.reordered.box_nbytes", lambda *_: 2**14)
+    monkeypatch.setattr("chunkflow.transforms.reordered.box_nbytes", lambda *_: 2**14)
     written, add = [], Buckets.add
     monkeypatch.setattr(Buckets, "add", lambda to, *row: (written.append(to.rows), add(to, *row)))
     return written

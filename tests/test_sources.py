@@ -15,8 +15,8 @@ from zarr.codecs import BloscCodec, BytesCodec, GzipCodec, ShardingCodec, Transp
 
 import chunkflow
 from chunkflow import ChunkflowError
-from chunkflow.storage.sources import open_source
-from chunkflow.storage.zarr.direct import DirectArray
+from chunkflow.sources import open_source
+from chunkflow.store.read.direct import DirectArray
 from tests.helpers import assert_rows, assert_same, joined, write_hdf5
 
 

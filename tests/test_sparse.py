@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import chunkflow
 from chunkflow import ChunkflowError
+from chunkflow.formats.hdf5.library import call
 from chunkflow.plans.coverage import boxes_of_cells, occupied
-from chunkflow.storage.hdf5.library import call
 from tests.helpers import assert_same, read_with_tensorstore, shard_files, write_hdf5
 
 LENGTH = 10**11

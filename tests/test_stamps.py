@@ -16,7 +16,7 @@ from zarr.storage import LocalStore
 import chunkflow
 from chunkflow import ChunkflowError, Writer
 from chunkflow.base.errors import ChunkflowWarning
-from chunkflow.storage.sources import open_source
+from chunkflow.sources import open_source
 from tests.formats.kinds import BATCH, unpack
 from tests.helpers import assert_same, read_with_tensorstore, read_with_zarr, record_of, write_hdf5
 

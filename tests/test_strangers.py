@@ -11,7 +11,7 @@ import pytest
 
 import chunkflow
 from chunkflow import ChunkflowError
-from chunkflow.storage.zarr import names
+from chunkflow.store.spec import names
 from tests.helpers import add_unknown_filter, reseal, run_command, snapshot, write_hdf5
 
 SECRET = np.arange(4, dtype="i2") + 7

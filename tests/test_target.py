@@ -12,7 +12,7 @@ import zarr
 
 import chunkflow
 from chunkflow import ChunkflowError
-from chunkflow.storage.zarr.shards import ShardWriter
+from chunkflow.store.spec.shards import ShardWriter
 from tests.helpers import assert_rows, run_python, snapshot, write_hdf5
 
 KILL_AT = """

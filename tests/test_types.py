@@ -12,7 +12,7 @@ import zarr
 from h5py import h5a, h5d, h5s, h5t
 
 import chunkflow
-from chunkflow.storage.hdf5.library import DEFAULT, call, open_with
+from chunkflow.formats.hdf5.library import DEFAULT, call, open_with
 from tests.helpers import assert_same, joined, read_with_tensorstore, read_with_zarr, record_of
 from tests.oracle import there_and_back
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 import chunkflow
 from chunkflow import ChunkflowError
 from chunkflow.base.sizes import MiB
+from chunkflow.formats.hdf5 import filters
 from chunkflow.plans.row_sizes import RowSizes
-from chunkflow.storage.hdf5 import filters
 from tests.helpers import assert_same, read_with_zarr, write_hdf5
 
 # The long rows lie where no sample of the start, the middle and the end would find them.

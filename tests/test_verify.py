@@ -11,8 +11,8 @@ import zarr
 
 import chunkflow
 from chunkflow import ChunkflowError
-from chunkflow.storage.hdf5 import filters
-from chunkflow.storage.hdf5.library import call
+from chunkflow.formats.hdf5 import filters
+from chunkflow.formats.hdf5.library import call
 from tests.helpers import assert_same, flip, run_python, smallest_budget, snapshot, write_hdf5
 from tests.oracle import there_and_back
 

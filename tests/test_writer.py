@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 import chunkflow
 from chunkflow import ChunkflowError, Writer
-from chunkflow.storage.zarr.shards import ShardWriter
+from chunkflow.store.spec.shards import ShardWriter
 from tests.helpers import (
     assert_rows,
     assert_same,

@@ -10,8 +10,8 @@ import numpy as np
 import chunkflow
 from benchmarks.cases import Case
 from benchmarks.tables import heading, row, with_range
-from chunkflow.storage.zarr import format
-from chunkflow.storage.zarr.attributes import RECORD
+from chunkflow.store.spec import format
+from chunkflow.store.spec.attributes import RECORD
 
 _COMMITS = 20
 

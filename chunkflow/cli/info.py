@@ -6,9 +6,9 @@ from chunkflow.base.errors import counted
 from chunkflow.base.sizes import format_size
 from chunkflow.base.text import aligned, as_lines, format_shape
 from chunkflow.conversion.selection import dataset_of, find_unreadable
-from chunkflow.storage.locations import Access, StorageOptions
-from chunkflow.storage.sources import open_source
-from chunkflow.storage.tree import Bare, Leaf, Link, Node, name_of
+from chunkflow.io.locations import Access, StorageOptions
+from chunkflow.model.tree import Bare, Leaf, Link, Node, name_of
+from chunkflow.sources import open_source
 
 Facts = dict[str, Any]
 

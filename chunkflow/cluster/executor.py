@@ -24,7 +24,7 @@ from chunkflow.base.workers import end_threads, start_thread
 from chunkflow.cluster.homes import Dealer, Homes
 from chunkflow.cluster.resident import Parcel, call
 from chunkflow.cluster.roster import POLL_SECONDS, Roster
-from chunkflow.storage.remote.paths import AnyPath
+from chunkflow.io.remote.paths import AnyPath
 
 R = TypeVar("R")
 

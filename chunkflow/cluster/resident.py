@@ -18,9 +18,9 @@ from tornado.ioloop import PeriodicCallback
 
 from chunkflow.base.errors import BudgetError, ChunkflowError, RemoteError, SourceError
 from chunkflow.base.sizes import format_size
+from chunkflow.io.remote.paths import AnyPath
 from chunkflow.memory.ledger import D, Ledger
-from chunkflow.storage.remote.paths import AnyPath
-from chunkflow.storage.sources import exists
+from chunkflow.sources import exists
 
 # Dask spills and warns about this far below where it pauses a worker.
 _MARGIN = 0.1

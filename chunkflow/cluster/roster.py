@@ -9,7 +9,7 @@ from distributed import Client
 
 from chunkflow.base.errors import ClusterError, counted, listing
 from chunkflow.cluster.resident import inspect_worker
-from chunkflow.storage.remote.paths import AnyPath
+from chunkflow.io.remote.paths import AnyPath
 
 POLL_SECONDS = 0.5
 _log = logging.getLogger("chunkflow")

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from chunkflow.base.workers import core_count
+from chunkflow.model.arrays import Array
+from chunkflow.model.raw import SCRATCH_NBYTES
 from chunkflow.plans.copying import CopyPlan, plan_copy
 from chunkflow.plans.coverage import occupied
 from chunkflow.plans.layout import Footprint, Layout
@@ -19,12 +21,10 @@ from chunkflow.plans.regions import (
     grid_shape,
     shape_of,
 )
-from chunkflow.storage.arrays import Array
-from chunkflow.storage.raw import SCRATCH_NBYTES
-from chunkflow.storage.reordered import ReorderedArray
-from chunkflow.storage.scratch import TILE_NBYTES, tile_for
-from chunkflow.storage.zarr.codecs import Codec
-from chunkflow.storage.zarr.format import has_zarr_fill, shard_key
+from chunkflow.store.spec.codecs import Codec
+from chunkflow.store.spec.format import has_zarr_fill, shard_key
+from chunkflow.transforms.reordered import ReorderedArray
+from chunkflow.transforms.scratch import TILE_NBYTES, tile_for
 
 Shards = dict[Index, list[Region]]
 """The parts of an array that go into each of some shards."""

@@ -10,6 +10,7 @@ from operator import itemgetter
 
 from chunkflow.base.workers import core_count
 from chunkflow.conversion.array_plan import ArrayPlan, Shards
+from chunkflow.model.fields import first_field
 from chunkflow.plans.copying import plan_copy
 from chunkflow.plans.regions import (
     Index,
@@ -17,7 +18,6 @@ from chunkflow.plans.regions import (
     cell_count,
     clip,
 )
-from chunkflow.storage.fields import first_field
 
 # Each field that is being written has a file open.
 _MOST_OPEN_SHARDS = 128

@@ -6,9 +6,9 @@ import numpy as np
 
 from chunkflow.base.errors import DamageError, UsageError
 from chunkflow.base.sizes import KiB, MiB
-from chunkflow.storage.arrays import Array
-from chunkflow.storage.fields import first_field
-from chunkflow.storage.zarr.codecs import Codec
+from chunkflow.model.arrays import Array
+from chunkflow.model.fields import first_field
+from chunkflow.store.spec.codecs import Codec
 
 COMPRESSIONS = ("auto", "lz4", "zstd", "none")
 

@@ -25,17 +25,17 @@ from chunkflow.conversion.selection import (
     without,
 )
 from chunkflow.conversion.shuffling import shuffled
+from chunkflow.io.locations import Access, Location, StorageOptions
+from chunkflow.io.remote.paths import RemotePath
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.memory.ledger import Ledger
-from chunkflow.storage.joining.options import JoinOptions
-from chunkflow.storage.locations import Access, Location, StorageOptions
-from chunkflow.storage.packs import packed
-from chunkflow.storage.remote.paths import RemotePath
-from chunkflow.storage.sources import Locations, open_source
-from chunkflow.storage.tree import Source
-from chunkflow.storage.zarr.documents import documents
-from chunkflow.storage.zarr.target import Target
-from chunkflow.storage.zarr.targets import new_target
+from chunkflow.model.tree import Source
+from chunkflow.sources import Locations, open_source
+from chunkflow.store.packs import packed
+from chunkflow.store.spec.documents import documents
+from chunkflow.store.write.target import Target
+from chunkflow.store.write.targets import new_target
+from chunkflow.transforms.joining.options import JoinOptions
 
 
 def convert(

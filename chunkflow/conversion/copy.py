@@ -13,15 +13,15 @@ from chunkflow.conversion.array_plan import ArrayPlan
 from chunkflow.conversion.bundles import Bundle
 from chunkflow.conversion.plan import ConversionPlan
 from chunkflow.conversion.shard_tasks import ShardJob, Step, stamp_check
+from chunkflow.model.arrays import Array
+from chunkflow.model.forms import Json, Text
 from chunkflow.plans.regions import Shape
-from chunkflow.storage.arrays import Array
-from chunkflow.storage.forms import Json, Text
-from chunkflow.storage.reordered import ReorderedArray
-from chunkflow.storage.scratch import stage
-from chunkflow.storage.zarr.amendment import Amendment
-from chunkflow.storage.zarr.documents import Storage
-from chunkflow.storage.zarr.stamps import StampCheck
-from chunkflow.storage.zarr.target import Target
+from chunkflow.store.spec.documents import Storage
+from chunkflow.store.spec.stamps import StampCheck
+from chunkflow.store.write.amendment import Amendment
+from chunkflow.store.write.target import Target
+from chunkflow.transforms.reordered import ReorderedArray
+from chunkflow.transforms.scratch import stage
 
 # Handing a task to a thread costs more than copying a small array.
 _SMALL_NBYTES, _SMALL_PER_TASK = 64 * KiB, 64

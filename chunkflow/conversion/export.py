@@ -18,24 +18,24 @@ from chunkflow.base.workers import Workers
 from chunkflow.conversion.export_target import check_target, scratch_of, whole_file
 from chunkflow.conversion.omissions import omissions
 from chunkflow.conversion.shuffling import unshuffled
+from chunkflow.formats.hdf5.binding import UnboundError
+from chunkflow.formats.hdf5.library import CHUNKS_PER_CALL, H5PY_ERRORS
+from chunkflow.formats.hdf5.outlines import Outline, objects_of, outline_of
+from chunkflow.formats.hdf5.writing import Hdf5Writer, create_file, user_block
+from chunkflow.formats.labels import labelled
+from chunkflow.io.locations import Access, Location, StorageOptions
+from chunkflow.io.remote.paths import AnyPath
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
+from chunkflow.model.arrays import Array, same_values, view
+from chunkflow.model.blocks import BLOCK_COPIES
+from chunkflow.model.forms import Values
+from chunkflow.model.tree import Leaf, Link, Source
 from chunkflow.plans.coverage import occupied
 from chunkflow.plans.regions import Region, grow, intersection, overlaps, whole, within
 from chunkflow.plans.working_set import ReadCosts, fit_reads
-from chunkflow.storage.arrays import Array, same_values, view
-from chunkflow.storage.blocks import BLOCK_COPIES
-from chunkflow.storage.forms import Values
-from chunkflow.storage.hdf5.binding import UnboundError
-from chunkflow.storage.hdf5.library import CHUNKS_PER_CALL, H5PY_ERRORS
-from chunkflow.storage.hdf5.outlines import Outline, objects_of, outline_of
-from chunkflow.storage.hdf5.writing import Hdf5Writer, create_file, user_block
-from chunkflow.storage.labels import labelled
-from chunkflow.storage.locations import Access, Location, StorageOptions
-from chunkflow.storage.remote.paths import AnyPath
-from chunkflow.storage.reordered import readable, spill_nbytes
-from chunkflow.storage.sources import is_folder, open_source
-from chunkflow.storage.tree import Leaf, Link, Source
-from chunkflow.storage.zarr.records import refusing_malformed
+from chunkflow.sources import is_folder, open_source
+from chunkflow.store.spec.records import refusing_malformed
+from chunkflow.transforms.reordered import readable, spill_nbytes
 
 _SPARSE_CALL_ITEMS = 4096
 

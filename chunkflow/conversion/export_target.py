@@ -7,13 +7,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from chunkflow.base.errors import TargetError
-from chunkflow.storage.durability import explaining_errors, flush, locked
-from chunkflow.storage.remote.files import open_file
-from chunkflow.storage.remote.loops import run
-from chunkflow.storage.remote.paths import AnyPath, RemotePath
-from chunkflow.storage.sources import has_hdf5_signature
-from chunkflow.storage.zarr.guards import inside_a_store, is_in_a_store
-from chunkflow.storage.zarr.remote_guards import no_bucket, require_writable
+from chunkflow.io.durability import explaining_errors, flush, locked
+from chunkflow.io.remote.files import open_file
+from chunkflow.io.remote.loops import run
+from chunkflow.io.remote.paths import AnyPath, RemotePath
+from chunkflow.sources import has_hdf5_signature
+from chunkflow.store.write.guards import inside_a_store, is_in_a_store
+from chunkflow.store.write.remote_guards import no_bucket, require_writable
 
 
 def check_target(path: AnyPath, overwrite: bool) -> None:

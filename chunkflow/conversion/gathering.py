@@ -8,16 +8,11 @@ import numpy as np
 
 from chunkflow.base.errors import SourceError, UsageError, listing
 from chunkflow.base.patterns import free_name, natural_order, unknown_name
-from chunkflow.plans.permutation import Integers
-from chunkflow.plans.regions import Region
-from chunkflow.storage.arrays import Array
-from chunkflow.storage.attributes import Attribute
-from chunkflow.storage.episodes import EPISODE_NAMES, GROUP_NAMES, GROUP_NUMBER
-from chunkflow.storage.forms import Values, form_of
-from chunkflow.storage.joining.join import as_episodes, as_rows, join
-from chunkflow.storage.pruning import pruned, rooted_at
-from chunkflow.storage.stacked import StackedArray
-from chunkflow.storage.tree import (
+from chunkflow.model.arrays import Array
+from chunkflow.model.attributes import Attribute
+from chunkflow.model.forms import Values, form_of
+from chunkflow.model.stacked import StackedArray
+from chunkflow.model.tree import (
     Group,
     Leaf,
     Link,
@@ -27,6 +22,11 @@ from chunkflow.storage.tree import (
     name_of,
     parent_of,
 )
+from chunkflow.plans.permutation import Integers
+from chunkflow.plans.regions import Region
+from chunkflow.transforms.episodes import EPISODE_NAMES, GROUP_NAMES, GROUP_NUMBER
+from chunkflow.transforms.joining.join import as_episodes, as_rows, join
+from chunkflow.transforms.pruning import pruned, rooted_at
 
 _COLUMNS = {"rows": (GROUP_NUMBER, GROUP_NAMES), "episodes": ("episode", EPISODE_NAMES)}
 

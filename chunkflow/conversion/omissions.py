@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from chunkflow.base.errors import counted, listing
-from chunkflow.storage.tree import Link, Source
+from chunkflow.model.tree import Link, Source
 
 
 def omissions(store: Source) -> Iterator[str]:

@@ -9,9 +9,9 @@ from chunkflow.base.arguments import whole_number
 from chunkflow.base.errors import UsageError
 from chunkflow.base.patterns import as_patterns, select
 from chunkflow.base.sizes import parse_size
+from chunkflow.model.arrays import Array
 from chunkflow.plans.layout import Nbytes, Wish
 from chunkflow.plans.regions import Shape
-from chunkflow.storage.arrays import Array
 
 Extent = int | str | Sequence[int]
 ExtentChoice = Extent | Mapping[str, Extent] | None

@@ -8,19 +8,19 @@ from chunkflow.base.workers import core_count
 from chunkflow.conversion.array_plan import ArrayPlan, plan_array
 from chunkflow.conversion.bundles import Bundle, bundles_of
 from chunkflow.conversion.compression import choose_codec
+from chunkflow.io.files import fingerprint
+from chunkflow.io.remote.paths import RemotePath
 from chunkflow.memory.ledger import Ledger
+from chunkflow.model.arrays import Array
+from chunkflow.model.fields import families, sharing
+from chunkflow.model.tree import Source
 from chunkflow.plans.coverage import is_scattered
 from chunkflow.plans.layout import Footprint, Wish, choose_layouts
 from chunkflow.plans.working_set import most_threads
-from chunkflow.storage.arrays import Array
-from chunkflow.storage.fields import families, sharing
-from chunkflow.storage.files import fingerprint
-from chunkflow.storage.remote.paths import RemotePath
-from chunkflow.storage.reordered import ReorderedArray
-from chunkflow.storage.tree import Source
-from chunkflow.storage.zarr.format import FORMAT_VERSION, digest, key_separator
-from chunkflow.storage.zarr.names import store_keys
-from chunkflow.storage.zarr.target import Job
+from chunkflow.store.spec.format import FORMAT_VERSION, digest, key_separator
+from chunkflow.store.spec.names import store_keys
+from chunkflow.store.write.target import Job
+from chunkflow.transforms.reordered import ReorderedArray
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from chunkflow.base.sizes import format_size
 from chunkflow.base.text import aligned, as_lines, format_shape
 from chunkflow.conversion.omissions import losses
 from chunkflow.conversion.plan import ConversionPlan
+from chunkflow.io.remote.paths import AnyPath
+from chunkflow.model.tree import Source
 from chunkflow.plans.regions import Shape
-from chunkflow.storage.packs import SMALL_NBYTES
-from chunkflow.storage.remote.paths import AnyPath
-from chunkflow.storage.reordered import ReorderedArray
-from chunkflow.storage.tree import Source
+from chunkflow.store.packs import SMALL_NBYTES
+from chunkflow.transforms.reordered import ReorderedArray
 
 _MANY_SMALL_ARRAYS = 500
 

@@ -9,13 +9,13 @@ from chunkflow.base.limits import path_refusal
 from chunkflow.base.patterns import as_patterns, lineage, select
 from chunkflow.base.text import as_lines
 from chunkflow.conversion.gathering import gathered
+from chunkflow.formats.meaning.context import with_context
+from chunkflow.model.tree import Compound, Link, Source, Unreadable, parent_of
 from chunkflow.plans.regions import whole
-from chunkflow.storage.episodes import episode_columns
-from chunkflow.storage.joining.alignment import misaligned
-from chunkflow.storage.meaning.context import with_context
-from chunkflow.storage.packs import small_arrays
-from chunkflow.storage.pruning import pruned
-from chunkflow.storage.tree import Compound, Link, Source, Unreadable, parent_of
+from chunkflow.store.packs import small_arrays
+from chunkflow.transforms.episodes import episode_columns
+from chunkflow.transforms.joining.alignment import misaligned
+from chunkflow.transforms.pruning import pruned
 
 Patterns = str | Iterable[str] | None
 Selection = Mapping[str, list[str]]

@@ -16,14 +16,14 @@ from chunkflow.base.progress import Advance
 from chunkflow.base.sizes import MiB
 from chunkflow.conversion.array_plan import ArrayPlan, Shards
 from chunkflow.conversion.bundles import Bundle
+from chunkflow.model.arrays import Array
+from chunkflow.model.fields import sharing
+from chunkflow.model.forms import Values
 from chunkflow.plans.coverage import join_rows
 from chunkflow.plans.regions import Index, Region, Shape, cells, shape_of
-from chunkflow.storage.arrays import Array
-from chunkflow.storage.fields import sharing
-from chunkflow.storage.forms import Values
-from chunkflow.storage.zarr.destinations import Destination
-from chunkflow.storage.zarr.shards import ShardWriter, checksum_in
-from chunkflow.storage.zarr.stamps import Opening, Stamp, StampCheck
+from chunkflow.store.spec.shards import ShardWriter, checksum_in
+from chunkflow.store.spec.stamps import Opening, Stamp, StampCheck
+from chunkflow.store.write.destinations import Destination
 
 _LARGE_NBYTES = 8 * MiB
 

@@ -10,19 +10,19 @@ import numpy as np
 from chunkflow.base.errors import UsageError, listing, warn
 from chunkflow.base.patterns import as_patterns, free_name, select
 from chunkflow.conversion.selection import Patterns, dataset_of
+from chunkflow.formats.meaning.axes import Axes
+from chunkflow.formats.meaning.context import relations_of
+from chunkflow.formats.meaning.references import region_references
+from chunkflow.formats.meaning.relations import Relations
+from chunkflow.formats.pandas import is_of_pandas
+from chunkflow.model.arrays import Array
+from chunkflow.model.forms import Values, form_of
+from chunkflow.model.tree import Leaf, Source, parent_of
 from chunkflow.plans.permutation import derive_key, permute
 from chunkflow.plans.regions import Region
-from chunkflow.storage.arrays import Array
-from chunkflow.storage.forms import Values, form_of
-from chunkflow.storage.joining.alignment import by_length, describe_lengths
-from chunkflow.storage.meaning.axes import Axes
-from chunkflow.storage.meaning.context import relations_of
-from chunkflow.storage.meaning.references import region_references
-from chunkflow.storage.meaning.relations import Relations
-from chunkflow.storage.packs import is_saved_root
-from chunkflow.storage.pandas import is_of_pandas
-from chunkflow.storage.reordered import ReorderedArray
-from chunkflow.storage.tree import Leaf, Source, parent_of
+from chunkflow.store.packs import is_saved_root
+from chunkflow.transforms.joining.alignment import by_length, describe_lengths
+from chunkflow.transforms.reordered import ReorderedArray
 
 SOURCE_ROW = "source_row"
 

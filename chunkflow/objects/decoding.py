@@ -11,14 +11,14 @@ from typing import Any, cast
 import numpy as np
 
 from chunkflow.base.errors import ChunkflowError, SourceError
+from chunkflow.model.forms import Values, objects
+from chunkflow.model.tree import Source, child
 from chunkflow.objects import scalars, sparse, tensors
 from chunkflow.objects.encoding import COLLECTIONS, FACTORIES, MAPPINGS
 from chunkflow.objects.grammar import check
 from chunkflow.objects.reads import Reads
 from chunkflow.objects.rows import COLUMNS, from_row
 from chunkflow.objects.scalars import Spec
-from chunkflow.storage.forms import Values, objects
-from chunkflow.storage.tree import Source, child
 
 KEYED = {*MAPPINGS.values(), "defaultdict", "object"}
 """The tags of specs that have keys and values."""

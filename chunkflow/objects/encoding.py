@@ -11,12 +11,12 @@ import numpy as np
 from chunkflow.base.errors import UsageError
 from chunkflow.base.limits import MOST_NESTING
 from chunkflow.base.sizes import KiB, MiB
+from chunkflow.model.arrays import Array
+from chunkflow.model.forms import Values
+from chunkflow.model.in_memory import MemoryArray, is_tensor
 from chunkflow.objects import scalars, sparse, state, tensors
 from chunkflow.objects.scalars import Spec, UnsupportedError
-from chunkflow.storage.arrays import Array
-from chunkflow.storage.forms import Values
-from chunkflow.storage.in_memory import MemoryArray, is_tensor
-from chunkflow.storage.packs import SMALL_NBYTES
+from chunkflow.store.packs import SMALL_NBYTES
 
 Way = tuple[Any, ...]
 """The keys that lead from the root to a value."""

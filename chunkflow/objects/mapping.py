@@ -10,17 +10,17 @@ from typing import Any
 from chunkflow.base.arguments import whole_number
 from chunkflow.base.errors import UnknownNameError, counted, listing
 from chunkflow.base.text import one_line
-from chunkflow.loading.ranks import detect_rank, given_rank
-from chunkflow.loading.stats import Stats, Tally
+from chunkflow.batches.ranks import detect_rank, given_rank
+from chunkflow.io.locations import DEFAULT_CACHE_SIZE, Access, StorageOptions
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.memory.cache import Worth
 from chunkflow.memory.ledger import Ledger
+from chunkflow.objects.parts import Parts
 from chunkflow.objects.places import Place, find_place
 from chunkflow.objects.reads import Reads
 from chunkflow.plans.permutation import derive_key, permutation
-from chunkflow.storage.locations import DEFAULT_CACHE_SIZE, Access, StorageOptions
-from chunkflow.storage.parts import Parts
-from chunkflow.storage.sources import Locations
+from chunkflow.reading.stats import Stats, Tally
+from chunkflow.sources import Locations
 
 
 def open_mapping(

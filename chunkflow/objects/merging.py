@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from chunkflow.base.errors import UsageError
+from chunkflow.model.in_memory import is_tensor
 from chunkflow.objects.sparse import is_sparse
 from chunkflow.objects.tensors import EXTRA_STATE
-from chunkflow.storage.in_memory import is_tensor
 
 
 class GroupValue(dict[str, Any]):

@@ -11,11 +11,11 @@ from chunkflow.base.sizes import KiB, MiB, format_size
 from chunkflow.base.workers import Workers, core_count
 from chunkflow.memory.cache import Worth
 from chunkflow.memory.ledger import Ledger
+from chunkflow.model.arrays import Array
+from chunkflow.model.blocks import fitting_block
+from chunkflow.model.forms import Values
 from chunkflow.plans.regions import Region, cells, shape_of, whole
 from chunkflow.plans.working_set import ReadCosts, fit_reads
-from chunkflow.storage.arrays import Array
-from chunkflow.storage.blocks import fitting_block
-from chunkflow.storage.forms import Values
 
 _THREAD_NBYTES = 8 * MiB
 _ENTRY_NBYTES = KiB // 2

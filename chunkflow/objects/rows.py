@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from chunkflow.objects.scalars import Spec
-from chunkflow.storage.packs import INDEX, OBJECTS, VALUES, framed, unframed
+from chunkflow.store.packs import INDEX, OBJECTS, VALUES, framed, unframed
 
 COLUMNS = (f"{OBJECTS}/{INDEX}", f"{OBJECTS}/{VALUES}")
 DEFAULT_ROOT = "data"

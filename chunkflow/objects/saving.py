@@ -9,17 +9,17 @@ from chunkflow.base.patterns import free_name, lineage
 from chunkflow.base.sizes import MiB
 from chunkflow.base.text import one_line, printable
 from chunkflow.conversion.compression import check_compression
+from chunkflow.io.locations import Access, Location, StorageOptions
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.memory.ledger import Ledger
+from chunkflow.model.arrays import Array
+from chunkflow.model.forms import Bytes, Text, objects
+from chunkflow.model.tree import Group, Leaf, Node, child, name_of, parent_of
 from chunkflow.objects.encoding import Encoder, Way
 from chunkflow.objects.rows import COLUMNS, DEFAULT_ROOT, to_row
 from chunkflow.objects.scalars import Spec
-from chunkflow.storage.arrays import Array
-from chunkflow.storage.forms import Bytes, Text, objects
-from chunkflow.storage.locations import Access, Location, StorageOptions
-from chunkflow.storage.packs import OBJECTS
-from chunkflow.storage.tree import Group, Leaf, Node, child, name_of, parent_of
-from chunkflow.storage.zarr.names import quoted, unquoted
+from chunkflow.store.packs import OBJECTS
+from chunkflow.store.spec.names import quoted, unquoted
 from chunkflow.writing.appender import Appender
 from chunkflow.writing.batches import Kind, checked_path, name_refusal
 from chunkflow.writing.editor import Editor

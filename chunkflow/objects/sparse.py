@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from chunkflow.base.errors import needing
+from chunkflow.model.forms import Values
 from chunkflow.objects.scalars import Spec, UnsupportedError
 from chunkflow.objects.state import added_attributes
 from chunkflow.plans.regions import Shape
-from chunkflow.storage.forms import Values
 
 if TYPE_CHECKING:
     from chunkflow.objects.encoding import Encoder

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from chunkflow.base.errors import needing
+from chunkflow.model.forms import Values, form_of
+from chunkflow.model.in_memory import MemoryArray
 from chunkflow.objects.scalars import Spec, UnsupportedError, extra_attributes
 from chunkflow.objects.state import added_attributes
-from chunkflow.storage.forms import Values, form_of
-from chunkflow.storage.in_memory import MemoryArray
-from chunkflow.storage.packs import SMALL_NBYTES
+from chunkflow.store.packs import SMALL_NBYTES
 
 if TYPE_CHECKING:
     from chunkflow.objects.encoding import Encoder

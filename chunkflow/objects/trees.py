@@ -5,12 +5,9 @@ from typing import Any
 
 from chunkflow.base.errors import SourceError, warn
 from chunkflow.base.limits import MOST_NAMES, MOST_OBJECTS
-from chunkflow.objects.decoding import Decoder
-from chunkflow.objects.reads import Reads
-from chunkflow.storage.attributes import structured
-from chunkflow.storage.packs import is_saved_root
-from chunkflow.storage.pandas import is_of_pandas
-from chunkflow.storage.tree import (
+from chunkflow.formats.pandas import is_of_pandas
+from chunkflow.model.attributes import structured
+from chunkflow.model.tree import (
     Bare,
     Compound,
     Group,
@@ -21,7 +18,10 @@ from chunkflow.storage.tree import (
     child,
     name_of,
 )
-from chunkflow.storage.zarr.records import refusing_malformed
+from chunkflow.objects.decoding import Decoder
+from chunkflow.objects.reads import Reads
+from chunkflow.store.packs import is_saved_root
+from chunkflow.store.spec.records import refusing_malformed
 
 # The first node past the limit on paths has a reason of its own.
 _MOST_LEVELS = MOST_NAMES + 1
@@ -107,8 +107,8 @@ class TreeReader:
             return structured(fields, shape)[()]
 
     def _of_pandas(self, path: str, above: tuple[str, ...]) -> Any:
-        from chunkflow.storage.pandas.formats import refusing_damage, stored_at
-        from chunkflow.storage.pandas.pickles import RefusedError
+        from chunkflow.formats.pandas.formats import refusing_damage, stored_at
+        from chunkflow.formats.pandas.pickles import RefusedError
 
         source = self._source
         for below in source.below(path):

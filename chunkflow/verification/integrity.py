@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import closing
 
 from chunkflow.base.errors import SourceError
+from chunkflow.model.tree import Source
 from chunkflow.plans.regions import Index
 from chunkflow.plans.working_set import ReadCosts
-from chunkflow.storage.tree import Source
-from chunkflow.storage.zarr import format
-from chunkflow.storage.zarr.amendment import SETTLING
-from chunkflow.storage.zarr.direct import DirectArray
+from chunkflow.store.read.direct import DirectArray
+from chunkflow.store.spec import format
+from chunkflow.store.write.amendment import SETTLING
 from chunkflow.verification.means import Means
 
 

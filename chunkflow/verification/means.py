@@ -8,9 +8,9 @@ from functools import partial
 from chunkflow.base.progress import Advance, progress_bar
 from chunkflow.base.workers import Executor, Workers, core_count
 from chunkflow.cluster.connection import Connection
+from chunkflow.io.remote.paths import AnyPath, RemotePath
 from chunkflow.memory.ledger import Ledger
 from chunkflow.plans.working_set import ReadCosts, fit_reads
-from chunkflow.storage.remote.paths import AnyPath, RemotePath
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from chunkflow.storage.arrays import Array, same_values
-from chunkflow.storage.attributes import Attribute
-from chunkflow.storage.forms import Json
-from chunkflow.storage.labels import LABELS, labelled
-from chunkflow.storage.tree import Leaf, Node, Source, Unreadable, parent_of
+from chunkflow.formats.labels import LABELS, labelled
+from chunkflow.model.arrays import Array, same_values
+from chunkflow.model.attributes import Attribute
+from chunkflow.model.forms import Json
+from chunkflow.model.tree import Leaf, Node, Source, Unreadable, parent_of
 
 _DETAILS = {
     "comment": "comment",
@@ -102,8 +102,8 @@ def _same_type(first: Json, second: Json) -> bool:
     spellings = first.get("type"), second.get("type")
     if spellings[0] == spellings[1] or None in spellings:
         return spellings[0] == spellings[1]
-    from chunkflow.storage.hdf5.outlines import recorded_type
-    from chunkflow.storage.hdf5.usual_types import same_type
+    from chunkflow.formats.hdf5.outlines import recorded_type
+    from chunkflow.formats.hdf5.usual_types import same_type
 
     # One type has several spellings, by the format of the file that it came from.
     return same_type(recorded_type(first), recorded_type(second))

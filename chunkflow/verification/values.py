@@ -12,21 +12,21 @@ from chunkflow.base.errors import DamageError, counted, listing
 from chunkflow.base.progress import Advance
 from chunkflow.base.sizes import MiB
 from chunkflow.base.workers import Executor, Workers, core_count
-from chunkflow.plans.coverage import blocks
-from chunkflow.plans.regions import Region, Shape, whole
-from chunkflow.plans.working_set import ReadCosts
-from chunkflow.storage.arrays import Array, same_values
-from chunkflow.storage.blocks import (
+from chunkflow.model.arrays import Array, same_values
+from chunkflow.model.blocks import (
     BLOCK_COPIES,
     BLOCK_NBYTES,
     allocated_records,
     fitting_block,
     records_nbytes,
 )
-from chunkflow.storage.fields import families, first_field, sharing
-from chunkflow.storage.reordered import readable, spill_nbytes
-from chunkflow.storage.scratch import stage, temporary_copy, tile_for
-from chunkflow.storage.tree import Source
+from chunkflow.model.fields import families, first_field, sharing
+from chunkflow.model.tree import Source
+from chunkflow.plans.coverage import blocks
+from chunkflow.plans.regions import Region, Shape, whole
+from chunkflow.plans.working_set import ReadCosts
+from chunkflow.transforms.reordered import readable, spill_nbytes
+from chunkflow.transforms.scratch import stage, temporary_copy, tile_for
 from chunkflow.verification.means import Means
 
 # Up to this size, nobody's word is taken for which parts are allocated.

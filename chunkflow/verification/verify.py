@@ -14,12 +14,11 @@ from chunkflow.cluster.connection import ClientChoice, connection_of
 from chunkflow.conversion.omissions import omissions
 from chunkflow.conversion.selection import dataset_of, find_unreadable, selected, without
 from chunkflow.conversion.shuffling import unshuffled
+from chunkflow.io.locations import Access, Location, StorageOptions
+from chunkflow.io.remote.paths import AnyPath
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
-from chunkflow.storage.joining.join import names_apart
-from chunkflow.storage.joining.options import JoinOptions
-from chunkflow.storage.locations import Access, Location, StorageOptions
-from chunkflow.storage.remote.paths import AnyPath
-from chunkflow.storage.sources import (
+from chunkflow.model.tree import Source
+from chunkflow.sources import (
     Locations,
     exists,
     expand,
@@ -27,8 +26,9 @@ from chunkflow.storage.sources import (
     missing_source,
     open_source,
 )
-from chunkflow.storage.tree import Source
-from chunkflow.storage.zarr.source import OUR_KIND
+from chunkflow.store.read.source import OUR_KIND
+from chunkflow.transforms.joining.join import names_apart
+from chunkflow.transforms.joining.options import JoinOptions
 from chunkflow.verification.integrity import check_files, check_metadata
 from chunkflow.verification.means import Means
 from chunkflow.verification.metadata import comparable_arrays, compare_metadata

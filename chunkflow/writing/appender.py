@@ -13,19 +13,19 @@ from chunkflow.base.errors import BudgetError
 from chunkflow.base.sizes import MiB
 from chunkflow.base.workers import Workers, core_count
 from chunkflow.conversion.options import ExtentChoice, wishes
+from chunkflow.io.durability import explaining_errors
+from chunkflow.io.remote.paths import RemotePath
 from chunkflow.memory.ledger import Ledger
+from chunkflow.model.arrays import Array
+from chunkflow.model.forms import Text, Values
+from chunkflow.model.in_memory import MemoryArray
+from chunkflow.model.tree import Leaf
 from chunkflow.plans.layout import Footprint, Layout, choose_layouts
-from chunkflow.storage.arrays import Array
-from chunkflow.storage.durability import explaining_errors
-from chunkflow.storage.forms import Text, Values
-from chunkflow.storage.in_memory import MemoryArray
-from chunkflow.storage.remote.paths import RemotePath
-from chunkflow.storage.tree import Leaf
-from chunkflow.storage.zarr.attributes import RECORD
-from chunkflow.storage.zarr.codecs import Codec
-from chunkflow.storage.zarr.direct import DirectArray
-from chunkflow.storage.zarr.documents import Storage
-from chunkflow.storage.zarr.format import key_separator
+from chunkflow.store.read.direct import DirectArray
+from chunkflow.store.spec.attributes import RECORD
+from chunkflow.store.spec.codecs import Codec
+from chunkflow.store.spec.documents import Storage
+from chunkflow.store.spec.format import key_separator
 from chunkflow.writing.batches import Kind
 from chunkflow.writing.columns import GrowingColumn, Sent
 from chunkflow.writing.editor import Editor

@@ -11,13 +11,13 @@ import numpy as np
 from chunkflow.base.errors import TargetError, UsageError
 from chunkflow.base.limits import nesting_refusal
 from chunkflow.base.patterns import unknown_name
-from chunkflow.storage.attributes import Attribute
-from chunkflow.storage.forms import Bytes, Text, encode, form_of, objects
-from chunkflow.storage.in_memory import as_array, is_tensor
-from chunkflow.storage.locations import Access, Location, StorageOptions
-from chunkflow.storage.sources import open_source
-from chunkflow.storage.tree import Node
-from chunkflow.storage.zarr.amendment import require_our_store
+from chunkflow.io.locations import Access, Location, StorageOptions
+from chunkflow.model.attributes import Attribute
+from chunkflow.model.forms import Bytes, Text, encode, form_of, objects
+from chunkflow.model.in_memory import as_array, is_tensor
+from chunkflow.model.tree import Node
+from chunkflow.sources import open_source
+from chunkflow.store.write.amendment import require_our_store
 from chunkflow.writing.batches import dtype_refusal, name_refusal
 from chunkflow.writing.editor import Editor
 

@@ -11,9 +11,9 @@ from chunkflow.base.casting import cast
 from chunkflow.base.errors import UsageError, counted, listing
 from chunkflow.base.limits import path_refusal
 from chunkflow.base.patterns import lineage
+from chunkflow.model.forms import Bytes, Form, Ragged, Text, Values, encode, form_of, objects
+from chunkflow.model.in_memory import as_array, is_tensor
 from chunkflow.plans.regions import Shape
-from chunkflow.storage.forms import Bytes, Form, Ragged, Text, Values, encode, form_of, objects
-from chunkflow.storage.in_memory import as_array, is_tensor
 from chunkflow.writing import series
 
 _NUMBERS = "biufc"

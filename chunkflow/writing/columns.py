@@ -14,20 +14,20 @@ from chunkflow.base.errors import DamageError
 from chunkflow.base.workers import Workers
 from chunkflow.conversion.compression import choose_codec
 from chunkflow.conversion.shard_tasks import padded
+from chunkflow.io.remote.paths import AnyPath
+from chunkflow.model.arrays import Array, Buffer
+from chunkflow.model.forms import Values
+from chunkflow.model.in_memory import MemoryArray
 from chunkflow.plans.layout import Layout
 from chunkflow.plans.permutation import Integers
 from chunkflow.plans.regions import Index, cell_count, cells, grid_shape
 from chunkflow.plans.row_sizes import RowSizes
-from chunkflow.storage.arrays import Array, Buffer
-from chunkflow.storage.forms import Values
-from chunkflow.storage.in_memory import MemoryArray
-from chunkflow.storage.remote.paths import AnyPath
-from chunkflow.storage.zarr.codecs import Codec, DamagedChunkError, checksum
-from chunkflow.storage.zarr.destinations import Destination
-from chunkflow.storage.zarr.format import shard_key
-from chunkflow.storage.zarr.opening import unrecorded_array
-from chunkflow.storage.zarr.shards import ShardWriter
-from chunkflow.storage.zarr.stamps import Stamper
+from chunkflow.store.read.opening import unrecorded_array
+from chunkflow.store.spec.codecs import Codec, DamagedChunkError, checksum
+from chunkflow.store.spec.format import shard_key
+from chunkflow.store.spec.shards import ShardWriter
+from chunkflow.store.spec.stamps import Stamper
+from chunkflow.store.write.destinations import Destination
 
 Encoded = list[tuple[Index, list[Buffer]]]
 Sent = tuple[Future[None], int]

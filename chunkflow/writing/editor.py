@@ -14,29 +14,29 @@ from chunkflow.base.patterns import lineage
 from chunkflow.base.workers import Workers
 from chunkflow.conversion.copy import Copier
 from chunkflow.conversion.plan import plan_conversion
+from chunkflow.io.durability import explaining_errors
+from chunkflow.io.remote.paths import AnyPath, RemotePath
 from chunkflow.memory.ledger import Ledger
+from chunkflow.model.forms import Json
+from chunkflow.model.tree import Group, Node, Source, child, name_of, parent_of
 from chunkflow.plans.dimensions import ROW_DIMENSION, is_given_name, name_dimensions
 from chunkflow.plans.regions import Shape
-from chunkflow.storage.durability import explaining_errors
-from chunkflow.storage.forms import Json
-from chunkflow.storage.remote.paths import AnyPath, RemotePath
-from chunkflow.storage.tree import Group, Node, Source, child, name_of, parent_of
-from chunkflow.storage.zarr.amendment import Amendment, require_our_store
-from chunkflow.storage.zarr.attributes import RECORD, encode_attributes
-from chunkflow.storage.zarr.destinations import Destination
-from chunkflow.storage.zarr.documents import Storage, documents
-from chunkflow.storage.zarr.format import (
+from chunkflow.store.spec.attributes import RECORD, encode_attributes
+from chunkflow.store.spec.documents import Storage, documents
+from chunkflow.store.spec.format import (
     METADATA,
     documents_in,
     group_document,
     read_document,
     root_mark,
 )
-from chunkflow.storage.zarr.local_target import undo_broken_swap
-from chunkflow.storage.zarr.names import escape, folded, free_key, quoted, unquoted
-from chunkflow.storage.zarr.stamps import History, Stamper
-from chunkflow.storage.zarr.target import Job, Target
-from chunkflow.storage.zarr.targets import new_target
+from chunkflow.store.spec.names import escape, folded, free_key, quoted, unquoted
+from chunkflow.store.spec.stamps import History, Stamper
+from chunkflow.store.write.amendment import Amendment, require_our_store
+from chunkflow.store.write.destinations import Destination
+from chunkflow.store.write.local_target import undo_broken_swap
+from chunkflow.store.write.target import Job, Target
+from chunkflow.store.write.targets import new_target
 from chunkflow.writing.batches import checked_path
 
 _IS_IN = "But the commit has happened: its rows are in the store, so do not write them again."

@@ -5,11 +5,11 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from chunkflow.model.arrays import Array
 from chunkflow.plans.chunking import CHUNK_NBYTES
 from chunkflow.plans.layout import SHARD_NBYTES, Layout
 from chunkflow.plans.permutation import Integers
 from chunkflow.plans.row_sizes import RowSizes
-from chunkflow.storage.arrays import Array
 
 _TOLERATED_BAND_NBYTES = 16 * CHUNK_NBYTES
 # Cutting a column again is not worth more chunks than this, unless the budget demands it.

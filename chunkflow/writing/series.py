@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from chunkflow.storage.forms import Values
+from chunkflow.model.forms import Values
 
 # By the kind of a type, or by what pandas infers of objects. Floats and times have NaN and NaT.
 _FILLED = {

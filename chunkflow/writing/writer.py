@@ -12,15 +12,15 @@ from chunkflow.base.workers import leave_to_this_process
 from chunkflow.conversion.compression import check_compression
 from chunkflow.conversion.options import ExtentChoice
 from chunkflow.conversion.selection import dataset_of
+from chunkflow.io.locations import Access, Location, StorageOptions
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
-from chunkflow.storage.episodes import episode_columns
-from chunkflow.storage.forms import Reference, Values
-from chunkflow.storage.joining.alignment import by_length, describe_lengths
-from chunkflow.storage.locations import Access, Location, StorageOptions
-from chunkflow.storage.sources import Locations, open_source
-from chunkflow.storage.tree import Compound, Group, Leaf, Source
-from chunkflow.storage.zarr.direct import DirectArray
-from chunkflow.storage.zarr.names import quoted, unquoted
+from chunkflow.model.forms import Reference, Values
+from chunkflow.model.tree import Compound, Group, Leaf, Source
+from chunkflow.sources import Locations, open_source
+from chunkflow.store.read.direct import DirectArray
+from chunkflow.store.spec.names import quoted, unquoted
+from chunkflow.transforms.episodes import episode_columns
+from chunkflow.transforms.joining.alignment import by_length, describe_lengths
 from chunkflow.writing.appender import Appender
 from chunkflow.writing.attributes import Attributes
 from chunkflow.writing.batches import Kind, checked_path, declared_kind, flattened, prepare

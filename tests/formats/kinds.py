@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 import chunkflow
-from chunkflow.storage.zarr.format import FORMAT_VERSION
+from chunkflow.store.spec.format import FORMAT_VERSION
 
 CONVERTED = {
     "plain": ("kinds.h5", {"chunks": 4, "shards": 8}),

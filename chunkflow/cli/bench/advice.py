@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from enum import Enum
 
 from chunkflow.base.sizes import MiB, format_size
+from chunkflow.batches.forecast import Forecast
 from chunkflow.cli.bench.trials import Epoch, Setup
-from chunkflow.loading.forecast import Forecast
 from chunkflow.memory.budget import MemoryBudget, ledger_of
 
 _NEGLIGIBLE_WAIT = 0.1

@@ -9,8 +9,8 @@ import numpy as np
 from chunkflow.base.errors import UsageError, listing
 from chunkflow.base.patterns import free_name
 from chunkflow.cli.bench.trials import Setup
-from chunkflow.loading.dataset import Dataset
-from chunkflow.loading.row_values import numbered
+from chunkflow.dataset.dataset import Dataset
+from chunkflow.dataset.row_values import numbered
 from chunkflow.plans.permutation import Integers
 
 _MOST_BATCHES = 256

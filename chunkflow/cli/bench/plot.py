@@ -10,7 +10,7 @@ import psutil
 from chunkflow.base.errors import BudgetError, UsageError, needing
 from chunkflow.base.sizes import MiB, format_size
 from chunkflow.cli.bench.trials import Epoch, Setup
-from chunkflow.storage.durability import explaining_errors
+from chunkflow.io.durability import explaining_errors
 
 with needing("--plot", "matplotlib"):
     from matplotlib.figure import Figure

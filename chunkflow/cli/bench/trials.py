@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import psutil
 
 from chunkflow.base.sizes import MiB
-from chunkflow.loading.dataset import Dataset
-from chunkflow.loading.loader import Loader
-from chunkflow.loading.opening import open_dataset
+from chunkflow.batches.loader import Loader
+from chunkflow.dataset.dataset import Dataset
+from chunkflow.dataset.opening import open_dataset
 from chunkflow.memory.budget import MemoryBudget
 
 _SAMPLE_NBYTES = 512 * MiB

@@ -1,0 +1,1 @@
+"""An epoch: its schedule, its batches, and where it stands."""

@@ -1,0 +1,65 @@
+"""The `dtypes` of a loader."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from chunkflow.base.casting import cast
+from chunkflow.base.errors import ChunkflowError, UsageError
+from chunkflow.base.patterns import unknown_name
+from chunkflow.reading.table import Batch, Table
+
+Casts = dict[str, np.dtype[Any]]
+
+_NUMBERS = "biufc"
+
+
+def resolve_casts(dtypes: DTypeLike | Mapping[str, DTypeLike] | None, table: Table) -> Casts:
+    """Return the columns that change type. A single type stands for every column of numbers."""
+    stored = {name: column.array.form.shown_dtype for name, column in table.columns.items()}
+    if dtypes is None:
+        return {}
+    numeric = [name for name, dtype in stored.items() if dtype.kind in _NUMBERS]
+    wishes: Mapping[Any, Any] = (
+        dtypes if isinstance(dtypes, Mapping) else dict.fromkeys(numeric, dtypes)
+    )
+    casts = {}
+    for name, wanted in wishes.items():
+        if name not in stored:
+            raise unknown_name(name, stored, "column")
+        try:
+            dtype = stored[name] if wanted is None else np.dtype(wanted)
+        except (TypeError, ValueError, SyntaxError):
+            raise UsageError(
+                f"dtypes gives {wanted!r} for {name!r}. Give a NumPy type, such as 'float32'."
+            ) from None
+        if dtype == stored[name]:
+            continue
+        kinds = stored[name].kind + dtype.kind
+        if not set(kinds) <= set(_NUMBERS) or (kinds[0] == "c" and kinds != "cc"):
+            raise UsageError(
+                f"dtypes cannot make {dtype} of {name!r}, which is {stored[name]}. Use a transform."
+            )
+        casts[name] = dtype
+    return casts
+
+
+def casts_nbytes(casts: Casts, table: Table) -> int:
+    """Return what the new types take for one stored row."""
+    shapes = {name: table.columns[name].array.shape for name in casts}
+    return sum(math.prod(shapes[name][1:]) * dtype.itemsize for name, dtype in casts.items())
+
+
+def apply_casts(batch: Batch, casts: Casts, describe_rows: Callable[[], str]) -> Batch:
+    for name, dtype in casts.items():
+        try:
+            batch[name] = cast(batch[name], dtype)
+        except ValueError as error:
+            raise ChunkflowError(
+                f"Cannot cast column {name!r} in {describe_rows()}: {error}. "
+                "Choose a wider type, or round the values in a transform."
+            ) from None
+    return batch

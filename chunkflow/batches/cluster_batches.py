@@ -1,0 +1,130 @@
+"""Running one epoch on a Dask cluster: each window is a task, which returns its batches."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Hashable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from distributed import Client
+
+from chunkflow.base.workers import Workers
+from chunkflow.batches.ahead import ahead
+from chunkflow.batches.batching import Batcher, BatchOptions, Draft
+from chunkflow.cluster.executor import Done
+from chunkflow.plans.windows import Cut, PassPlan, Window
+from chunkflow.plans.working_set import WorkingSet, fit_reads
+from chunkflow.reading.on_cluster import PlacedTable
+from chunkflow.reading.reader import Reader
+from chunkflow.reading.table import Batch, Table
+
+_COPIES = 2  # a window, and the batches that are cut from it
+
+
+class _Unfinished(NamedTuple):
+    """Rows as they are stored: a part of a batch, or a batch that needs no transform."""
+
+    arrays: Batch
+
+
+def cluster_batches(
+    batcher: Batcher, plan: PassPlan, memory: WorkingSet, then: Callable[[Any], Any], client: Client
+) -> Generator[Any, None, None]:
+    table, options = batcher.table, batcher.options
+    placed = PlacedTable.of(table, client)
+    # With room for a second window, that is fetched while the batches of the first are taken.
+    count = 1 + (memory.windows - 1) * memory.window_nbytes // max(1, memory.batch_nbytes)
+
+    def boxes() -> Iterator[list[Any]]:
+        with ExitStack() as stack:
+            cut = stack.enter_context(closing(_cut(batcher, plan, memory, placed)))
+            if options.transform:  # a batch that spans windows has yet to get it
+                tasks = ((item, None) for item in cut)
+                work = partial(_complete, options)
+                batches = stack.enter_context(closing(placed.stream(work, table.span, tasks, 0)))
+            else:
+                batches = (batcher.complete(item) for item in cut if isinstance(item, Draft))
+            yield from ([then(batch)] for batch in batches)
+
+    with closing(ahead(boxes(), count)) as ready:
+        while True:
+            with table.tally.waiting():
+                if (boxed := next(ready, None)) is None:
+                    return
+            yield boxed.pop()
+
+
+def _cut(
+    batcher: Batcher, plan: PassPlan, memory: WorkingSet, placed: PlacedTable
+) -> Generator[Draft | Done, None, None]:
+    """Yield each batch, either transformed already or with its rows as they are stored."""
+    table, sent = batcher.table, deque[tuple[Window, list[Cut]]]()
+    least = WorkingSet(table.costs, memory.chunk_nbytes, memory.batch_nbytes, memory.window_chunks)
+
+    def tasks() -> Iterator[tuple[tuple[Window, list[Cut]], Hashable]]:
+        for window, cuts in plan.windows():
+            sent.append((window, list(cuts)))
+            # Only rows in order come in the same windows in every epoch.
+            first = window.pieces[0]
+            yield sent[-1], (first[0], len(first)) if plan.lane.key is None else None
+
+    work, parts = partial(_work, batcher.options, least), []
+    with closing(
+        placed.stream(work, table.span, tasks(), _COPIES * least.window_nbytes)
+    ) as windows:
+        for results in windows:
+            window, cuts = sent.popleft()
+            results.reverse()
+            for cut in cuts:
+                if not isinstance(result := results.pop(), _Unfinished):
+                    yield Done(result)
+                    continue
+                parts.append(Draft(result.arrays, [(window, cut)]))
+                if cut.ends_batch:
+                    yield _joined(parts)
+                    parts = []
+
+
+def _joined(parts: list[Draft]) -> Draft:
+    if len(parts) == 1:
+        return parts[0]
+    arrays = {
+        name: np.concatenate([part.arrays[name] for part in parts]) for name in parts[0].arrays
+    }
+    return Draft(arrays, [origin for part in parts for origin in part.origins])
+
+
+def _complete(options: BatchOptions, table: Table, draft: Draft) -> Any:
+    return Batcher(table, options).complete(draft)
+
+
+def _work(
+    options: BatchOptions, least: WorkingSet, table: Table, task: tuple[Window, list[Cut]]
+) -> list[Any]:
+    """On a worker: cut a window into batches. Dask can tell the size of a list, and spill it."""
+    batcher, results = Batcher(table, options), []
+    window, cuts = batcher.as_read(task[0]), task[1]
+    if (needed := replace(least, windows=_COPIES)).nbytes <= table.ledger.limit:
+        least = needed
+    table.require(least.nbytes, "this loader", " Or give a smaller shuffle_window.")
+
+    def fit(room: int) -> WorkingSet:
+        reads = fit_reads(least.reads, room - least.nbytes, cores=1)
+        return replace(least, reads=reads.costs, threads=reads.threads)
+
+    with table.ledger.reserve(fit) as memory, Workers(memory.threads) as workers:
+        buffer, order = batcher.empty_window(sum(map(len, window.pieces))), window.order()
+        workers.run(batcher.jobs(Reader(table, options.worth, memory.reads), window, buffer))
+        for cut in cuts:
+            arrays = batcher.empty_batch(cut.stop - cut.start)
+            batcher.gather(buffer, order, cut._replace(offset=0), arrays)
+            # Without a transform, casts are left to the client, so that the small type travels.
+            is_ready = options.transform and cut.ends_batch and not cut.offset
+            results.append(
+                batcher.complete(Draft(arrays, [(window, cut)]))
+                if is_ready
+                else _Unfinished(arrays)
+            )
+    return results

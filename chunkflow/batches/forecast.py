@@ -1,0 +1,158 @@
+"""What a loader will hold and read, worked out from its plan and the sizes of files."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+from chunkflow.base.errors import counted
+from chunkflow.base.sizes import format_size
+from chunkflow.base.text import aligned
+from chunkflow.plans.regions import ceil_div
+from chunkflow.plans.rows import moves_by_block
+from chunkflow.plans.windows import PassPlan
+from chunkflow.plans.working_set import WorkingSet
+from chunkflow.reading.table import ENTRY_OVERHEAD_NBYTES, Table
+
+# A longer epoch is judged by its beginning.
+_MOST_CHUNKS_PLANNED = 2**14
+
+
+@dataclass(frozen=True, repr=False)
+class Forecast:
+    """What `Loader.explain` returns. It prints as a table."""
+
+    budget_bytes: int
+    window_chunks: int
+    window_bytes: int
+    """The window, and the next one if that is read ahead."""
+    queue_bytes: int
+    """Batches that are ready, or being made."""
+    threads: int
+    reading_bytes: int
+    """Chunks on their way, and indexes."""
+    cache_bytes: int
+    hit_rate: float | None
+    """That of each epoch after the first. This and the next two are None for a cluster."""
+    bytes_read: int | None
+    """As stored."""
+    decodes: int | None
+
+    def __repr__(self) -> str:
+        shares = [
+            (f"windows of {counted(self.window_chunks, 'chunk')}", self.window_bytes),
+            ("queued batches", self.queue_bytes),
+            (f"reading on {counted(self.threads, 'thread')}", self.reading_bytes),
+            ("cache", self.cache_bytes),
+        ]
+        lines = aligned([["", purpose, format_size(nbytes)] for purpose, nbytes in shares])
+        title = f"The memory budget of {format_size(self.budget_bytes)} goes to:"
+        return "\n".join([title, *lines, self._outlook])
+
+    @property
+    def _outlook(self) -> str:
+        if self.hit_rate is None:
+            return "The cluster's workers do the reading, each with a cache of its own."
+        work = "reads nothing" if self.decodes else "neither reads nor decodes"
+        if self.bytes_read:
+            work = f"reads about {format_size(self.bytes_read)}"
+        return f"Each epoch after the first has a hit rate of {self.hit_rate:.0%}, and {work}."
+
+
+@dataclass(frozen=True, repr=False)
+class _OfScatteredRows(Forecast):
+    """For a pass in order that comes back to its chunks."""
+
+    _times_read: float
+
+    @property
+    def _outlook(self) -> str:
+        return (
+            f"{super()._outlook}\nThat is {self._times_read:,.0f} times the chunks that it needs, "
+            "as its rows are out of order: sort them, give shuffle=True, or raise the budget."
+        )
+
+
+class _Demand(NamedTuple):
+    """What an epoch wants of one column."""
+
+    lookups: float
+    blocks: float
+    cache_nbytes: float
+    """To hold all of those blocks."""
+    stored_nbytes: float
+    """Of one block."""
+    is_shared: bool
+    is_kept_decoded: bool
+
+
+def forecast(
+    table: Table,
+    plan: PassPlan,
+    memory: WorkingSet,
+    *,
+    caches: bool,
+    on_cluster: bool,
+    is_scattered: bool,
+) -> Forecast:
+    room = max(0, table.ledger.limit - memory.nbytes)
+    shares = (
+        table.ledger.limit,
+        memory.window_chunks,
+        memory.windows * memory.window_nbytes,
+        memory.queue_nbytes,
+        memory.threads,
+        memory.reads.total(memory.threads),
+        room,
+    )
+    if on_cluster:
+        return Forecast(*shares, None, None, None)
+    demands = list(_demands(table, plan, table.ledger.decoded_nbytes <= room * caches))
+    hit_rate, nbytes, decodes = _later_epoch(demands, room * caches)
+    times = nbytes / max(1, sum(demand.blocks * demand.stored_nbytes for demand in demands))
+    if is_scattered and round(times) > 1:
+        return _OfScatteredRows(*shares, hit_rate, nbytes, decodes, times)
+    return Forecast(*shares, hit_rate, nbytes, decodes)
+
+
+def _later_epoch(demands: list[_Demand], room: int) -> tuple[float, int, int]:
+    """Fill the cache as a pass does: with the blocks that windows share, and then with the rest."""
+    hits = nbytes = decodes = 0.0
+    for is_shared in (True, False):
+        tier = [demand for demand in demands if demand.is_shared == is_shared]
+        wanted = sum(demand.cache_nbytes for demand in tier)
+        kept, room = min(1, room / max(1, wanted)), max(0, int(room - wanted))
+        for demand in tier:
+            hits += demand.lookups * kept
+            nbytes += demand.lookups * (1 - kept) * demand.stored_nbytes
+            decodes += demand.lookups * (1 - kept * demand.is_kept_decoded)
+    return hits / max(1, sum(demand.lookups for demand in demands)), round(nbytes), round(decodes)
+
+
+def _demands(table: Table, plan: PassPlan, all_fits: bool) -> Iterator[_Demand]:
+    lookups, blocks, rows = Counter[int](), defaultdict[int, set[int]](set), 0
+    count = ceil_div(_MOST_CHUNKS_PLANNED, plan.lane.window_chunks)
+    for window, _ in islice(plan.windows(), count):
+        rows += len(window)
+        pieces = (window.of_sequences(table.span) if table.span else window).pieces
+        for block_rows in {column.block_rows for column in table.columns.values()}:
+            found = moves_by_block(pieces, block_rows)
+            lookups[block_rows] += len(found)
+            blocks[block_rows].update(found)
+    scale = max(1, plan.given.row_count / max(1, rows))
+    for column in table.columns.values():
+        block_count = max(1, ceil_div(table.length, column.block_rows))
+        stored = column.array.measure_stored() / block_count
+        is_decoded = table.keeps_decoded(column, all_fits=all_fits)
+        held = column.array.nbytes / block_count if is_decoded else stored
+        held += ENTRY_OVERHEAD_NBYTES * (1 if is_decoded else column.chunks_per_block)
+        needed = min(block_count, len(blocks[column.block_rows]) * scale)
+        yield _Demand(
+            lookups[column.block_rows] * scale,
+            needed,
+            held * needed,
+            stored,
+            table.is_shared(column),
+            is_decoded,
+        )

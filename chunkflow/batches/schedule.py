@@ -1,0 +1,180 @@
+"""What a loader gives, and the memory that takes, from any position and in any layout."""
+
+from collections.abc import Callable, Generator
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+from chunkflow.base.errors import UsageError, counted
+from chunkflow.base.workers import core_count
+from chunkflow.batches.batching import Batcher, BatchOptions
+from chunkflow.batches.cutting import Cutting
+from chunkflow.batches.fingerprint import fingerprint
+from chunkflow.batches.forecast import Forecast, forecast
+from chunkflow.batches.pipeline import Pipeline
+from chunkflow.cluster.connection import Connection
+from chunkflow.plans.epoch import EpochPlan, Position, Stage
+from chunkflow.plans.regions import ceil_div
+from chunkflow.plans.rows import Rows, in_stored_order, stored_order
+from chunkflow.plans.weighting import Weighting, Weights
+from chunkflow.plans.windows import PassPlan
+from chunkflow.plans.working_set import WorkingSet, deepen, widen
+from chunkflow.reading.table import Table
+
+
+class Schedule:
+    """Nothing in it changes from pass to pass."""
+
+    def __init__(
+        self,
+        table: Table,
+        rows: Rows,
+        batch_rows: int,
+        options: BatchOptions,
+        *,
+        shuffles: bool,
+        shuffle_window: int | None,
+        drop_last: bool,
+        weights: Weights | None,
+        connection: Connection | None,
+    ) -> None:
+        self._connection = connection
+        self.table, self.batch_rows, self.options = table, batch_rows, options
+        self.shuffles, self._shuffle_window, self.drop_last = shuffles, shuffle_window, drop_last
+        if shuffles:
+            weights = None if weights is None else weights.reordered(stored_order(rows))
+            rows = in_stored_order(rows)
+        self._whole = Cutting(table, rows, weights, batch_rows, options, shuffles)
+        self._cuttings = {0: self._whole}
+        self._piece_rows_by_budget: dict[tuple[int, int], int] = {}
+
+    @property
+    def row_count(self) -> int:
+        return len(self._whole.rows)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.table, self._whole.rows, self._whole.weights)
+
+    @property
+    def piece_lengths(self) -> range:
+        """Those to which its chunks could be cut."""
+        if not self._whole.can_take_pieces:
+            return range(0)
+        return range(self.table.span or 1, self._whole.whole_chunk_rows + 1)
+
+    def _cutting(self, position: Position) -> Cutting:
+        piece_rows = position.piece_rows or 0
+        return self._cuttings.setdefault(piece_rows, replace(self._whole, piece_rows=piece_rows))
+
+    def _choose_piece_rows(self, workers: int) -> int:
+        """Choose once, as each length that is tried may take a pass over the weights."""
+        if (key := (self.table.ledger.limit, workers)) not in self._piece_rows_by_budget:
+            chosen = self._whole if self._shuffle_window else self._whole.that_mixes(workers)
+            self._cuttings.setdefault(chosen.piece_rows, chosen)
+            self._piece_rows_by_budget[key] = chosen.piece_rows
+        return self._piece_rows_by_budget[key]
+
+    def laid_out(self, position: Position, ranks: int, workers: int) -> Position:
+        """Return the position from which these ranks and workers go on."""
+        if position.piece_rows is None:
+            position = replace(position, piece_rows=self._choose_piece_rows(workers))
+        layout = Stage(ranks, workers, self.batch_rows, 0, self.drop_last)
+        # The order depends on the window, so a run keeps the one it had under another budget.
+        kept = [
+            stage.window_chunks
+            for stage in position.stages[-1:]
+            if self.shuffles and stage.layout._replace(window_chunks=0) == layout
+        ]
+        cutting = self._cutting(position)
+        window = self._shuffle_window or next(iter(kept), None) or cutting.default_window(workers)
+        window = max(1, min(window, len(cutting.chunks)))
+        return position.going_on_with(layout._replace(window_chunks=window))
+
+    def check(self, position: Position) -> None:
+        """Refuse at once what a pass would, without planning one."""
+        stage = position.stages[-1]
+        stage.steps_of(0, self.row_count)
+        self._require(position, ceil_div(len(self._cutting(position).chunks), stage.ranks))
+
+    def plan(self, position: Position, rank: int, turn: int) -> PassPlan:
+        cut = self._cutting(position).chunks
+        chunks = cut.draws(position.seed, position.epoch) if isinstance(cut, Weighting) else cut
+        try:
+            return EpochPlan(chunks, position).pass_of(rank, turn)
+        except UsageError as error:
+            if not position.steps:
+                raise
+            raise UsageError(
+                f"Epoch {position.epoch} is nearly done, and its last {error} Or go on with "
+                f"set_epoch({position.epoch + 1})."
+            ) from None
+
+    def run(
+        self, plan: PassPlan, position: Position, then: Callable[[Any], Any] | None = None
+    ) -> Generator[Any, None, None]:
+        """Yield the batches of a pass. `then` is applied to each, though not by the caller."""
+        least, cutting = self._require(position, len(plan.lane.chunks)), self._cutting(position)
+        options = replace(self.options, reads_gaps=bool(cutting.piece_rows))
+        batcher, then = Batcher(self.table, options), then or (lambda batch: batch)
+        with self.table.ledger.reserve(partial(self._widen, least, plan, position)) as memory:
+            if self._connection:
+                from chunkflow.batches.cluster_batches import cluster_batches
+
+                yield from cluster_batches(batcher, plan, memory, then, self._connection.client())
+                return
+            plan, lane_rows = self._in_windows_of(memory, plan), plan.lane.chunks.row_count
+            rows = memory.window_chunks * cutting.stored_rows_per_chunk
+            if not options.reads_gaps:
+                rows = min(rows, lane_rows * (self.table.span or 1))
+            reads_all = self.shuffles and lane_rows >= self.table.length
+            yield from Pipeline(batcher, plan, memory, then, rows, reads_all).batches()
+
+    def forecast(self, plan: PassPlan, position: Position) -> Forecast:
+        least = self._require(position, len(plan.lane.chunks))
+        memory = self._widen(least, plan, position, self.table.ledger.first_offer)
+        return forecast(
+            self.table,
+            self._in_windows_of(memory, plan),
+            memory,
+            caches=self.options.cache,
+            on_cluster=self._connection is not None,
+            is_scattered=self._whole.returns_to_chunks,
+        )
+
+    def _widen(
+        self, least: WorkingSet, plan: PassPlan, position: Position, room: int
+    ) -> WorkingSet:
+        table, cores = self.table, max(1, core_count() // position.stages[-1].workers)
+        is_cached = self.options.cache and table.ledger.decoded_nbytes <= table.ledger.limit - room
+        if self._whole.returns_to_chunks and not is_cached and not self._connection:
+            lengths = {column.block_rows for column in table.columns.values()}
+            blocks = sum(ceil_div(table.length, rows) for rows in lengths)
+            # Workers that take turns plan the rows of all, and keep their own.
+            rows = self._whole.stored_rows_per_chunk * plan.stride
+            deep = deepen(least, len(plan.lane.chunks), rows, blocks, room, cores)
+            if deep is not least:
+                return deep
+        # What a transform returns has no known size, so as few as possible wait.
+        group = self.options.transform is None
+        return widen(least, plan.lane.window_count, room, cores, group_batches=group)
+
+    def _in_windows_of(self, memory: WorkingSet, plan: PassPlan) -> PassPlan:
+        """Rows in order come out the same from windows of any length."""
+        if memory.window_chunks <= plan.lane.window_chunks:
+            return plan
+        # A worker keeps one in `stride` of a window's rows, give or take two batches.
+        slack = ceil_div(2 * self.batch_rows, self._whole.chunking.stride)
+        chunks = max(memory.window_chunks, (memory.window_chunks - slack) * plan.stride)
+        return replace(plan, lane=replace(plan.lane, window_chunks=chunks))
+
+    def _require(self, position: Position, lane_chunks: int) -> WorkingSet:
+        stage = position.stages[-1]
+        window = max(1, min(stage.window_chunks, lane_chunks))
+        least = replace(self._cutting(position).least(stage.workers), window_chunks=window)
+        job, remedy = f"batches of {counted(self.batch_rows, 'row')}", ""
+        if self.shuffles and window > 1:
+            job += f" from a shuffle_window of {counted(window, 'chunk')}"
+            remedy = " Or give a smaller shuffle_window."
+        self.table.require(least.nbytes, job, remedy)
+        return least

@@ -1,0 +1,1 @@
+"""What users hold and call: datasets, their partitions and their views."""

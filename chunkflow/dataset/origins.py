@@ -1,0 +1,55 @@
+"""Which rows of a dataset come from which source."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import PurePath
+from typing import Any
+
+from chunkflow.model.attributes import Attribute, values_of
+from chunkflow.model.stacked import StackedArray
+from chunkflow.model.tree import Leaf, Source
+from chunkflow.store.spec.records import refusing_malformed
+
+
+@dataclass(frozen=True, eq=False)
+class SourceRows:
+    """One of a dataset's sources.
+
+    Attributes
+    ----------
+    name
+        Its path, from the folder that all the sources share.
+    rows
+        Its rows, numbered as `row_index` numbers them.
+    attrs
+        The attributes that the opened group has in it.
+    """
+
+    name: str
+    rows: range
+    attrs: dict[str, Any]
+
+
+def sources_of(source: Source, group: str, column: Leaf) -> list[SourceRows]:
+    """A store of joined files knows them still, unless its rows have changed since."""
+    node, records = source.nodes[group], source.record.get("sources", [])
+    length = column.array.shape[0]
+    with refusing_malformed(source.location):
+        if isinstance(column.array, StackedArray) and column.array.origins:
+            fitting = [column.array.starts]
+        else:
+            recorded = [] if column.is_shuffled else source.record.get("join", {}).get("starts", [])
+            fitting = [starts for starts in recorded if starts[-1] == length]
+        if len(fitting) != 1:
+            return [
+                SourceRows(
+                    PurePath(source.location).name, range(length), values_of(node.attributes)
+                )
+            ]
+        found, shared = [], values_of(node.attributes)
+        for number, (record, rows) in enumerate(zip(records, pairwise(fitting[0]), strict=True)):
+            own = node.parts.get(str(number), {}).get("attributes", {})
+            changed = {name: Attribute.from_json(own[name]).value for name in own if own[name]}
+            kept = {name: value for name, value in shared.items() if name not in own}
+            found.append(SourceRows(record["name"], range(*rows), kept | changed))
+        return found

@@ -1,0 +1,118 @@
+"""Lazy Dask arrays. Dask's computations are its own, outside the budget and the cache."""
+
+import math
+import uuid
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from chunkflow.base.sizes import MiB
+from chunkflow.model.arrays import Array
+from chunkflow.model.forms import Values
+from chunkflow.plans.regions import Region, Shape, clip, grow, shape_of
+from chunkflow.plans.rows import Rows, is_run, moves_by_block, pick
+from chunkflow.plans.sequences import cover
+from chunkflow.reading.table import Table, gather_sequences
+
+if TYPE_CHECKING:
+    import dask.array
+
+BLOCK_NBYTES = 64 * MiB
+
+
+@dataclass(frozen=True, eq=False)
+class Sliceable:
+    """Some rows of an array, which Dask indexes with an int, slice or list for each axis."""
+
+    array: Array
+    rows: Rows | None
+    step_rows: int
+    span: Shape = ()
+    """The length of a sequence, if each of the rows stands for one."""
+
+    @property
+    def shape(self) -> Shape:
+        if self.rows is None:
+            return self.array.shape
+        return (len(self.rows), *self.span, *self.array.shape[1:])
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.array.form.shown_dtype
+
+    def __getitem__(self, key: Any) -> Values:
+        keys = key if isinstance(key, tuple) else (key,)
+        keys += (slice(None),) * (self.ndim - len(keys))
+        pairs = list(map(_enclose, keys, self.shape))
+        values = self.array.form.present(self._read(*(box for box, _ in pairs)))
+        return np.asarray(values[(*(key for _, key in pairs), ...)])
+
+    def _read(self, *region: slice) -> Values:
+        if self.rows is None:
+            return self.array.values(region)
+        rows = pick(self.rows, range(region[0].start, region[0].stop))
+        if not self.span:
+            return self._read_rows(rows, region[1:])
+        rows, firsts = cover(rows, *self.span)
+        return gather_sequences(self._read_rows(rows, region[2:]), firsts, *self.span)[:, region[1]]
+
+    def _read_rows(self, rows: Rows, others: Region) -> Values:
+        if is_run(rows):
+            return self.array.values((slice(rows.start, rows.start + len(rows)), *others))
+        out = np.empty((len(rows), *shape_of(others)), self.array.dtype)
+        for block, moves in moves_by_block([rows], self.step_rows).items():
+            stop = min((block + 1) * self.step_rows, self.array.shape[0])
+            values = self.array.values((slice(block * self.step_rows, stop), *others))
+            for source, target in moves:
+                out[target] = values[source]
+        return out
+
+
+def _enclose(key: Any, length: int) -> tuple[slice, Any]:
+    """Return the run of an axis that holds what a key asks for, and the key within that run."""
+    if isinstance(key, slice):
+        wanted = range(length)[key]
+        ends = [*wanted[:1], *wanted[-1:]]
+        return slice(min(ends, default=0), max(ends, default=-1) + 1), slice(
+            None, None, wanted.step
+        )
+    numbers = np.asarray(key, int) % length
+    first = int(numbers.min(initial=length - 1))
+    return slice(first, int(numbers.max(initial=first)) + 1), (numbers - first).tolist()
+
+
+def to_dask(view: Sliceable, block_rows: int | None = None) -> "dask.array.Array":
+    import dask.array
+
+    array = view.array
+    block = grow(clip(array.grain, array.shape), array.shape, BLOCK_NBYTES // array.item_nbytes)
+    chunks: list[int | Shape] = list(block)
+    if view.rows is not None:
+        most_rows = max(1, (block_rows or block[0]) // math.prod(view.span))
+        # xarray saves blocks only if all but the last are alike.
+        chunks[:1] = [most_rows if block_rows else _row_blocks(view.rows, most_rows), *view.span]
+    lazy: dask.array.Array = dask.array.from_array(
+        view,
+        chunks=tuple(chunks),
+        # Named by its path, a rewritten store would show the values that Dask kept of the old one.
+        name=f"chunkflow-{uuid.uuid4().hex}",
+        meta=np.empty((0,) * view.ndim, view.dtype),
+    )
+    return lazy
+
+
+def _row_blocks(rows: Rows, block_rows: int) -> Shape:
+    """Return block lengths that end where stored chunks do."""
+    first = min(len(rows), -rows.start % block_rows) if is_run(rows) else 0
+    count, last = divmod(len(rows) - first, block_rows)
+    return tuple(filter(None, (first, *[block_rows] * count, last))) or (0,)
+
+
+def column_array(table: Table, name: str, rows: Rows) -> "dask.array.Array":
+    column, span = table.column(name), (table.span,) if table.span else ()
+    return to_dask(Sliceable(column.array, rows, column.block_rows, span))

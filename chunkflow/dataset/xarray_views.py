@@ -1,0 +1,192 @@
+"""Datasets and trees as xarray would open their source, before it decodes them."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import chain
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from chunkflow.base.patterns import free_name
+from chunkflow.dataset.views import BLOCK_NBYTES, Sliceable, to_dask
+from chunkflow.formats import netcdf
+from chunkflow.formats.meaning.axes import Axes
+from chunkflow.model.arrays import Array
+from chunkflow.model.attributes import values_of
+from chunkflow.model.tree import Group, Leaf, Link, Node, Source, child, name_of, parent_of
+from chunkflow.plans.dimensions import name_dimensions
+from chunkflow.plans.regions import Shape
+from chunkflow.plans.rows import Rows, as_array, is_run
+from chunkflow.reading.table import Table
+from chunkflow.store.spec.attributes import SINGLE_NUMBERS, TEXT_ONLY
+
+if TYPE_CHECKING:
+    import xarray
+
+Attributes = dict[str, Any]
+Dimensions = list[str | None]
+
+
+class Labels(NamedTuple):
+    """What a dataset's view has beside the columns' values."""
+
+    attributes: dict[str, Attributes]
+    """Those of each column, and of each of the others."""
+    others: dict[str, Array]
+    """The variables that are no columns."""
+    dimensions: dict[str, tuple[str | None, ...]]
+    """The names that the axes of those have from the data."""
+    coordinates: list[str]
+    is_netcdf: bool
+
+
+def labels_of(
+    source: Source, group: Mapping[str, Node], columns: Mapping[str, Leaf], *, is_whole: bool
+) -> Labels:
+    """Chosen columns keep their coordinates, as in xarray. A whole group keeps every variable."""
+    axes, homes = Axes(source), {node: path for path, node in source.nodes.items()}
+    paths = [homes[leaf] for leaf in columns.values() if leaf in homes]
+    names = {name for path in paths for name in axes.dimensions[path]} - {None}
+    own = {own for path in paths for own in axes.coordinates_of(path)}
+    own |= {p for p in axes.coordinates if names.issuperset(axes.dimensions[p])}
+    others = {
+        name: node
+        for name, node in group.items()
+        if isinstance(node, Leaf) and name not in columns and homes[node] not in source.source_rows
+        if homes[node] in own or (is_whole and names)
+    }
+    is_netcdf = netcdf.has_dimensions(source.nodes)
+    return Labels(
+        {name: _attributes(leaf, is_netcdf) for name, leaf in {**columns, **others}.items()},
+        {name: leaf.array for name, leaf in others.items()},
+        {name: axes.dimensions[homes[leaf]] for name, leaf in others.items()},
+        [name for name, leaf in others.items() if homes[leaf] in own and not is_whole],
+        is_netcdf,
+    )
+
+
+def _attributes(node: Node, is_netcdf: bool) -> Attributes:
+    # xarray takes this for a wish to round the values again.
+    hidden = netcdf.bookkeeping(node) | ({"least_significant_digit"} if is_netcdf else set())
+    shown = {name: value for name, value in node.attributes.items() if name not in hidden}
+    return _as_in_netcdf(values_of(shown), is_netcdf)
+
+
+def _as_in_netcdf(attributes: Attributes, is_netcdf: bool) -> Attributes:
+    """netCDF shows text for bytes, and a number for an array of one. xarray counts on both."""
+    shown = {}
+    for name in (name for name in attributes if name not in netcdf.FILE_MARKS):
+        value = attributes[name]
+        if type(value).__name__ == "Empty":  # h5py's, which is imported only if there is one
+            value = "" if value.dtype.kind in "SO" else np.empty(0, value.dtype)
+        is_boxed = isinstance(value, np.ndarray) and value.shape == (1,)
+        if is_boxed and (is_netcdf or name in (*SINGLE_NUMBERS, *TEXT_ONLY)):
+            value = value[0]
+        is_fill = name in ("_FillValue", "missing_value")
+        shown[name] = value if is_fill else _as_text(value, is_netcdf)
+    return shown
+
+
+def _as_text(value: Any, is_netcdf: bool) -> Any:
+    if isinstance(value, np.ndarray) and value.dtype.kind in "SUO" and value.ndim:
+        return [_as_text(item, is_netcdf) for item in value]
+    if isinstance(value, bytes):
+        with suppress(UnicodeDecodeError):  # outside netCDF, that is binary data
+            return value.decode(errors="replace" if is_netcdf else "strict")
+    return value
+
+
+def to_xarray(table: Table, rows: Rows, attributes: Attributes, labels: Labels) -> "xarray.Dataset":
+    import xarray
+
+    # Many of xarray's methods need all variables in the same blocks of rows.
+    chunks = max(1, BLOCK_NBYTES // max(1, table.chunk_rows * table.row_nbytes))
+    span = (table.span,) if table.span else ()
+    firsts = {(array.dimension_names or [None])[0] for array in table.arrays.values()}
+    first = next(iter(firsts)) if len(firsts) == 1 else None
+    lazy, declared, with_rows = {}, {}, set()
+    for name, array in (table.arrays | labels.others).items():
+        given = _declared(name, array)
+        across = [
+            axis
+            for axis, own in enumerate(labels.dimensions.get(name, ()))
+            if own and own in firsts
+        ]
+        if name in table.columns or (across == [0] and array.shape[0] == table.length):
+            step = table.columns[name].block_rows if name in table.columns else table.chunk_rows
+            lazy[name] = to_dask(Sliceable(array, rows, step, span), chunks * table.chunk_rows)
+            declared[name] = [first, *given[1:]]
+            with_rows.add(name)
+        elif not across:
+            lazy[name], declared[name] = to_dask(Sliceable(array, None, 1)), given
+        elif len(across) == 1 and array.shape[across[0]] == table.length and not span:
+            key = slice(rows.start, rows.start + len(rows)) if is_run(rows) else as_array(rows)
+            lazy[name] = to_dask(Sliceable(array, None, 1))[(*[slice(None)] * across[0], key)]
+            declared[name] = [first if own in firsts else own for own in given]
+    shapes = {
+        n: (len(rows), *a.shape[1 + len(span) :]) if n in with_rows else a.shape
+        for n, a in lazy.items()
+    }
+    names = _in_one_group(shapes, declared)
+    if span:  # the rows of a sequence take the place of the table's
+        outer = free_name("sequence", {*lazy, *chain.from_iterable(names.values())})
+        names |= {name: (outer, *names[name]) for name in with_rows}
+    shown = {name: _without_prefix(name, lazy) for name in lazy}
+    variables = {shown[n]: (names[n], lazy[n], labels.attributes[n]) for n in lazy}
+    view = xarray.Dataset(variables, attrs=_as_in_netcdf(attributes, labels.is_netcdf))
+    return view.set_coords([shown[name] for name in labels.coordinates if name in lazy])
+
+
+def _declared(name: str, array: Array) -> Dimensions:
+    given = array.dimension_names or (None,) * len(array.shape)
+    return [own or f"{name}_{axis}" for axis, own in enumerate(given[: len(array.shape)])]
+
+
+def _in_one_group(
+    shapes: Mapping[str, Shape], declared: Mapping[str, Dimensions]
+) -> dict[str, tuple[str, ...]]:
+    """Name the axes of arrays from any groups as those of one group."""
+    flat = {name: name.replace("/", "\N{DIVISION SLASH}") for name in shapes}
+    named = name_dimensions(
+        {flat[n]: shapes[n] for n in shapes}, {flat[n]: declared[n] for n in shapes}
+    )
+    return {name: named[flat[name]] for name in shapes}
+
+
+def _without_prefix(name: str, taken: Mapping[str, object]) -> str:
+    plain = name.removeprefix(netcdf.NON_COORDINATE_PREFIX)
+    return name if plain in taken else plain
+
+
+def to_datatree(source: Source) -> "xarray.DataTree":
+    import xarray
+
+    is_netcdf = netcdf.has_dimensions(source.nodes)
+    reached = {path: source.resolve(path) for path in source.nodes}
+    paths = {_variable_path(source, p): own for p, own in reached.items() if own in source.arrays}
+    arrays = {path: source.arrays[own] for path, own in paths.items()}
+    shapes = {path: array.shape for path, array in arrays.items()}
+    declared = {path: array.dimension_names for path, array in arrays.items()}
+    names = name_dimensions(shapes, declared, source.groups, as_tree=True)
+    variables: dict[str, dict[str, Any]] = {group: {} for group in source.groups}
+    for path, array in arrays.items():
+        lazy = to_dask(Sliceable(array, None, 1))
+        attributes = _attributes(source.nodes[paths[path]], is_netcdf)
+        variables[parent_of(path)][name_of(path)] = (names[path], lazy, attributes)
+    trees: dict[str, xarray.DataTree] = {}
+    for group in reversed(source.groups):
+        members = (path for path in source.members[group] if path in trees)
+        children = {_child_name(name_of(path)): trees.pop(path) for path in members}
+        attributes = _attributes(source.nodes[group], is_netcdf)
+        trees[group] = xarray.DataTree(xarray.Dataset(variables[group], attrs=attributes), children)
+    return trees[""]
+
+
+def _variable_path(source: Source, path: str) -> str:
+    plain = child(parent_of(path), name_of(path).removeprefix(netcdf.NON_COORDINATE_PREFIX))
+    return path if isinstance(source.nodes.get(plain), Group | Leaf | Link) else plain
+
+
+def _child_name(name: str) -> str:
+    """xarray would take these for steps of a path."""
+    return name.replace(".", "%2E") if name in (".", "..") else name

@@ -1,0 +1,81 @@
+"""How a DataLoader's workers agree on a pass, with each other and with their parent.
+
+Workers get a copy of the dataset and tell nobody what they do. So each keeps a note, in a temporary
+folder, of the pass that it is in; and the parent keeps one of where the user last put the loader.
+A pass begins where the latest note says that the next should.
+"""
+
+import json
+import shutil
+import tempfile
+from multiprocessing.util import Finalize
+from pathlib import Path
+from typing import NamedTuple
+
+from chunkflow.base.errors import ChunkflowError
+from chunkflow.batches.state import Bookmark
+from chunkflow.plans.epoch import Position
+
+_PARENT = "parent"
+
+
+class Note(NamedTuple):
+    number: int
+    """Passes, and the parent's choices, count up together."""
+    crew: str | None
+    """What the workers of one DataLoader have in common. None for the parent."""
+    start: Bookmark
+
+    @property
+    def following(self) -> Position:
+        position = self.start.position
+        return position if self.crew is None else position.at_epoch(position.epoch + 1)
+
+
+class Board:
+    """The folder lasts as long as this object does in the process that made it."""
+
+    def __init__(self, position: Position) -> None:
+        self._folder = Path(tempfile.mkdtemp(prefix="chunkflow-workers-"))
+        Finalize(self, shutil.rmtree, (self._folder, True), exitpriority=0)
+        self._write(_PARENT, Note(0, None, Bookmark(position)))
+
+    def latest(self) -> Note:
+        return max(self._notes().values(), key=lambda note: note.number)
+
+    def choose(self, position: Position) -> int:
+        """Say where the next pass starts, and return the number of that note."""
+        self._write(_PARENT, note := Note(self.latest().number + 1, None, Bookmark(position)))
+        return note.number
+
+    def find_pass(self, worker: int, crew: str) -> Note:
+        """Return the pass that others of the crew have begun without this worker, or a new one."""
+        notes = self._notes()
+        seen = notes[str(worker)].number if str(worker) in notes else 0
+        begun = [note for note in notes.values() if note.crew == crew and note.number > seen]
+        latest = max(begun or notes.values(), key=lambda note: note.number)
+        return latest if begun else Note(latest.number + 1, crew, Bookmark(latest.following))
+
+    def join(self, worker: int, note: Note) -> None:
+        self._write(str(worker), note)
+
+    def starts_of(self, own: Note) -> list[Bookmark]:
+        """Return where each worker that has joined a pass began it."""
+        return [note.start for note in self._notes().values() if note[:2] == own[:2]]
+
+    def _notes(self) -> dict[str, Note]:
+        notes = {}
+        for file in self._folder.glob("*.json"):
+            number, crew, start = json.loads(file.read_text())
+            notes[file.stem] = Note(number, crew, Bookmark.from_json(start))
+        if not notes:
+            raise ChunkflowError(
+                f"{self._folder}, where a DataLoader's workers keep count of epochs, was deleted. "
+                "Set TMPDIR to a folder that is not cleaned while the run lasts."
+            )
+        return notes
+
+    def _write(self, name: str, note: Note) -> None:
+        draft = self._folder / name
+        draft.write_text(json.dumps([note.number, note.crew, note.start.to_json()]))
+        draft.replace(draft.with_suffix(".json"))

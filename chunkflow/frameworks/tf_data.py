@@ -1,0 +1,103 @@
+"""A loader as a `tf.data.Dataset`."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from chunkflow.base.errors import UsageError, needing
+
+with needing("to_tensorflow()", "tensorflow"):
+    import tensorflow as tf
+
+from chunkflow.frameworks.arrays import as_numbers, map_leaves
+from chunkflow.model.forms import Values, encode, objects
+
+if TYPE_CHECKING:
+    from chunkflow.batches.loader import Loader
+
+_READS_AHEAD = (
+    "tf.data reads ahead, so the loader does not know which batch the model has reached. Resume "
+    "from an epoch's number with set_epoch, or loop over the loader itself."
+)
+
+
+def to_tensorflow(loader: "Loader", signature: Any) -> Any:
+    _require_whole_epoch(loader)
+    count, schedule = len(loader), loader._schedule
+    if signature is None:
+        rows = schedule.batch_rows if schedule.drop_last else None
+        signature = _signature(loader, rows)
+
+    def batches() -> Iterator[Any]:
+        _require_whole_epoch(loader)
+        with closing(loader._batches(then=_for_tensorflow)) as epoch:
+            for batch in epoch:
+                loader._progress.lose_track(_READS_AHEAD)
+                yield batch
+        loader._progress.lose_track(_READS_AHEAD)
+
+    dataset = tf.data.Dataset.from_generator(batches, output_signature=signature)
+    return dataset.apply(tf.data.experimental.assert_cardinality(count))
+
+
+def _require_whole_epoch(loader: "Loader") -> None:
+    if not loader._progress.upcoming.steps:
+        return
+    if len(loader._next_pass()[1].given):
+        raise UsageError(
+            "A tf.data.Dataset has one length for all passes, and this loader's state lies within "
+            "an epoch. Finish that by looping over the loader itself, or call set_epoch."
+        )
+    loader.set_epoch(loader.epoch + 1)
+
+
+def _signature(loader: "Loader", rows: int | None) -> Any:
+    """Only a real batch shows what a transform returns."""
+    schedule, (position, plan) = loader._schedule, loader._next_pass()
+    if not len(plan.given):
+        raise UsageError("This loader has no batch. Give it more rows, or a smaller batch_size.")
+    with closing(schedule.run(plan, position, then=_for_tensorflow)) as batches:
+        sample = next(batches)
+
+    def spec(values: Any) -> Any:
+        if isinstance(values, tf.RaggedTensor):
+            shape = (rows, *values.shape[1:])
+            return tf.RaggedTensorSpec(shape, values.dtype, values.ragged_rank)
+        tensor = tf.convert_to_tensor(values)
+        first = rows if tensor.shape[:1] == [plan.given.rows_in(0)] else None
+        return tf.TensorSpec((first, *tensor.shape[1:])[: tensor.shape.rank], tensor.dtype)
+
+    return map_leaves(spec, sample)
+
+
+def _for_tensorflow(batch: Any) -> Any:
+    return map_leaves(_convertible, batch, list_type=_from_list)
+
+
+def _from_list(members: Iterable[Any]) -> Any:
+    """Make one tensor of a list of strings or numbers. tf.data takes any other as a tuple."""
+    items = tuple(members)
+    if items and all(isinstance(item, str | bytes) for item in items):
+        return _convertible(objects(items, (len(items),)))
+    return np.array(items) if items and all(map(np.isscalar, items)) else items
+
+
+def _convertible(values: Any) -> Any:
+    if not isinstance(values, np.ndarray) or values.dtype.kind not in "OU":
+        return as_numbers(values, "TensorFlow")
+    items = values.reshape(-1).tolist()
+    if items and isinstance(items[0], np.ndarray):
+        return _ragged(items, values.shape)
+    return objects((encode(i) if isinstance(i, str) else i for i in items), values.shape)
+
+
+def _ragged(items: list[Values], shape: tuple[int, ...]) -> Any:
+    flat = _convertible(np.concatenate(items))
+    ragged = tf.RaggedTensor.from_row_lengths(
+        flat, np.array([len(item) for item in items], np.int64)
+    )
+    for length in reversed(shape[1:]):
+        ragged = tf.RaggedTensor.from_uniform_row_length(ragged, length)
+    return ragged

@@ -1,0 +1,139 @@
+"""A loader's progress, as a process and the workers of its DataLoader share it."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakSet
+
+from torch.utils.data import get_worker_info
+
+from chunkflow.base.errors import ChunkflowError
+from chunkflow.batches.ranks import Rank, detect_rank
+from chunkflow.batches.state import Bookmark, furthest
+from chunkflow.batches.tracking import Progress
+from chunkflow.frameworks.board import Board, Note
+from chunkflow.plans.epoch import Position
+
+_WORKERS_KNOW = (
+    "A DataLoader's workers have run this loader, and only they know how far it has come. Use "
+    "torchdata's StatefulDataLoader and its state_dict(). Between epochs, set_epoch() gives this "
+    "loader a state of its own again."
+)
+
+
+class SharedProgress(Progress):
+    """It has no board until it is copied into another process."""
+
+    def __init__(self, progress: Progress) -> None:
+        vars(self).update(vars(progress))
+        self._board: Board | None = None
+        self._owner: int | None = None
+        self._note_seen = 0
+        self._joined: Note | None = None
+        """The pass that a worker has loaded a state for, and not yet begun."""
+        self._running: Note | None = None
+        self._parent_rank: Rank | None = None
+        _alive.add(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.hand_over()
+        return {**vars(self), "_owner": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _alive.add(self)
+
+    def hand_over(self) -> None:
+        """Get ready for a copy, which may be a worker's."""
+        if get_worker_info() is not None:
+            return
+        self._parent_rank = detect_rank()  # a spawned worker cannot ask torch.distributed
+        if self._owner != os.getpid():  # each rank needs a board of its own
+            self._board, self._owner, self._note_seen = Board(self._upcoming), os.getpid(), 0
+        self._catch_up()
+
+    @property
+    def rank(self) -> Rank:
+        return self._parent_rank or detect_rank()
+
+    @property
+    def upcoming(self) -> Position:
+        self._catch_up()
+        return super().upcoming
+
+    @property
+    def reached(self) -> Bookmark:
+        # A wrapper's generator joins its pass only with its first batch, and is asked before that.
+        if get_worker_info() and not self._running:
+            return (self._joined or self._find_pass()).start
+        self._catch_up()
+        return super().reached
+
+    def move_to(self, bookmark: Bookmark) -> None:
+        super().move_to(bookmark)
+        if get_worker_info():
+            # A StatefulDataLoader has all workers load before it asks any for a batch.
+            self._joined = self._join((self._joined or self._find_pass())._replace(start=bookmark))
+
+    def _set_upcoming(self, position: Position) -> None:
+        super()._set_upcoming(position)
+        if self._board and self._owner == os.getpid():
+            self._note_seen = self._board.choose(position)
+
+    def _catch_up(self) -> None:
+        if not self._board or self._owner != os.getpid():
+            return
+        if (note := self._board.latest()).number > self._note_seen:
+            self._note_seen, self._upcoming = note.number, note.following
+            self.lose_track(_WORKERS_KNOW)
+
+    def join_pass(self, lay_out: Callable[[Position], Position]) -> Note:
+        """In a worker: begin the pass that it has loaded a state for, or else the next."""
+        note, self._joined = self._joined, None
+        if note is None:
+            found = self._find_pass()
+            note = self._join(found._replace(start=Bookmark(lay_out(found.start.position))))
+        self._upcoming, self._running = note.following, note
+        self.reach(note.start)
+        return note
+
+    def start_of(self, note: Note, lay_out: Callable[[Position], Position]) -> Bookmark:
+        """Say where a worker goes on. Each has loaded the state after its own last batch."""
+        starts = self._shared_board().starts_of(note)
+        layout = lay_out(note.start.position).at_start_of_stage
+        if all(start.position.at_start_of_stage == layout for start in starts):
+            return note.start
+        return furthest(starts)
+
+    def leave_pass(self, note: Note) -> None:
+        if self._running is note:  # an abandoned pass may end after the next has begun
+            self._running = None
+
+    def _find_pass(self) -> Note:
+        worker = get_worker_info()
+        crew = f"{worker.seed - worker.id}/{worker.num_workers}"
+        return self._shared_board().find_pass(worker.id, crew)
+
+    def _join(self, note: Note) -> Note:
+        self._shared_board().join(get_worker_info().id, note)
+        return note
+
+    def _shared_board(self) -> Board:
+        if not self._board:
+            raise ChunkflowError(
+                "This loader was not handed to its workers by their parent. Call to_torch() before "
+                "the DataLoader starts, in a process that can write to a temporary folder."
+            )
+        return self._board
+
+
+_alive: WeakSet[SharedProgress] = WeakSet()
+
+
+def _hand_over_all() -> None:
+    for progress in list(_alive):
+        progress.hand_over()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_hand_over_all)

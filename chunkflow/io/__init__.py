@@ -1,0 +1,1 @@
+"""Bytes from a disk or a service."""

@@ -1,0 +1,226 @@
+"""Source files, read by position from any thread."""
+
+import os
+import platform
+import threading
+import weakref
+import zlib
+from collections import deque
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from operator import attrgetter
+from pathlib import Path
+from typing import IO, Any, NamedTuple, Protocol
+
+from chunkflow.base.errors import DamageError, SourceError
+from chunkflow.base.sizes import KiB
+from chunkflow.io.remote.paths import AnyPath, RemotePath
+from chunkflow.plans.requests import merge_spans
+
+# A dataset may join more files than a process can have open.
+_MOST_OPEN_FILES = 64
+_SAMPLES, _SAMPLE_NBYTES = 8, 8 * KiB
+
+
+Place = tuple[int, int]
+"""The offset and size of a part of a file."""
+
+
+class ByteSource(Protocol):
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fill the buffer, or raise."""
+
+
+def folder_nbytes(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+
+
+_seek_lock = threading.Lock()
+
+
+def read_at(descriptor: int, offset: int, buffer: memoryview) -> bool:
+    """Fill the buffer from a position of an open file. Return False if the file ends first."""
+    while buffer:
+        if hasattr(os, "preadv"):
+            count = os.preadv(descriptor, [buffer], offset)
+        else:
+            with _seek_lock, open(descriptor, "rb", buffering=0, closefd=False) as stream:
+                stream.seek(offset)
+                count = stream.readinto(buffer)
+        if not count:
+            return False
+        buffer, offset = buffer[count:], offset + count
+    return True
+
+
+def read_bytes(descriptor: int, offset: int, size: int) -> bytes | bytearray | None:
+    """Return part of an open file, or None if the file ends first."""
+    if hasattr(os, "pread") and len(data := os.pread(descriptor, size, offset)) == size:
+        return data
+    buffer = bytearray(size)
+    return buffer if read_at(descriptor, offset, memoryview(buffer)) else None
+
+
+def open_for_reading(path: str | Path, folder: int | None = None) -> int:
+    return os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0), dir_fd=folder)
+
+
+class Version(NamedTuple):
+    """What tells a file from another that takes its place, and from itself once rewritten."""
+
+    size: int
+    modified: int
+    touched: int
+    """When it was last written, whatever its date says; or renamed, or given other rights."""
+    inode: int
+    machine: str
+    sample: int
+    """A checksum of some parts of it."""
+
+    @classmethod
+    def of(cls, descriptor: int) -> "Version":
+        status, sample = os.fstat(descriptor), 0
+        size = min(_SAMPLE_NBYTES, status.st_size)
+        offsets = {(status.st_size - size) * n // (_SAMPLES - 1) for n in range(_SAMPLES)}
+        for offset in sorted(offsets):
+            sample = zlib.crc32(read_bytes(descriptor, offset, size) or b"", sample)
+        return cls(*identity(status), status.st_ctime_ns, status.st_ino, platform.node(), sample)
+
+    def is_untouched(self, status: os.stat_result) -> bool:
+        found = (*identity(status), status.st_ctime_ns, status.st_ino)
+        return found == (self.size, self.modified, self.touched, self.inode)
+
+    def has_the_content_of(self, other: "Version") -> bool:
+        """Another machine may well have a copy of its own."""
+        is_replaced = (
+            self.machine == other.machine
+            and self.inode != other.inode
+            and self.touched != other.touched  # some mounts number a file anew
+        )
+        facts = attrgetter("size", "modified", "sample")
+        return not is_replaced and facts(self) == facts(other)
+
+
+class SourceFile:
+    """A file that must stay as it was when first opened. It is opened again as needed."""
+
+    def __init__(self, path: Path) -> None:
+        self.path: AnyPath = path
+        self._name = str(path)
+        self._descriptor: _Descriptor | None = None
+        descriptor = _Descriptor(open_for_reading(path))
+        self._version = self._last_seen = Version.of(descriptor.number)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_descriptor": None}
+
+    @property
+    def size(self) -> int:
+        return self._version.size
+
+    def check_unchanged(self) -> None:
+        """Call this after a read. A file that is held open may be replaced, but not written."""
+        descriptor = self._open()
+        self._require_version(descriptor.number)
+
+    def check_in_place(self) -> None:
+        """Call this after a library has opened the file by its name."""
+        self._open_by_name()
+
+    def _require_version(self, descriptor: int) -> None:
+        if self._last_seen.is_untouched(os.fstat(descriptor)):
+            return
+        if not (found := Version.of(descriptor)).has_the_content_of(self._version):
+            self.release()
+            raise SourceError(f"{self.path} has changed since it was opened. Open it again.")
+        self._last_seen = found
+        if found.machine != self._version.machine:
+            self._version = found
+
+    def read(self, offset: int, size: int) -> bytes | bytearray | memoryview:
+        buffer = bytearray(size)
+        self.read_into(offset, memoryview(buffer))
+        return buffer
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        descriptor = self._open()
+        try:
+            if read_at(descriptor.number, offset, buffer):
+                return
+        except OSError as error:
+            raise SourceError(f"Cannot read {self.path}: {error.strerror}.") from error
+        self.check_unchanged()
+        raise self._truncated(offset + len(buffer))
+
+    def read_many(self, places: Sequence[Place]) -> Sequence[bytes | bytearray | memoryview]:
+        parts: list[bytes | bytearray | memoryview] = [b""] * len(places)
+        for start, stop, numbers in merge_spans(places):
+            content = self.read(start, stop - start)
+            for number in numbers:  # each is a copy, so that keeping one does not keep all
+                offset, size = places[number]
+                parts[number] = (
+                    content[offset - start : offset - start + size] if numbers[1:] else content
+                )
+        return parts
+
+    def prefetched(self, places: Iterable[Place]) -> ByteSource:
+        """Return what has these parts ready, for a file that is slow to answer."""
+        return self
+
+    def stream(self) -> IO[bytes]:
+        """Open the file for another library."""
+        with ExitStack() as on_failure:
+            stream = on_failure.enter_context(Path(self._name).open("rb"))
+            self._require_version(stream.fileno())
+            on_failure.pop_all()
+        return stream
+
+    def _truncated(self, needed: int) -> DamageError:
+        return DamageError(
+            f"{self.path} is truncated: it ends before byte {needed:,}. Copy or download it again."
+        )
+
+    def release(self) -> None:
+        """Close the file, once the reads that are under way have ended."""
+        self._descriptor = None
+
+    def _open(self) -> "_Descriptor":
+        if (descriptor := self._descriptor) is None:
+            descriptor = self._descriptor = self._open_by_name()
+            _open_files.append(weakref.ref(self))
+            if len(_open_files) > _MOST_OPEN_FILES and (oldest := _open_files.popleft()()):
+                oldest.release()
+        return descriptor
+
+    def _open_by_name(self) -> "_Descriptor":
+        try:
+            descriptor = _Descriptor(open_for_reading(self._name))
+        except OSError as error:
+            raise SourceError(f"Cannot open {self.path}: {error.strerror}.") from error
+        self._require_version(descriptor.number)
+        return descriptor
+
+
+class _Descriptor:
+    def __init__(self, number: int) -> None:
+        self.number = number
+        weakref.finalize(self, os.close, number)
+
+
+_open_files: deque[weakref.ref[SourceFile]] = deque()
+
+
+def identity(status: os.stat_result) -> tuple[int, int]:
+    """Return what changes when a file is written."""
+    return status.st_size, status.st_mtime_ns
+
+
+def fingerprint(path: AnyPath) -> object:
+    """Return what any write to a file or folder changes, even one that puts its date back."""
+    if isinstance(path, RemotePath):
+        return path.fingerprint()
+    files = sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]
+    try:
+        return [(*identity(status), status.st_ctime_ns) for status in map(Path.stat, files)]
+    except OSError as error:
+        raise SourceError(f"Cannot read {error.filename}: {error.strerror}.") from error

@@ -1,1 +1,0 @@
-"""Datasets, and the partitions and batches read from them."""

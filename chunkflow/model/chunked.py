@@ -1,0 +1,120 @@
+"""Arrays whose chunks can be fetched as they are stored, and decoded later."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+
+import numpy as np
+
+from chunkflow.base.sizes import MiB
+from chunkflow.model.arrays import Array, Buffer, view
+from chunkflow.model.forms import Values
+from chunkflow.plans.regions import (
+    Index,
+    Overlap,
+    Region,
+    Shape,
+    overlaps,
+    whole,
+)
+
+REMOTE_FETCH_NBYTES = 16 * MiB
+_FETCH_NBYTES = MiB
+_MOST_CHUNKS_PER_FETCH = 16
+
+
+@dataclass(eq=False, kw_only=True)
+class ChunkedArray(Array):
+    chunks: Shape
+
+    @abstractmethod
+    def fetch_chunks(self, indices: Sequence[Index]) -> list[Buffer | None]:
+        """Return chunks as they are stored, with None for each that was never written."""
+
+    @abstractmethod
+    def decode_chunk(self, index: Index, stored: Buffer, out: Values) -> None:
+        """Decode a whole chunk into a contiguous array of its shape."""
+
+    def decode_parts(self, parts: list[Overlap], stored: list[Buffer | None], out: Values) -> None:
+        for (index, in_chunk, in_region), chunk in zip(parts, stored, strict=True):
+            self._place(index, chunk, in_chunk, view(out, in_region))
+
+    def read(self, region: Region, out: Values) -> int:
+        nbytes, parts = 0, overlaps(region, self.chunks)
+        count = self._chunks_per_fetch
+        if self.is_remote:  # whoever reads has room for a stored copy of as much
+            count = max(count, min(out.nbytes, REMOTE_FETCH_NBYTES) // self._chunk_nbytes)
+        while group := list(islice(parts, count)):
+            fetched = self.fetch_chunks([index for index, _, _ in group])
+            stored = StoredRegion(self, group, fetched)
+            stored.decode(out)
+            nbytes += len(stored)
+        return nbytes
+
+    def fetch(self, regions: Sequence[Region]) -> "list[StoredRegion]":
+        parts = [list(overlaps(region, self.chunks)) for region in regions]
+        fetched = iter(self.fetch_chunks([index for part in parts for index, _, _ in part]))
+        return [StoredRegion(self, part, list(islice(fetched, len(part)))) for part in parts]
+
+    def stored_sizes(self, indices: Sequence[Index]) -> list[int] | None:
+        """Return the bytes that fetching each chunk would take, if that is cheap to tell."""
+        return None
+
+    def expect(self, indices: Sequence[Index]) -> None:
+        """Hear of chunks that will soon be fetched."""
+        return
+
+    def exact_chunk(self, region: Region) -> Index | None:
+        """Return the index of the chunk that is just this region, in the layout for training."""
+        if not region or region[1:] != self._whole_chunk[1:]:
+            return None
+        number, offset = divmod(region[0].start, self.chunks[0])
+        is_exact = not offset and region[0].stop - region[0].start == self.chunks[0]
+        return (number, *[0] * (len(region) - 1)) if is_exact else None
+
+    @cached_property
+    def _whole_chunk(self) -> Region:
+        return whole(self.chunks)
+
+    @property
+    def scratch_nbytes(self) -> int:
+        return (self._chunks_per_fetch + 2) * self.box_nbytes(self.chunks)
+
+    @cached_property
+    def _chunks_per_fetch(self) -> int:
+        if self.dtype.hasobject:
+            return 1
+        return max(1, min(_FETCH_NBYTES // self._chunk_nbytes, _MOST_CHUNKS_PER_FETCH))
+
+    @cached_property
+    def _chunk_nbytes(self) -> int:
+        return math.prod(self.chunks) * self.item_nbytes
+
+    def _place(self, index: Index, stored: Buffer | None, part: Region, out: Values) -> None:
+        if stored is None:
+            out[...] = self.fill
+        elif out.shape == self.chunks and out.flags.c_contiguous:
+            self.decode_chunk(index, stored, out)
+        else:
+            chunk = np.empty(self.chunks, self.dtype)
+            self.decode_chunk(index, stored, chunk)
+            out[...] = view(chunk, part)
+
+
+@dataclass(slots=True)
+class StoredRegion:
+    """The chunks of a region, still compressed."""
+
+    array: ChunkedArray
+    parts: list[Overlap]
+    chunks: list[Buffer | None]
+
+    def __len__(self) -> int:
+        """Return its bytes, as for a single chunk."""
+        return sum(map(len, filter(None, self.chunks)))
+
+    def decode(self, out: Values) -> None:
+        self.array.decode_parts(self.parts, self.chunks, out)

@@ -1,0 +1,1 @@
+"""Rows of columns into buffers, through the cache."""

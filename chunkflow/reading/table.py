@@ -1,0 +1,203 @@
+"""Columns that share their rows, with the budget and counters that their subsets share too."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from chunkflow.base.patterns import unknown_name
+from chunkflow.base.sizes import MiB
+from chunkflow.base.workers import core_count
+from chunkflow.io.remote.paths import AnyPath
+from chunkflow.memory.ledger import Ledger
+from chunkflow.model.arrays import Array
+from chunkflow.model.chunked import ChunkedArray
+from chunkflow.model.forms import Values
+from chunkflow.model.stacked import has_compressed_chunks
+from chunkflow.plans.chunking import ColumnGrain, choose_chunk_rows
+from chunkflow.plans.permutation import Integers
+from chunkflow.plans.regions import Region, Shape, ceil_div, cell_count, whole
+from chunkflow.plans.rows import Rows, is_run
+from chunkflow.plans.working_set import ReadCosts
+from chunkflow.reading.stats import Tally
+
+Batch = dict[str, Values]
+
+ENTRY_OVERHEAD_NBYTES = 800
+"""What Python takes to keep one stored chunk or decoded block in the cache."""
+_NARROW_SHARE, _MOST_MULTIPLE = 64, 8
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """An array, read and cached in blocks: runs of rows that end where its chunks end."""
+
+    name: str
+    array: Array
+    block_rows: int
+    cache_owner: object = field(default_factory=object)
+
+    def region(self, block: int) -> Region:
+        start = block * self.block_rows
+        return (slice(start, start + self.rows_in(block)), *self._row_region)
+
+    @cached_property
+    def _row_region(self) -> Region:
+        return whole(self.array.shape[1:])
+
+    def rows_in(self, block: int) -> int:
+        return min(self.block_rows, self.array.shape[0] - block * self.block_rows)
+
+    def empty(self, rows: int) -> Values:
+        return np.empty((rows, *self.array.shape[1:]), self.array.dtype)
+
+    @cached_property
+    def block_nbytes(self) -> int:
+        return self.block_rows * self.array.row_nbytes
+
+    @cached_property
+    def chunks_per_block(self) -> int:
+        shape = (self.block_rows, *self.array.shape[1:])
+        return cell_count(shape, self.array.chunks or shape)
+
+    @property
+    def most_block_nbytes(self) -> int:
+        return self.array.box_nbytes((self.block_rows, *self.array.shape[1:]))
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    location: str
+    columns: dict[str, Column]
+    chunk_rows: int
+    ledger: Ledger
+    tally: Tally
+    span: int | None = None
+    """If set, a row's number stands for the sequence of this many rows that it begins."""
+    files: Sequence[AnyPath] = ()
+    placed: dict[str, Any] = field(default_factory=dict)
+    """The table on the cluster of each Dask client."""
+
+    @classmethod
+    def of(
+        cls,
+        location: str,
+        arrays: Mapping[str, Array],
+        ledger: Ledger,
+        span: int | None = None,
+        files: Sequence[AnyPath] = (),
+    ) -> "Table":
+        length = next(iter(arrays.values())).shape[0]
+        chunk_rows = choose_chunk_rows(length, list(map(_grain, arrays.values())))
+        row_nbytes = sum(array.row_nbytes for array in arrays.values())
+        columns = {n: _column(n, arrays[n], chunk_rows, row_nbytes, ledger) for n in arrays}
+        return cls(location, columns, chunk_rows, ledger, Tally(), span, files)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Table.of, (self.location, self.arrays, self.ledger, self.span, self.files)
+
+    @property
+    def arrays(self) -> dict[str, Array]:
+        return {name: column.array for name, column in self.columns.items()}
+
+    @property
+    def length(self) -> int:
+        return next(iter(self.columns.values())).array.shape[0]
+
+    @cached_property
+    def row_nbytes(self) -> int:
+        """The size of a row as it is stored."""
+        return sum(array.row_nbytes for array in self.arrays.values())
+
+    def is_shared(self, column: Column) -> bool:
+        """Whether a block of the column has rows for several windows."""
+        return column.block_rows >= 2 * self.chunk_rows
+
+    def keeps_decoded(self, column: Column, *, all_fits: bool) -> bool:
+        """Whether the cache has a column's values, or else its chunks as they are stored."""
+        return all_fits or not has_compressed_chunks(column.array) or self.is_shared(column)
+
+    def column(self, name: object) -> Column:
+        if not isinstance(name, str) or name not in self.columns:
+            raise unknown_name(name, self.columns, "column")
+        return self.columns[name]
+
+    def shown_shape(self, name: str, rows: int) -> Shape:
+        """Return the shape in which the user gets some rows of a column."""
+        return (rows, *([self.span] if self.span else []), *self.columns[name].array.shape[1:])
+
+    def empty(self, rows: int) -> Batch:
+        return {name: column.empty(rows) for name, column in self.columns.items()}
+
+    def present(self, batch: Batch) -> Batch:
+        """Turn arrays that belong to the caller into what the caller expects, such as text."""
+        for name, column in self.columns.items():
+            batch[name] = column.array.form.present(batch[name])
+        return batch
+
+    def nbytes_of(self, rows: Rows) -> int:
+        if self.span or not is_run(rows):
+            return len(rows) * (self.span or 1) * self.row_nbytes
+        stop = rows.start + len(rows)
+        return sum(column.array.rows_nbytes(rows.start, stop) for column in self.columns.values())
+
+    @cached_property
+    def _chunk_bounds(self) -> list[tuple[int, int]]:
+        return [column.array.chunks_nbytes(self.chunk_rows) for column in self.columns.values()]
+
+    @cached_property
+    def reserved_row_nbytes(self) -> int:
+        """The size of a row in all but the few largest chunks, whose excess is in `costs`."""
+        return ceil_div(sum(typical for typical, _ in self._chunk_bounds), self.chunk_rows)
+
+    @cached_property
+    def costs(self) -> ReadCosts:
+        columns = self.columns.values()
+        # A thread holds a block, and a stored or picked copy of it, beside what decoding takes.
+        thread = max(
+            2 * column.most_block_nbytes + column.array.scratch_nbytes for column in columns
+        )
+        indexes = sum(column.array.index_nbytes for column in columns)
+        fixed = indexes + sum(excess for _, excess in self._chunk_bounds)
+        costs = ReadCosts(fixed, thread, is_remote=any(c.array.is_remote for c in columns))
+        if costs.is_remote and all(isinstance(column.array, ChunkedArray) for column in columns):
+            block = max(column.most_block_nbytes for column in columns)
+            return costs._replace(decoders=core_count(), block=block)
+        return costs
+
+    def require(self, nbytes: int, job: str, remedy: str = "") -> None:
+        """Refuse a job that cannot fit the budget, pointing at the layout if that is to blame."""
+        has_large_chunks = self.chunk_rows > 1 and self.chunk_rows * self.row_nbytes > 4 * MiB
+        remedy += " Or convert the data, which gives it smaller chunks." if has_large_chunks else ""
+        self.ledger.require(nbytes, job, remedy)
+
+
+def gather_sequences(values: Values, firsts: Integers, span: int) -> Values:
+    """Return a new array of the runs of rows that begin at some positions."""
+    shape = (max(0, len(values) - span + 1), span, *values.shape[1:])
+    return as_strided(values, shape, (values.strides[0], *values.strides), writeable=False)[firsts]
+
+
+def _column(name: str, array: Array, chunk_rows: int, row_nbytes: int, ledger: Ledger) -> Column:
+    grain_rows = max(1, min(array.grain[0], array.shape[0]))
+    if not isinstance(array, ChunkedArray) and not array.is_remote:
+        # A call of a library costs more than reading a narrow column for several chunks.
+        chunk_rows *= max(
+            1, min(row_nbytes // (_NARROW_SHARE * max(1, array.row_nbytes)), _MOST_MULTIPLE)
+        )
+    column = Column(name, array, grain_rows * max(1, chunk_rows // grain_rows))
+    overhead = ENTRY_OVERHEAD_NBYTES * ceil_div(array.shape[0], column.block_rows)
+    ledger.enrol(column.cache_owner, array.nbytes + overhead)
+    weakref.finalize(column, ledger.forget, column.cache_owner)
+    return column
+
+
+def _grain(array: Array) -> ColumnGrain:
+    is_free = array.grain[0] == 1 and array.grain != array.chunks
+    return ColumnGrain(
+        array.footprint.allowing_for_skew().row_nbytes, None if is_free else array.grain[0]
+    )

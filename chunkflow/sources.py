@@ -1,0 +1,238 @@
+"""Recognising a source by its content, whatever its name."""
+
+import asyncio
+import glob
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from contextlib import suppress
+from functools import cache, partial
+from itertools import takewhile
+from pathlib import Path
+from typing import TypeAlias
+
+from chunkflow.base.errors import DeniedError, SourceError, UsageError, listing, warn
+from chunkflow.base.patterns import natural_order
+from chunkflow.formats.meaning.context import with_context
+from chunkflow.io.files import SourceFile
+from chunkflow.io.locations import Access, Location
+from chunkflow.io.remote.files import open_file
+from chunkflow.io.remote.loops import run
+from chunkflow.io.remote.paths import AnyPath, RemotePath
+from chunkflow.io.remote.service import Answer, Status
+from chunkflow.model.tree import Source, child
+from chunkflow.store.spec.format import METADATA, is_zarr_node, stand_ins
+from chunkflow.transforms.joining.join import as_rows, end_to_end, join
+from chunkflow.transforms.joining.options import JoinOptions
+from chunkflow.transforms.joining.order import sorted_by, warn_of_backward_time
+
+Locations: TypeAlias = "Location | Iterable[Location]"
+
+_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_FOLDER_PAGE_NBYTES = 2**20
+
+_OTHER_FORMATS = {
+    b"version https://git-lfs": "a Git LFS pointer, not the data. Fetch it with `git lfs pull`",
+    b"\x0e\x03\x13\x01": "an HDF4 file, not HDF5. Convert it with `h4toh5` first",
+    b"CDF\x01": "a netCDF-3 file, not HDF5. Convert it with `nccopy -k nc4` first",
+    b"CDF\x02": "a netCDF-3 file, not HDF5. Convert it with `nccopy -k nc4` first",
+    b"CDF\x05": "a netCDF-3 (CDF-5) file, not HDF5. Convert it with `nccopy -k nc4` first",
+    b"MATLAB 5.0": "a MATLAB v5 file, not HDF5. Save it again with `save -v7.3`",
+    b"\x1f\x8b": "compressed with gzip. Unpack it first",
+    b"<!doctype html": "a web page, not the data. Download it again",
+    b"<html": "a web page, not the data. Download it again",
+}
+_PLAIN_ACCESS, _PLAIN_JOIN = Access(), JoinOptions()
+
+
+def open_source(
+    location: object,
+    access: Access = _PLAIN_ACCESS,
+    joining: JoinOptions = _PLAIN_JOIN,
+    *,
+    lazy: bool = False,
+) -> Source:
+    """Open an HDF5, `.npy` or `.npz` file or a Zarr store; or join a list or glob of them.
+
+    `lazy` leaves one HDF5 file unlisted, and one packed store as it is stored, for `Parts`.
+    """
+    paths = expand(location, access, joining.sort)
+    if len(paths) == 1 and not joining.stack and not isinstance(joining.sort, str):
+        return _open_one(paths[0], access, lazy)
+    wholes = cache(partial(_open_one, access=access, lazy=False))
+    sources = [_in_context(_open_one(path, access, lazy=False), path, wholes) for path in paths]
+    if isinstance(joining.sort, str):
+        sources = sorted_by(sources, joining.sort, joining.group)
+    if len(sources) == 1 and not joining.stack:
+        return sources[0]
+    seam = as_rows(sources, shares_coordinates=True) if joining.stack else end_to_end(sources)
+    joined = join(seam)
+    if not isinstance(joining.sort, bool):
+        warn_of_backward_time(seam.sources, seam.rows, joining.group)
+    sort = joining.sort
+    if isinstance(sort, str) and joining.group:
+        sort = child(joining.group, sort)
+    joined.record["join"] |= {"sort": sort, "stack": joining.stack}
+    return joined
+
+
+def expand(location: object, access: Access, sort: bool | str | None) -> list[AnyPath]:
+    """Return the paths that a name, a glob or a list stands for, in the order of their names."""
+    items = list(location) if isinstance(location, list | tuple | Set | Iterator) else [location]
+    if not items:
+        raise UsageError("The list of sources is empty. Name at least one file or store.")
+    listed = [path for item in items for path in sorted(_matches(item, access), key=natural_order)]
+    counts = Counter(path.resolve() for path in listed)
+    if repeated := [path for path, count in counts.items() if count > 1]:
+        raise UsageError(f"{listing(repeated)} would be joined more than once. Name each once.")
+    # The name of a store in memory is its address, which would give no steady order.
+    if any(isinstance(path, RemotePath) and not path.key for path in listed):
+        return listed
+    if sort is False and not isinstance(location, Set):
+        return listed
+    paths = sorted(listed, key=natural_order)
+    if sort is None and paths != listed and isinstance(location, list | tuple):
+        warn(
+            "The sources are joined in the order of their names, which is not the list's: "
+            f"{listing((path.name for path in paths), 4)}. Give open_dataset or convert sort=False "
+            "to keep the list's order, or sort=True to keep this one."
+        )
+    return paths
+
+
+def _in_context(source: Source, path: AnyPath, open_whole: Callable[[AnyPath], Source]) -> Source:
+    """A part of a Zarr store depends on the rest as it does when the whole is joined."""
+    top, inside = path.resolve(), ""
+    with suppress(DeniedError, SourceError):  # the rest may not be ours to read
+        parents: Iterable[AnyPath] = () if source.handles else top.parents
+        for parent in takewhile(is_zarr_node, parents):
+            top, inside = parent, f"{top.name}/{inside}".rstrip("/")
+        if inside and inside in (whole := open_whole(top)).nodes:
+            is_array = inside in whole.arrays
+            homes = {own: inside if is_array else child(inside, own) for own in source.arrays}
+            return with_context(whole, source, homes)
+    return source
+
+
+def _matches(item: object, access: Access) -> Sequence[AnyPath]:
+    path = access.locate(item)
+    name = path.key if isinstance(path, RemotePath) else str(item)
+    if not any(sign in name for sign in "*?[") or exists(path):
+        return [path]
+    if isinstance(path, RemotePath):
+        paths: Sequence[AnyPath] = run(path.matches())
+    else:
+        # Only the parts that name nothing are patterns: a folder may have brackets in its name.
+        folder = next(parent for parent in path.parents if parent.exists())
+        found = glob.glob(str(path.relative_to(folder)), root_dir=folder, recursive=True)  # noqa: PTH207
+        paths = [access.locate(folder / name) for name in found]
+    if not paths:
+        raise SourceError(f"{path} does not exist, and as a glob it matches nothing. Check it.")
+    if (folders := [each for each in paths if not each.is_file()]) and len(folders) < len(paths):
+        raise UsageError(
+            f"{path} matches files, and also {listing(folders)}, which may hold the same rows. "
+            "Narrow the glob, or list the sources."
+        )
+    return paths
+
+
+def _open_one(path: AnyPath, access: Access, lazy: bool) -> Source:
+    try:
+        return _open(path, access, lazy)
+    except FileNotFoundError as error:
+        raise missing_source(path) from error
+    except OSError as error:
+        raise SourceError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+def missing_source(path: AnyPath) -> SourceError:
+    if not isinstance(path, Path):
+        return SourceError(f"{path} is neither a file nor a Zarr store. Check the path.")
+    for store in (real := path.resolve(), *real.parents):
+        # `Path.is_dir` raises for a name that has become too long.
+        if not store.exists() and os.path.isdir(old := stand_ins(store)[1]):  # noqa: PTH112
+            return SourceError(
+                f"{path} does not exist: a run that replaces it was stopped, or is just ending. "
+                f"The old store is whole in {old}. Rename that to {store.name}, or run it again."
+            )
+    return SourceError(f"{path} does not exist. Check the path.")
+
+
+def _open(path: AnyPath, access: Access, lazy: bool) -> Source:
+    # Each library is imported only for a source that needs it.
+    document = run(_document_below(path)) if isinstance(path, RemotePath) else None
+    if document or is_folder(path):
+        from chunkflow.store.read.source import open_zarr
+
+        return open_zarr(path.resolve(), document, unpack=not lazy)
+    if isinstance(path, Path) and path.exists() and not path.is_file():
+        raise SourceError(f"{path} is a pipe or device. Save the data to a file first.")
+    with (file := open_file(path)).stream() as stream:
+        start = stream.read(64)
+    if start.startswith((b"\x93NUMPY", b"PK\x03\x04", b"PK\x05\x06")):
+        from chunkflow.formats.numpy_files import open_npy, open_npz
+
+        return open_npz(file) if start.startswith(b"PK") else open_npy(file)
+    if has_hdf5_signature(file):
+        from chunkflow.formats.hdf5.file import hdf5_file
+        from chunkflow.formats.hdf5.links import Scope
+        from chunkflow.formats.hdf5.source import open_hdf5
+
+        scope = Scope("", deep=False) if lazy else None
+        return open_hdf5(hdf5_file(path), scope, allows_outside=access.allows_outside)
+    raise SourceError(f"{path} is {_describe(start)}.")
+
+
+async def _document_below(path: RemotePath) -> Answer | None:
+    """Ask for all that it takes to open a chunkflow store, while finding out if this is a file."""
+    reading = asyncio.ensure_future((path / METADATA).get())
+    try:
+        with suppress(DeniedError):
+            if _is_surely_a_file(await path.find_status()):
+                return None  # some servers would send it for any path below it
+        with suppress(DeniedError, FileNotFoundError):
+            return answer if (answer := await reading).content.startswith(b"{") else None
+        return None
+    finally:
+        reading.cancel()
+        await asyncio.gather(reading, return_exceptions=True)
+
+
+def _is_surely_a_file(status: Status | None) -> bool:
+    """A server may answer for a folder with an empty marker, or with a list of what is in it."""
+    return status is not None and status.size > _FOLDER_PAGE_NBYTES
+
+
+def is_folder(path: AnyPath) -> bool:
+    """Remote storage may have no folders, or no way to list them, so there a store is meant."""
+    if isinstance(path, Path):
+        return path.is_dir()
+    with suppress(DeniedError):  # as a missing file is, to those who may not list
+        if _is_surely_a_file(run(path.find_status())):
+            return False
+    with suppress(DeniedError):
+        return is_zarr_node(path)
+    return False
+
+
+def exists(path: AnyPath) -> bool:
+    return os.path.lexists(path) if isinstance(path, Path) else is_folder(path) or path.is_file()
+
+
+def has_hdf5_signature(file: SourceFile) -> bool:
+    """Look at the start, and after a user block of each possible size."""
+    with file.stream() as stream:
+        for offset in (0, *(2**power for power in range(9, file.size.bit_length()))):
+            stream.seek(offset)
+            if stream.read(len(_HDF5_SIGNATURE)) == _HDF5_SIGNATURE:
+                return True
+    return False
+
+
+def _describe(start: bytes) -> str:
+    if not start:
+        return "empty. Copy or download it again"
+    for signature, description in _OTHER_FORMATS.items():
+        if start.lstrip().lower().startswith(signature.lower()):
+            return description
+    return "not an HDF5, .npy or .npz file, nor a Zarr store. Check the path"

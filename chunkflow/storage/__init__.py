@@ -1,1 +1,0 @@
-"""Arrays in HDF5, NumPy and Zarr files behind one protocol, and the store format."""

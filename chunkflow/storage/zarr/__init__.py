@@ -1,1 +1,0 @@
-"""Zarr stores: their format, reading them and writing them."""

@@ -1,0 +1,1 @@
+"""Zarr stores: chunkflow's own format, and those of other programs."""

@@ -1,0 +1,1 @@
+"""Opening a store, and reading its arrays."""

@@ -1,0 +1,158 @@
+"""Reading the files of a store."""
+
+import os
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from zarr.abc.store import Store
+from zarr.storage import LocalStore
+
+from chunkflow.base.errors import SourceError
+from chunkflow.io.files import folder_nbytes, identity, open_for_reading
+from chunkflow.io.remote.paths import AnyPath
+from chunkflow.store.spec.format import METADATA, read_root_mark
+
+# A dataset may join more stores than a process can have open. The others are looked at more often.
+_MOST_HELD_OPEN = 32
+_held_open: "weakref.WeakSet[LocalFolder]" = weakref.WeakSet()
+
+
+class Folder(ABC):
+    def __init__(self, path: AnyPath, store_id: str | None) -> None:
+        self.path = path
+        self.store_id = store_id
+        """What tells this chunkflow store from a later one at the same path; None for others."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.path, self.store_id)
+
+    @property
+    def can_list(self) -> bool:
+        return True
+
+    @abstractmethod
+    def for_zarr(self) -> Store: ...
+
+    @abstractmethod
+    def folders_in(self, key: str) -> Iterable[str]:
+        """Return the names of those just below a folder, and perhaps of files too."""
+
+    def version_of(self, key: str) -> object:
+        """Return what changes when a file is written, if that is known without a request."""
+        return None
+
+    @abstractmethod
+    def keys_below(self, key: str) -> Iterable[str]:
+        """Return the files below a folder of the store, by their paths from that."""
+
+    @abstractmethod
+    def end_of(self, key: str, nbytes: int) -> bytes:
+        """Return the last bytes of a file, or all of a shorter one."""
+
+    @abstractmethod
+    def nbytes_below(self, key: str) -> int: ...
+
+    @abstractmethod
+    def check_still_there(self) -> None: ...
+
+    def pin(self) -> None:
+        """Do what can be done so that no read lands in a store that has replaced this one."""
+        return
+
+    def _replaced(self) -> SourceError:
+        return SourceError(
+            f"{self.path} was replaced or removed after it was opened. Open it again."
+        )
+
+
+class LocalFolder(Folder):
+    """Files are opened for each read, so any number of shards will do."""
+
+    path: Path
+
+    def __init__(self, path: Path, store_id: str | None) -> None:
+        super().__init__(path, store_id)
+        self._descriptor: int | None = None
+        self._is_pinned = False
+        self._status: os.stat_result | None = None
+        self._root_status: object = None
+
+    def for_zarr(self) -> Store:
+        return LocalStore(self.path, read_only=True)  # a string would be cut at a "#"
+
+    def folders_in(self, key: str) -> list[str]:
+        return [entry.name for entry in (self.path / key).iterdir() if entry.is_dir()]
+
+    def version_of(self, key: str) -> object:
+        with suppress(OSError):
+            return identity(os.stat(f"{self.path}/{key}"))  # noqa: PTH116 (a Path is slow to make)
+        return None
+
+    def keys_below(self, key: str) -> Iterator[str]:
+        for folder, _, names in os.walk(top := self.path / key, followlinks=True, onerror=_fail):
+            yield from ((Path(folder) / name).relative_to(top).as_posix() for name in names)
+
+    def end_of(self, key: str, nbytes: int) -> bytes:
+        with (self.path / key).open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - nbytes))
+            return file.read()
+
+    def nbytes_below(self, key: str) -> int:
+        return folder_nbytes(self.path / key)
+
+    def open(self, key: str) -> int | None:
+        """Return a descriptor for the caller to close, or None if there is no such file."""
+        self.pin()
+        if self._descriptor is not None:
+            with suppress(FileNotFoundError):
+                return open_for_reading(key, self._descriptor)
+            self.check_still_there()
+            return None
+        with ExitStack() as on_failure:
+            descriptor = None
+            with suppress(FileNotFoundError):
+                on_failure.callback(os.close, descriptor := open_for_reading(self.path / key))
+            self.check_still_there()  # after opening, so that the file was this store's
+            on_failure.pop_all()
+        return descriptor
+
+    def pin(self) -> None:
+        if self._is_pinned:
+            return
+        with suppress(FileNotFoundError, NotADirectoryError):
+            if os.open in os.supports_dir_fd and len(_held_open) < _MOST_HELD_OPEN:
+                self._descriptor = os.open(self.path, os.O_RDONLY)
+                weakref.finalize(self, os.close, self._descriptor)
+                _held_open.add(self)
+            self._status = os.fstat(self._descriptor) if self._descriptor else self.path.stat()
+        self.check_still_there()
+        self._is_pinned = True
+
+    def check_still_there(self) -> None:
+        is_there = self.path.is_dir()
+        if is_there and self._status is not None:
+            is_there = os.path.samestat(self._status, self.path.stat())
+        if is_there and self.store_id:
+            is_there = self._has_our_mark()
+        if not is_there:
+            raise self._replaced()
+
+    def _has_our_mark(self) -> bool:
+        """The root's document may be megabytes long, so it is read only if it has changed."""
+        try:
+            status = (self.path / METADATA).stat()
+        except OSError:
+            return False
+        if (seen := (status.st_ino, *identity(status))) != self._root_status:
+            if (read_root_mark(self.path) or {}).get("id") != self.store_id:
+                return False
+            self._root_status = seen
+        return True
+
+
+def _fail(error: OSError) -> None:
+    raise SourceError(f"Cannot read {error.filename}: {error.strerror}.") from error

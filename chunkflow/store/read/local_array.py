@@ -1,0 +1,154 @@
+"""Zarr arrays with common codecs on a local disk."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from chunkflow.base.errors import SourceError
+from chunkflow.base.sizes import KiB
+from chunkflow.io.files import identity
+from chunkflow.model.arrays import Buffer
+from chunkflow.model.forms import Values
+from chunkflow.model.raw import as_bytes
+from chunkflow.plans.regions import Index, Region
+from chunkflow.store.read.direct import DirectArray
+from chunkflow.store.read.folder import LocalFolder
+from chunkflow.store.spec import shards
+from chunkflow.store.spec.codecs import DamagedChunkError
+from chunkflow.store.spec.format import read_document
+
+# For smaller chunks, the calls cost more than the disk makes the threads wait.
+_WORTH_EXPECTING_NBYTES = 128 * KiB
+
+
+@dataclass(eq=False, kw_only=True)
+class LocalArray(DirectArray):
+    folder: LocalFolder
+    _indexes: dict[Index, shards.Places] = field(default_factory=dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_indexes": {}}
+
+    def read(self, region: Region, out: Values) -> int:
+        is_plain = not self.codec.compressor and not self.dtype.hasobject and out.flags.c_contiguous
+        if not is_plain or not (index := self.exact_chunk(region)):
+            return super().read(region, out)
+        (stored,) = self.fetch_chunks([index], into=as_bytes(out))
+        if stored is None:
+            out[...] = self.fill
+        return len(stored or b"")
+
+    def fetch_chunks(
+        self, indices: Sequence[Index], into: memoryview | None = None
+    ) -> list[Buffer | None]:
+        """Fetch chunks; or one that is not compressed, `into` the memory of its values."""
+        chunks: list[Buffer | None] = []
+        for file, places in groupby(map(self._locate, indices), key=itemgetter(0)):
+            key = self._file_key(file)
+            try:
+                chunks += self._fetch_from(file, key, [inner for _, inner in places], into)
+            except (DamagedChunkError, OSError) as error:
+                raise self._explain(key, error) from error
+        self._check_not_rewritten()
+        return chunks
+
+    def expect(self, indices: Sequence[Index]) -> None:
+        """Have the system read them while the threads decode others."""
+        if not hasattr(os, "posix_fadvise"):
+            return
+        for file, places in groupby(map(self._locate, indices), key=itemgetter(0)):
+            # Fetching will report any fault.
+            with (
+                suppress(SourceError, DamagedChunkError, OSError),
+                self._opened(file) as descriptor,
+            ):
+                table = self._index_of(file, descriptor)
+                for offset, size, _ in (table.item(inner) for _, inner in places):
+                    if offset == shards.ABSENT or size < _WORTH_EXPECTING_NBYTES:
+                        return
+                    os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)
+
+    @contextmanager
+    def _opened(self, file: Index) -> Iterator[int]:
+        if (descriptor := self.folder.open(key := self._file_key(file))) is None:
+            raise self._missing(key)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    def _held(self, file: Index) -> Values:
+        try:
+            with self._opened(file) as descriptor:
+                return np.asarray(self._read_index(file, descriptor)["offset"] != shards.ABSENT)
+        except (DamagedChunkError, OSError) as error:
+            raise self._explain(self._file_key(file), error) from error
+
+    def _explain(self, key: str, error: DamagedChunkError | OSError) -> SourceError:
+        if isinstance(error, OSError):
+            return SourceError(f"Cannot read {self.folder.path / key}: {error.strerror}.")
+        self._check_still_there()
+        return self._damaged(self.folder.path / key, error)
+
+    def _fetch_from(
+        self, file: Index, key: str, inners: list[Index], into: memoryview | None
+    ) -> list[Buffer | None]:
+        if (descriptor := self.folder.open(key)) is None:
+            self._check_presence(file, is_there=False)
+            return [None] * len(inners)
+        try:
+            self._check_presence(file, is_there=True)
+            try:
+                return self._read_chunks(file, descriptor, inners, into)
+            except DamagedChunkError:
+                if not self.history:
+                    raise
+            self._indexes.pop(file, None)  # it may be that of a file that this one has replaced
+            return self._read_chunks(file, descriptor, inners, into)
+        finally:
+            os.close(descriptor)
+
+    def _read_chunks(
+        self, file: Index, descriptor: int, inners: list[Index], into: memoryview | None
+    ) -> list[Buffer | None]:
+        table, chunks = self._index_of(file, descriptor), list[Buffer | None]()
+        for inner in inners:
+            offset, size, listed = table.item(inner)
+            if offset == shards.ABSENT:
+                self._require_sparse(file)
+                chunks.append(None)
+            elif into is None:
+                chunks.append(self._verified(shards.read_part(descriptor, offset, size), listed))
+            else:
+                checks = self.codec.checksummed, listed if self._lists_checksums else None
+                chunks.append(shards.read_values(descriptor, offset, size, into, *checks))
+        return chunks
+
+    def _index_of(self, file: Index, descriptor: int) -> shards.Places:
+        if not self.shards:
+            return self._read_index(file, descriptor)
+        key = file
+        if not self.history:  # with a stamp, each chunk shows whether the index is its own
+            status = os.fstat(descriptor)
+            key = (*file, status.st_ino, *identity(status))
+        if (table := self._indexes.get(key)) is None:
+            if len(self._indexes) >= self._most_indexes:
+                self._indexes.clear()
+            table = self._indexes[key] = self._read_index(file, descriptor)
+        return table
+
+    def _read_index(self, file: Index, descriptor: int) -> shards.Places:
+        if self.folder.store_id and not self._lists_checksums:
+            self.folder.check_still_there()
+        if not self.shards:
+            return shards.one_chunk(os.fstat(descriptor).st_size, self.checksum)
+        places, stamp = shards.read_tail(descriptor, self._shard_grid, bool(self.history))
+        root = read_document(self.folder.path) if self._is_unforeseen(file, stamp) else None
+        self._require_stamp(file, stamp, root)
+        return places

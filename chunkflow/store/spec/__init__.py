@@ -1,0 +1,1 @@
+"""The bytes and documents that docs/format.md specifies."""

@@ -1,0 +1,1 @@
+"""Making a store, and adding to one."""

@@ -1,0 +1,219 @@
+"""Adding to a finished store, which stays whole and readable at every moment.
+
+The root's document says what a store holds, so replacing it commits a change. Until then, new files
+are unseen, and a last shard that has grown still begins with the rows that it had.
+"""
+
+import json
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from chunkflow.base.errors import TargetError
+from chunkflow.base.patterns import lineage
+from chunkflow.io.durability import flush, locked
+from chunkflow.io.remote.loops import run
+from chunkflow.io.remote.paths import AnyPath, RemotePath
+from chunkflow.model.attributes import natural_json
+from chunkflow.model.forms import Json
+from chunkflow.store.spec import format
+from chunkflow.store.spec.attributes import RECORD_NAMES
+from chunkflow.store.spec.shards import PARTIAL_SUFFIX
+from chunkflow.store.spec.stamps import Opening
+from chunkflow.store.write import remote_guards
+from chunkflow.store.write.destinations import Destination, LocalDestination, RemoteDestination
+from chunkflow.store.write.remote_target import delete_keys
+
+SETTLING = "settling"
+"""In a root's record: the other documents may lag behind its copies of them."""
+
+_SHARD_KEY = re.compile(rf"c[./](\d+)(?:[./]\d+)*({re.escape(PARTIAL_SUFFIX)})?")
+
+
+class Amendment:
+    """The right to change a store, for as long as `held` is open."""
+
+    shares_scratch = False
+
+    def __init__(self, path: AnyPath, held: ExitStack) -> None:
+        self.path, self._held = path, held
+        self._scratch = held.enter_context(ExitStack())
+        self._claim: Json = {}
+        if isinstance(path, RemotePath):
+            remote_guards.require_writable(path)
+            self._claim = {"editor": uuid.uuid4().hex}
+        else:
+            held.enter_context(locked(path, path))
+        root = format.read_document(path) or {}
+        if (mark := format.sound_mark(path, root)) is None:
+            raise TargetError(f"{path} was replaced or removed just now. Try again.")
+        self._is_settling: bool = mark.pop(SETTLING, False)
+        self._begun: list[str] = mark.pop(format.BEGUN, [])
+        mark.pop("editor", None)
+        # A store keeps its format, so that whoever could read it still can.
+        self.opening = Opening(mark["id"], uuid.uuid4().hex) if mark["version"] > 1 else None
+        self._record_name = format.record_name(root)
+        self.documents = format.documents_in(root)
+        self._published = self._serialized(self.documents)
+        self._created: set[str] = set()
+        self._lagging: list[str] = []
+        if isinstance(path, RemotePath):
+            run((path / format.METADATA).put(self._root()))
+        else:
+            _refuse_symbolic_links(path)
+
+    def destination(self, *, on_cluster: bool) -> Destination:
+        if isinstance(self.path, RemotePath):
+            return RemoteDestination(self.path, False, self._claim)
+        # A shard may replace one that has committed rows, so it reaches the disk first.
+        return LocalDestination(self.path, False, None, self._created)
+
+    def empty_scratch_folder(self) -> Path:
+        self._scratch.close()
+        return Path(self._scratch.enter_context(TemporaryDirectory(prefix="chunkflow-")))
+
+    def begin(self, key: str) -> None:
+        """Take a key that no other program has used, and note it for `sweep` after a crash."""
+        if (self.path / key).is_file() or self.keys_below(key):
+            raise TargetError(
+                f"{self.path / key} exists, and is no part of the store. Move it, or choose "
+                "another name."
+            )
+        self._begun.append(key)
+        self._write("", self._root())
+
+    def publish(self, documents: Mapping[str, Json], obsolete: Sequence[str]) -> None:
+        """Commit. `settle` has to follow."""
+        contents = self._serialized(documents)
+        changed = [
+            key
+            for key in contents
+            if key and (self._is_settling or contents[key] != self._published.get(key))
+        ]
+        for key in [] if self._is_settling else self._published.keys() & changed:
+            self._adopt_attributes(key, documents[key]["attributes"])
+        if isinstance(self.path, Path):
+            self._flush_folders(self.path, changed)
+        self._published = self._serialized(documents)
+        self._begun, self._is_settling = [*obsolete], True
+        self._lagging = changed
+        self._write("", self._root())
+
+    def settle(self) -> None:
+        """For other readers of Zarr, have the documents of the arrays follow the root's."""
+        for key in self._lagging:
+            self._write(key, self._published[key])
+        for key in self._begun:
+            self.discard(key)
+        self._begun, self._is_settling = [], False
+        self._write("", self._root())
+
+    def _adopt_attributes(self, key: str, attributes: Json) -> None:
+        """Keep those that another program has set in a document that is about to be replaced."""
+        old = json.loads(self._published[key])["attributes"]
+        found = (format.read_document(self.path / key) or {}).get("attributes", {})
+        for name in found.keys() - set(RECORD_NAMES):
+            if found[name] != old.get(name) == attributes.get(name):
+                attributes[name] = natural_json(found[name])
+
+    def _serialized(self, documents: Mapping[str, Json]) -> dict[str, bytes]:
+        stored = format.as_stored(documents, self._record_name)
+        return {key: format.serialize(document) for key, document in stored.items()}
+
+    def _root(self) -> bytes:
+        documents = {key: json.loads(content) for key, content in self._published.items()}
+        mark = {
+            "finished": True,
+            SETTLING: self._is_settling,
+            format.BEGUN: self._begun,
+            **self._claim,
+        }
+        return format.serialize(
+            format.root_document(documents, {k: v for k, v in mark.items() if v})
+        )
+
+    def _write(self, key: str, content: bytes) -> None:
+        with self.destination(on_cluster=False).create(
+            f"{key}/{format.METADATA}".lstrip("/")
+        ) as file:
+            file.write(content)
+        if isinstance(self.path, Path):
+            flush(self.path / key)
+
+    def _flush_folders(self, top: Path, keys: Iterable[str]) -> None:
+        """The files are on disk, and their names have to be too."""
+        folders = {above for key in keys for above in lineage(key)}
+        folders |= {above for key in self._created for above in lineage(key)[:-1]}
+        self._created.clear()
+        for folder in filter(Path.exists, map(top.joinpath, folders)):
+            flush(folder)
+
+    def discard(self, key: str) -> None:
+        if isinstance(self.path, RemotePath):
+            self.delete([f"{key}/{name}" for name in self.keys_below(key)])
+        elif (self.path / key).exists():
+            shutil.rmtree(self.path / key)
+
+    def keys_below(self, key: str) -> list[str]:
+        if isinstance(top := self.path / key, RemotePath):
+            return list(run(top.files()))
+        return [file.relative_to(top).as_posix() for file in top.rglob("*") if file.is_file()]
+
+    def delete(self, keys: Collection[str]) -> None:
+        if isinstance(self.path, RemotePath):
+            RemoteDestination(self.path, False, self._claim).require_ownership()
+            delete_keys(self.path, keys)
+            return
+        for key in keys:
+            (self.path / key).unlink(missing_ok=True)
+        for folder in sorted({above for key in keys for above in lineage(key)[1:-1]}, reverse=True):
+            with suppress(OSError):  # it is not empty
+                (self.path / folder).rmdir()
+
+    def sweep(self) -> None:
+        """Delete what a writer has left without committing it."""
+        for key in self._begun:
+            self.discard(key)
+        if self._begun:
+            self._begun = []
+            self._write("", self._root())
+
+    def trim(self, key: str) -> None:
+        """Delete the shards that were begun past an array's committed rows."""
+        document = json.loads(self._published[key])
+        rows = document["chunk_grid"]["configuration"]["chunk_shape"][0]
+
+        def is_left_over(name: str) -> bool:
+            match = _SHARD_KEY.fullmatch(name)
+            return bool(match and (match[2] or int(match[1]) * rows >= document["shape"][0]))
+
+        self.delete([f"{key}/{name}" for name in self.keys_below(key) if is_left_over(name)])
+
+
+def require_our_store(path: AnyPath) -> bool:
+    """Say whether a finished chunkflow store is there, and refuse any other store."""
+    mark = format.read_root_mark(path)
+    if mark:
+        format.require_our_format(path, mark)
+    elif format.is_zarr_node(path):
+        raise TargetError(
+            f"{path} is not the root of a store that chunkflow wrote, so nothing can be added to "
+            "it. Convert it first."
+        )
+    return bool(mark and mark.get("finished"))
+
+
+def _refuse_symbolic_links(top: Path) -> None:
+    """In a stranger's store, one could lead a write or a deletion to any file."""
+    for folder, folders, files in os.walk(top):
+        for path in (Path(folder, name) for name in (*folders, *files)):
+            if path.is_symlink():
+                raise TargetError(
+                    f"{path} is a symbolic link, so nothing is written to this store. Replace the "
+                    "link by what it leads to, or convert the store to a new one."
+                )

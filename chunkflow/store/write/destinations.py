@@ -1,0 +1,113 @@
+"""Where the tasks of a conversion put their shards. Each pickles, for the workers of a cluster."""
+
+import io
+from collections import deque
+from collections.abc import Generator, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from chunkflow.base.errors import TargetError
+from chunkflow.io.durability import flush
+from chunkflow.io.remote.loops import run
+from chunkflow.io.remote.paths import AnyPath, RemotePath
+from chunkflow.model.arrays import Buffer
+from chunkflow.model.forms import Json
+from chunkflow.plans.regions import Shape
+from chunkflow.store.spec.codecs import DamagedChunkError
+from chunkflow.store.spec.format import read_root_mark
+from chunkflow.store.spec.shards import WholeFile, Writable, checked_tail, chunks_in, tail_nbytes
+from chunkflow.store.spec.stamps import StampCheck
+
+
+class Destination(Protocol):
+    @property
+    def folder(self) -> AnyPath: ...
+
+    def create(self, key: str) -> AbstractContextManager[Writable]:
+        """Begin a file, which takes its name only when it is whole."""
+
+    def has(self, key: str, grid: Shape, check: StampCheck | None) -> bool:
+        """Whether an earlier run has written this shard."""
+
+    def chunks(
+        self, key: str, grid: Shape, check: StampCheck | None
+    ) -> Generator[Buffer, None, None]: ...
+
+    def flush(self, key: str) -> None:
+        """Wait for a file to reach the disk, if this machine has yet to see to that."""
+
+
+class LocalDestination(NamedTuple):
+    folder: Path
+    is_resumed: bool
+    drafts: Path | None
+    """Where the workers of a cluster write a file before it takes its name."""
+    created: set[str] | None = None
+    """If given, each file is flushed as it is written, and its key is put here."""
+
+    def create(self, key: str) -> WholeFile:
+        if self.created is not None:
+            self.created.add(key)
+        return WholeFile(self.folder / key, flush=self.created is not None, drafts=self.drafts)
+
+    def has(self, key: str, grid: Shape, check: StampCheck | None) -> bool:
+        """A power cut may have kept a whole shard off the disk."""
+        if not self.is_resumed:
+            return False
+        try:
+            deque(self.chunks(key, grid, check), maxlen=0)
+        except (FileNotFoundError, DamagedChunkError):
+            return False
+        return True
+
+    def chunks(
+        self, key: str, grid: Shape, check: StampCheck | None
+    ) -> Generator[Buffer, None, None]:
+        with (self.folder / key).open("rb") as stream:
+            yield from chunks_in(stream, grid, check)
+
+    def flush(self, key: str) -> None:
+        if self.created is None and not self.drafts:
+            flush(self.folder / key)
+
+
+class RemoteDestination(NamedTuple):
+    folder: RemotePath
+    is_resumed: bool
+    claim: Json
+    """What the root's record has for as long as this run may write."""
+
+    @contextmanager
+    def create(self, key: str) -> Iterator[Writable]:
+        with io.BytesIO() as content:
+            yield content
+            self.require_ownership()
+            run((self.folder / key).put(content.getvalue()))
+
+    def has(self, key: str, grid: Shape, check: StampCheck | None) -> bool:
+        if not self.is_resumed:
+            return False
+        try:
+            tail, _ = run((self.folder / key).get(-tail_nbytes(grid, bool(check))))
+            checked_tail(tail, grid, check)
+        except (FileNotFoundError, DamagedChunkError):
+            return False
+        return True
+
+    def chunks(
+        self, key: str, grid: Shape, check: StampCheck | None
+    ) -> Generator[Buffer, None, None]:
+        return chunks_in(io.BytesIO((self.folder / key).read_bytes()), grid, check)
+
+    def flush(self, key: str) -> None:
+        return
+
+    def require_ownership(self) -> None:
+        """Object stores have no locks, so a later run takes over, and this one stops."""
+        mark = read_root_mark(self.folder) or {}
+        if any(mark.get(key) != value for key, value in self.claim.items()):
+            raise TargetError(
+                f"Another run has taken over {self.folder}, or it was removed. Let one run write "
+                "at a time."
+            )

@@ -1,0 +1,1 @@
+"""Trees and arrays that are made from others."""
