@@ -10,7 +10,7 @@ import scipy.sparse
 import chunkflow
 from chunkflow import ChunkflowError
 from tests.helpers import write_hdf5
-from tests.test_join_dimensions import routes
+from tests.transforms.test_join_dimensions import routes
 
 ALL = slice(None)
 pytestmark = pytest.mark.filterwarnings("ignore:The default value of .track_times")

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import chunkflow
+from tests.formats.test_hdf5_builds import write_family
 from tests.helpers import assert_same
-from tests.test_hdf5_builds import write_family
 
 
 @pytest.mark.parametrize("rows", [10, 50_000])

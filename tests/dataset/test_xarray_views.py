@@ -6,7 +6,7 @@ import pytest
 import xarray
 
 import chunkflow
-from tests.test_netcdf import ENCODING, dataset, weather
+from tests.formats.test_netcdf import ENCODING, dataset, weather
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:variable .* has data in the form of a dask array"),
