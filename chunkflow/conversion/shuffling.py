@@ -17,10 +17,9 @@ from chunkflow.formats.meaning.relations import Relations
 from chunkflow.formats.pandas import is_of_pandas
 from chunkflow.model.arrays import Array
 from chunkflow.model.forms import Values, form_of
-from chunkflow.model.tree import Leaf, Source, parent_of
+from chunkflow.model.tree import Leaf, Source, is_saved_root, parent_of
 from chunkflow.plans.permutation import derive_key, permute
 from chunkflow.plans.regions import Region
-from chunkflow.store.packs import is_saved_root
 from chunkflow.transforms.joining.alignment import by_length, describe_lengths
 from chunkflow.transforms.reordered import ReorderedArray
 

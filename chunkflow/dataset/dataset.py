@@ -14,11 +14,12 @@ from chunkflow.base.errors import UsageError, counted
 from chunkflow.base.sizes import MiB, parse_size
 from chunkflow.batches.batching import BatchOptions
 from chunkflow.batches.casts import resolve_casts
-from chunkflow.batches.loader import Loader
 from chunkflow.batches.ranks import given_rank
 from chunkflow.batches.schedule import Schedule
+from chunkflow.batches.source import BatchSource
 from chunkflow.cluster.connection import ClientChoice, connection_of
 from chunkflow.dataset import views, xarray_views
+from chunkflow.dataset.loader import Loader
 from chunkflow.dataset.mapping import map_partitions
 from chunkflow.dataset.origins import SourceRows
 from chunkflow.dataset.partitions import Partitions
@@ -341,7 +342,7 @@ class Dataset:
             connection=connection_of(client),
         )
         order = whole_number("seed", seed, 0) if shuffle else None
-        return Loader(schedule, order, given_rank(rank, world_size), progress)
+        return Loader(BatchSource(schedule, order, given_rank(rank, world_size), progress))
 
     def to_torch(self, *, dtypes: DTypeLike | Mapping[str, DTypeLike] | None = None) -> "TorchRows":
         """Return a map-style PyTorch dataset, for a `DataLoader` with a sampler of your own.

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +14,7 @@ with needing("to_torch()", "torch"):
     from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from chunkflow.batches.casts import Casts, apply_casts
+from chunkflow.batches.source import BatchSource
 from chunkflow.batches.state import Bookmark, State
 from chunkflow.frameworks.arrays import as_numbers, map_leaves
 from chunkflow.frameworks.board import Note
@@ -24,59 +25,54 @@ from chunkflow.plans.rows import Rows, as_array, describe_rows, pick, positions_
 from chunkflow.reading.reader import read_rows
 from chunkflow.reading.table import Table
 
-if TYPE_CHECKING:
-    from chunkflow.batches.loader import Loader
-
 
 class TorchBatches(IterableDataset):
     """Loop over it, or give it to a `DataLoader` with `batch_size=None`."""
 
-    def __init__(self, loader: "Loader") -> None:
-        if not isinstance(loader._progress, SharedProgress):
-            loader._progress = SharedProgress(loader._progress)
-        self._loader, self._progress = loader, loader._progress
+    def __init__(self, source: BatchSource) -> None:
+        if not isinstance(source.progress, SharedProgress):
+            source.progress = SharedProgress(source.progress)
+        self._source, self._progress = source, source.progress
 
     def __len__(self) -> int:
-        return len(self._loader)
+        return len(self._source)
 
     def __repr__(self) -> str:
-        return f"{self._loader!r}.to_torch()"
+        return f"{self._source!r}.to_torch()"
 
     @property
     def epoch(self) -> int:
         """The epoch of the next pass."""
-        return self._loader.epoch
+        return self._source.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that epoch, in persistent workers too."""
-        self._loader.set_epoch(epoch)
+        self._source.set_epoch(epoch)
 
     def state_dict(self) -> State:
-        return self._loader.state_dict()
+        return self._source.state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._loader.load_state_dict(state)
+        self._source.load_state(state)
 
     def __iter__(self) -> Iterator[Any]:
         # This is no generator, as a StatefulDataLoader asks for the state before any batch.
         if (worker := get_worker_info()) is None:
             self._progress.reach(Bookmark(self._progress.upcoming))
-            return self._loader._batches(then=to_tensors)
-        schedule = self._loader._schedule
-        schedule.table.ledger.divide_among(worker.num_workers)
-        rank = self._loader._given_rank or self._progress.rank
-        lay_out = partial(schedule.laid_out, ranks=rank.world_size, workers=worker.num_workers)
+            return self._source.next_pass(to_tensors)
+        self._source.share_budget(worker.num_workers)
+        rank = self._source.given_rank or self._progress.rank
+        lay_out = partial(self._source.laid_out, ranks=rank.world_size, workers=worker.num_workers)
         return self._worker_batches(self._progress.join_pass(lay_out), lay_out, rank.number)
 
     def _worker_batches(
         self, note: Note, lay_out: Callable[[Position], Position], rank: int
     ) -> Iterator[Any]:
-        worker, schedule = get_worker_info(), self._loader._schedule
+        worker = get_worker_info()
         start, count = self._progress.start_of(note, lay_out), worker.num_workers
         position, turn = lay_out(start.position), (worker.id - start.next_worker) % count
-        plan = schedule.plan(position, rank, turn)
         try:
-            with closing(schedule.run(plan, position, then=to_tensors)) as batches:
+            with closing(self._source.batches_from(position, rank, turn, to_tensors)) as batches:
                 for number, batch in enumerate(batches):
                     reached = position.after(turn + number * count + 1)
                     self._progress.reach(Bookmark(reached, (worker.id + 1) % count))

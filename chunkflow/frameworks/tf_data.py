@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -11,11 +11,9 @@ from chunkflow.base.errors import UsageError, needing
 with needing("to_tensorflow()", "tensorflow"):
     import tensorflow as tf
 
+from chunkflow.batches.source import BatchSource
 from chunkflow.frameworks.arrays import as_numbers, map_leaves
 from chunkflow.model.forms import Values, encode, objects
-
-if TYPE_CHECKING:
-    from chunkflow.batches.loader import Loader
 
 _READS_AHEAD = (
     "tf.data reads ahead, so the loader does not know which batch the model has reached. Resume "
@@ -23,53 +21,49 @@ _READS_AHEAD = (
 )
 
 
-def to_tensorflow(loader: "Loader", signature: Any) -> Any:
-    _require_whole_epoch(loader)
-    count, schedule = len(loader), loader._schedule
+def to_tensorflow(source: BatchSource, signature: Any) -> Any:
+    _require_whole_epoch(source)
     if signature is None:
-        rows = schedule.batch_rows if schedule.drop_last else None
-        signature = _signature(loader, rows)
+        signature = _signature(source)
 
     def batches() -> Iterator[Any]:
-        _require_whole_epoch(loader)
-        with closing(loader._batches(then=_for_tensorflow)) as epoch:
+        _require_whole_epoch(source)
+        with closing(source.next_pass(_for_tensorflow)) as epoch:
             for batch in epoch:
-                loader._progress.lose_track(_READS_AHEAD)
+                source.progress.lose_track(_READS_AHEAD)
                 yield batch
-        loader._progress.lose_track(_READS_AHEAD)
+        source.progress.lose_track(_READS_AHEAD)
 
     dataset = tf.data.Dataset.from_generator(batches, output_signature=signature)
-    return dataset.apply(tf.data.experimental.assert_cardinality(count))
+    return dataset.apply(tf.data.experimental.assert_cardinality(len(source)))
 
 
-def _require_whole_epoch(loader: "Loader") -> None:
-    if not loader._progress.upcoming.steps:
+def _require_whole_epoch(source: BatchSource) -> None:
+    if not source.progress.upcoming.steps:
         return
-    if len(loader._next_pass()[1].given):
+    if source.rows_in_next_batch():
         raise UsageError(
             "A tf.data.Dataset has one length for all passes, and this loader's state lies within "
             "an epoch. Finish that by looping over the loader itself, or call set_epoch."
         )
-    loader.set_epoch(loader.epoch + 1)
+    source.set_epoch(source.epoch + 1)
 
 
-def _signature(loader: "Loader", rows: int | None) -> Any:
+def _signature(source: BatchSource) -> Any:
     """Only a real batch shows what a transform returns."""
-    schedule, (position, plan) = loader._schedule, loader._next_pass()
-    if not len(plan.given):
+    rows, first_rows = source.rows_in_every_batch, source.rows_in_next_batch()
+    if not first_rows:
         raise UsageError("This loader has no batch. Give it more rows, or a smaller batch_size.")
-    with closing(schedule.run(plan, position, then=_for_tensorflow)) as batches:
-        sample = next(batches)
 
     def spec(values: Any) -> Any:
         if isinstance(values, tf.RaggedTensor):
             shape = (rows, *values.shape[1:])
             return tf.RaggedTensorSpec(shape, values.dtype, values.ragged_rank)
         tensor = tf.convert_to_tensor(values)
-        first = rows if tensor.shape[:1] == [plan.given.rows_in(0)] else None
+        first = rows if tensor.shape[:1] == [first_rows] else None
         return tf.TensorSpec((first, *tensor.shape[1:])[: tensor.shape.rank], tensor.dtype)
 
-    return map_leaves(spec, sample)
+    return map_leaves(spec, source.peek(_for_tensorflow))
 
 
 def _for_tensorflow(batch: Any) -> Any:

@@ -15,6 +15,8 @@ from chunkflow.model.forms import Json, encode
 
 MOST_LINK_HOPS = 16
 """As in HDF5. A longer chain of links counts as a loop."""
+OBJECTS = "chunkflow.objects"
+"""The member that makes a group a root that `save` wrote, and has its small values."""
 UNLINKED = "#unlinked#"
 """The usual name of the group for the objects of an HDF5 file that only references lead to."""
 
@@ -198,3 +200,7 @@ class Source:
             else:
                 here = child(here, name)
         return here
+
+
+def is_saved_root(source: Source, path: str) -> bool:
+    return child(path, OBJECTS) in source.nodes

@@ -4,17 +4,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache, partial
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from chunkflow.objects.grammar import check
+from chunkflow.objects.grammar import MemberEncoder, check
 from chunkflow.objects.scalars import Spec, UnsupportedError, read_zone, spell_zone
 from chunkflow.objects.state import added_attributes
-
-if TYPE_CHECKING:
-    from chunkflow.objects.encoding import Encoder
 
 Decode = Callable[[Spec], Any]
 
@@ -27,7 +24,7 @@ _MASKED = {
 _FEW_LABELS = 1024
 
 
-def encode(value: Any, encoder: "Encoder") -> Spec:
+def encode(value: Any, encoder: MemberEncoder) -> Spec:
     if isinstance(value, pd.DataFrame | pd.Series):
         # A subclass lists its own attributes in `_metadata`.
         own = [n for n in value._metadata if n != "_name" and vars(value).get(n) is not None]
@@ -58,7 +55,7 @@ def encode(value: Any, encoder: "Encoder") -> Spec:
     raise UnsupportedError(f"a {type(value).__name__} is not among the types that can be saved")
 
 
-def _columns(encoder: "Encoder", frame: Any) -> list[Spec]:
+def _columns(encoder: MemberEncoder, frame: Any) -> list[Spec]:
     """Columns of one plain type are one array, which is far faster."""
     # `dtypes` makes a Series, which takes a third of the time for a small frame.
     quick = getattr(getattr(frame, "_mgr", None), "get_dtypes", None)
@@ -69,13 +66,13 @@ def _columns(encoder: "Encoder", frame: Any) -> list[Spec]:
     return [None, [encoder.member(label, values, column) for label, values in frame.items()]]
 
 
-def _column(encoder: "Encoder", values: Any) -> Spec:
+def _column(encoder: MemberEncoder, values: Any) -> Spec:
     if isinstance(values.dtype, np.dtype):
         return encoder.array(values.to_numpy())
     return _values(encoder, values.array)
 
 
-def _values(encoder: "Encoder", values: Any) -> Spec:
+def _values(encoder: MemberEncoder, values: Any) -> Spec:
     dtype, part = values.dtype, encoder.member
     if isinstance(dtype, pd.StringDtype):
         texts = encoder.items(values.to_numpy(object, na_value=None).tolist())
@@ -102,7 +99,7 @@ def _values(encoder: "Encoder", values: Any) -> Spec:
     raise UnsupportedError(f"the type {dtype} is not among those that can be saved")
 
 
-def _index(encoder: "Encoder", index: Any) -> Spec:
+def _index(encoder: MemberEncoder, index: Any) -> Spec:
     if isinstance(index, pd.MultiIndex):
         parts = (list(index.levels), list(map(np.asarray, index.codes)), list(index.names))
         return ["pd.MultiIndex", *map(encoder.member, ("levels", "codes", "names"), parts)]

@@ -1,9 +1,11 @@
 """The parts that each tag has. Python and its libraries would make some value of many others."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from operator import call
-from typing import Any
+from typing import Any, Protocol
 
+from chunkflow.model.arrays import Array
+from chunkflow.model.forms import Values
 from chunkflow.objects.scalars import Spec
 
 Rule = Callable[[Any], bool]
@@ -86,3 +88,19 @@ def check(spec: Spec) -> str | None:
     if len(parts) != len(rules) or not all(map(call, rules, parts)):
         raise ValueError(f"a {tag!r} has the wrong parts")
     return tag
+
+
+class MemberEncoder(Protocol):
+    """What the spec of a library's object asks of the encoder, for the values inside it."""
+
+    def array(self, values: Values) -> Spec: ...
+
+    def large(self, array: Array) -> str: ...
+
+    def items(self, values: Iterable[Any]) -> list[Spec]: ...
+
+    def object(self, fields: Iterable[tuple[str, Any]]) -> Spec: ...
+
+    def member(self, key: Any, value: Any, encode: Callable[[Any], Spec] | None = None) -> Spec: ...
+
+    def leave_out(self, value: Any, names: Iterable[str], remedy: str = "") -> None: ...

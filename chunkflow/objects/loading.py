@@ -8,12 +8,12 @@ from typing import Any
 from chunkflow.base.errors import UsageError, listing
 from chunkflow.io.locations import Access, StorageOptions
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
+from chunkflow.model.tree import is_saved_root
 from chunkflow.objects.merging import GroupValue, merge_into
 from chunkflow.objects.parts import Parts
 from chunkflow.objects.places import find_place
 from chunkflow.objects.reads import Reads
 from chunkflow.sources import Locations
-from chunkflow.store.packs import is_saved_root
 
 
 def load(

@@ -9,14 +9,13 @@ from chunkflow.base.patterns import lineage, unknown_name
 from chunkflow.base.sizes import KiB
 from chunkflow.formats.pandas import is_of_pandas
 from chunkflow.model.attributes import values_of
-from chunkflow.model.tree import Group, Source, child, name_of
+from chunkflow.model.tree import Group, Source, child, is_saved_root, name_of
 from chunkflow.objects.decoding import KEYED, Decoder
 from chunkflow.objects.parts import Parts
 from chunkflow.objects.reads import Reads
 from chunkflow.objects.rows import DEFAULT_ROOT
 from chunkflow.objects.scalars import Spec
 from chunkflow.objects.trees import TreeReader
-from chunkflow.store.packs import is_saved_root
 
 _NODE_NBYTES = 8 * KiB
 

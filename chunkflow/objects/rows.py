@@ -3,8 +3,9 @@
 import json
 from typing import Any
 
+from chunkflow.model.tree import OBJECTS
 from chunkflow.objects.scalars import Spec
-from chunkflow.store.packs import INDEX, OBJECTS, VALUES, framed, unframed
+from chunkflow.store.packs import INDEX, VALUES, framed, unframed
 
 COLUMNS = (f"{OBJECTS}/{INDEX}", f"{OBJECTS}/{VALUES}")
 DEFAULT_ROOT = "data"

@@ -14,11 +14,10 @@ from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.memory.ledger import Ledger
 from chunkflow.model.arrays import Array
 from chunkflow.model.forms import Bytes, Text, objects
-from chunkflow.model.tree import Group, Leaf, Node, child, name_of, parent_of
+from chunkflow.model.tree import OBJECTS, Group, Leaf, Node, child, name_of, parent_of
 from chunkflow.objects.encoding import Encoder, Way
 from chunkflow.objects.rows import COLUMNS, DEFAULT_ROOT, to_row
 from chunkflow.objects.scalars import Spec
-from chunkflow.store.packs import OBJECTS
 from chunkflow.store.spec.names import quoted, unquoted
 from chunkflow.writing.appender import Appender
 from chunkflow.writing.batches import Kind, checked_path, name_refusal

@@ -2,18 +2,16 @@
 
 import sys
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from chunkflow.base.errors import needing
 from chunkflow.model.forms import Values
+from chunkflow.objects.grammar import MemberEncoder
 from chunkflow.objects.scalars import Spec, UnsupportedError
 from chunkflow.objects.state import added_attributes
 from chunkflow.plans.regions import Shape
-
-if TYPE_CHECKING:
-    from chunkflow.objects.encoding import Encoder
 
 _COMPRESSED = ("csr", "csc", "bsr")
 _CLASSES = {
@@ -41,7 +39,7 @@ def is_sparse(value: object) -> bool:
     return module is not None and bool(module.issparse(value))
 
 
-def encode(value: Any, encoder: "Encoder") -> Spec:
+def encode(value: Any, encoder: MemberEncoder) -> Spec:
     name = next((k.__name__ for k in type(value).__mro__ if k.__name__ in _CLASSES), None)
     if name is None or value.dtype.hasobject:
         raise UnsupportedError(f"a sparse {type(value).__name__} of {value.dtype} is not saved")

@@ -4,24 +4,22 @@ import inspect
 import sys
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from chunkflow.base.errors import needing
 from chunkflow.model.forms import Values, form_of
 from chunkflow.model.in_memory import MemoryArray
+from chunkflow.objects.grammar import MemberEncoder
 from chunkflow.objects.scalars import Spec, UnsupportedError, extra_attributes
 from chunkflow.objects.state import added_attributes
 from chunkflow.store.packs import SMALL_NBYTES
 
-if TYPE_CHECKING:
-    from chunkflow.objects.encoding import Encoder
-
 EXTRA_STATE = "_extra_state"
 
 
-def encode(value: Any, encoder: "Encoder") -> Spec | None:
+def encode(value: Any, encoder: MemberEncoder) -> Spec | None:
     torch = sys.modules["torch"]
     if isinstance(value, torch.Tensor):
         encoder.leave_out(value, added_attributes(value))
@@ -39,7 +37,7 @@ def encode(value: Any, encoder: "Encoder") -> Spec | None:
     return None
 
 
-def _values(tensor: Any, encoder: "Encoder") -> Spec:
+def _values(tensor: Any, encoder: MemberEncoder) -> Spec:
     torch = sys.modules["torch"]
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     if not is_plain or tensor.is_quantized or tensor.is_meta or tensor.is_nested:

@@ -16,11 +16,11 @@ from chunkflow.model.tree import (
     Source,
     Unreadable,
     child,
+    is_saved_root,
     name_of,
 )
 from chunkflow.objects.decoding import Decoder
 from chunkflow.objects.reads import Reads
-from chunkflow.store.packs import is_saved_root
 from chunkflow.store.spec.records import refusing_malformed
 
 # The first node past the limit on paths has a reason of its own.

@@ -27,18 +27,12 @@ from chunkflow.plans.regions import Region, whole
 from chunkflow.plans.row_sizes import RowSizes
 
 INDEX, VALUES = "index", "values"
-OBJECTS = "chunkflow.objects"
-"""The pack of a root that `save` wrote."""
 SMALL_NBYTES = 256 * KiB
 """An array of up to this size is packed."""
 
 _PACK = "chunkflow.pack"
 _ROW_NBYTES, _NODE_NBYTES = 2 * MiB, 512
 _BLOBS = Ragged(element=Bytes())
-
-
-def is_saved_root(source: Source, path: str) -> bool:
-    return child(path, OBJECTS) in source.nodes
 
 
 def framed(blobs: Sequence[bytes]) -> bytes:

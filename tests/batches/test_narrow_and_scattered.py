@@ -190,7 +190,8 @@ def test_workers_that_take_turns_each_fill_their_window(noise):
     store, _, order = noise
     ds = chunkflow.open_dataset(store, memory_budget="8MiB")
     loader = ds.subset(order).batches(128, row_index="n", cache=False)
-    position = loader._schedule.laid_out(loader._progress.upcoming, ranks=1, workers=4)
-    batches = loader._schedule.run(loader._schedule.plan(position, 0, turn=1), position)
+    source = loader._source
+    position = source.laid_out(source.progress.upcoming, ranks=1, workers=4)
+    batches = source.batches_from(position, rank=0, turn=1, finish=None)
     assert starts(batches) == order.reshape(-1, 128)[1::4].tolist()
     assert ds.stats.bytes_read < 5.5 * ds.nbytes  # a quarter of the rows, in windows of 2 MiB

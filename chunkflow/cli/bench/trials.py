@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import psutil
 
 from chunkflow.base.sizes import MiB
-from chunkflow.batches.loader import Loader
 from chunkflow.dataset.dataset import Dataset
+from chunkflow.dataset.loader import Loader
 from chunkflow.dataset.opening import open_dataset
 from chunkflow.memory.budget import MemoryBudget
 

@@ -8,8 +8,7 @@ from chunkflow.formats.meaning.context import Digests
 from chunkflow.formats.meaning.relations import Relations
 from chunkflow.formats.meaning.units import differing_scale, scales_of
 from chunkflow.formats.pandas import is_of_pandas, is_pandas_table, table_facts
-from chunkflow.model.tree import Compound, Group, Leaf, Node, Source, Unreadable
-from chunkflow.store.packs import is_saved_root
+from chunkflow.model.tree import Compound, Group, Leaf, Node, Source, Unreadable, is_saved_root
 from chunkflow.transforms.episodes import is_episode_column
 
 _SHOWN_CHARACTERS = 200

@@ -1,0 +1,127 @@
+"""The batches of a dataset from a position on. A loader and the frameworks' adapters front this."""
+
+from collections.abc import Callable, Generator, Mapping
+from contextlib import closing
+from typing import Any
+
+from chunkflow.base.arguments import whole_number
+from chunkflow.base.errors import counted
+from chunkflow.base.progress import progress_bar
+from chunkflow.batches.forecast import Forecast
+from chunkflow.batches.ranks import Rank, detect_rank
+from chunkflow.batches.schedule import Schedule
+from chunkflow.batches.state import Bookmark, State, load_state, save_state
+from chunkflow.batches.tracking import Progress
+from chunkflow.plans.epoch import Position
+from chunkflow.plans.steps import rank_steps
+from chunkflow.plans.windows import PassPlan
+
+Batches = Generator[Any, None, None]
+Finish = Callable[[Any], Any] | None
+"""The last step of each batch, such as making tensors. It runs on the reading threads."""
+
+
+class BatchSource:
+    """Knows where a loader stands, and gives the batches from there or from any other position."""
+
+    def __init__(
+        self, schedule: Schedule, seed: int | None, rank: Rank | None, shows_bar: bool | None
+    ) -> None:
+        self._schedule, self._shows_bar = schedule, shows_bar
+        self.given_rank = rank
+        """The user's choice. Without one, the rank is detected as each pass begins."""
+        self.progress = Progress(Position(seed))
+        """An adapter may put one in its place that several processes share."""
+        schedule.check(self._upcoming())
+
+    @property
+    def rank(self) -> Rank:
+        return self.given_rank or detect_rank()
+
+    @property
+    def epoch(self) -> int:
+        return self.progress.upcoming.epoch
+
+    @property
+    def rows_in_every_batch(self) -> int | None:
+        return self._schedule.batch_rows if self._schedule.drop_last else None
+
+    def __len__(self) -> int:
+        schedule = self._schedule
+        rows, drop_last = schedule.row_count, schedule.drop_last
+        return len(rank_steps(rows, *self.rank, schedule.batch_rows, drop_last=drop_last))
+
+    def __repr__(self) -> str:
+        position, (rank, world_size) = self._upcoming(), self.rank
+        stage = position.stages[-1]
+        facts = [f"{counted(len(self), 'batch')} of {counted(stage.batch_rows, 'row')}", "in order"]
+        if position.seed is not None:
+            facts[1] = f"shuffled in windows of {counted(stage.window_chunks, 'chunk')}"
+            facts[1] += f" of {position.piece_rows:,} rows" if position.piece_rows else ""
+        facts += [f"for rank {rank} of {world_size}"] if world_size > 1 else []
+        facts += [f"at epoch {position.epoch}"]
+        facts += [f"after {counted(position.steps, 'step')}"] if position.steps else []
+        return f"<chunkflow loader: {', '.join(facts)}>"
+
+    def forecast(self) -> Forecast:
+        position = self.laid_out(self.progress.upcoming.at_epoch(self.epoch), self.rank.world_size)
+        return self._schedule.forecast(self._plan(position), position)
+
+    def set_epoch(self, epoch: int) -> None:
+        position = self.progress.upcoming
+        if whole_number("epoch", epoch, 0) != position.epoch:
+            position = position.at_epoch(int(epoch))
+        self.progress.move_to(Bookmark(position))
+
+    def state(self) -> State:
+        return save_state(self.progress.reached, self._schedule)
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        self.progress.move_to(load_state(state, self._schedule))
+
+    def next_pass(self, finish: Finish = None) -> Batches:
+        """Yield the rest of the epoch, and keep track of how far the caller has come."""
+        progress, start, position = self.progress, self.progress.upcoming, self._upcoming()
+        plan = self._plan(position)
+        begun, following = Bookmark(position), position.at_epoch(position.epoch + 1)
+        shows_bar, title = self.rank.number == 0 and self._shows_bar, f"Epoch {position.epoch}"
+        with (
+            closing(self._schedule.run(plan, position, finish)) as batches,
+            progress_bar(title, len(plan.given), shows_bar, "batches") as advance,
+        ):
+            for steps, batch in enumerate(batches, 1):
+                if steps == 1:
+                    progress.count_pass(start, following)
+                progress.reach(begun, steps)
+                yield batch
+                advance(1)
+        progress.count_pass(start, following)
+        progress.reach(Bookmark(progress.upcoming))
+
+    def rows_in_next_batch(self) -> int:
+        """Return 0 if the next pass has no batch."""
+        steps = self._plan(self._upcoming()).given
+        return steps.rows_in(0) if len(steps) else 0
+
+    def peek(self, finish: Finish = None) -> Any:
+        """Return the next pass's first batch, which still counts as not received."""
+        with closing(self.batches_from(self._upcoming(), self.rank.number, 0, finish)) as batches:
+            return next(batches)
+
+    def laid_out(self, position: Position, ranks: int, workers: int = 1) -> Position:
+        """Divide what is left of a position's epoch among ranks, and each rank's workers."""
+        return self._schedule.laid_out(position, ranks, workers)
+
+    def batches_from(self, position: Position, rank: int, turn: int, finish: Finish) -> Batches:
+        """Yield one worker's batches, by its turn after a position that is laid out."""
+        return self._schedule.run(self._schedule.plan(position, rank, turn), position, finish)
+
+    def share_budget(self, workers: int) -> None:
+        """Take only one worker's part of the budget, in the process of that worker."""
+        self._schedule.table.ledger.divide_among(workers)
+
+    def _upcoming(self) -> Position:
+        return self.laid_out(self.progress.upcoming, self.rank.world_size)
+
+    def _plan(self, position: Position) -> PassPlan:
+        return self._schedule.plan(position, self.rank.number, turn=0)
