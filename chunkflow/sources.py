@@ -15,7 +15,7 @@ from chunkflow.base.errors import DeniedError, SourceError, UsageError, listing,
 from chunkflow.base.patterns import natural_order
 from chunkflow.formats.meaning.context import with_context
 from chunkflow.io.files import SourceFile
-from chunkflow.io.locations import Access, Location
+from chunkflow.io.locations import AccessOptions, Location
 from chunkflow.io.remote.files import open_file
 from chunkflow.io.remote.loops import run
 from chunkflow.io.remote.paths import AnyPath, RemotePath
@@ -42,12 +42,12 @@ _OTHER_FORMATS = {
     b"<!doctype html": "a web page, not the data. Download it again",
     b"<html": "a web page, not the data. Download it again",
 }
-_PLAIN_ACCESS, _PLAIN_JOIN = Access(), JoinOptions()
+_PLAIN_ACCESS, _PLAIN_JOIN = AccessOptions(), JoinOptions()
 
 
 def open_source(
     location: object,
-    access: Access = _PLAIN_ACCESS,
+    access: AccessOptions = _PLAIN_ACCESS,
     joining: JoinOptions = _PLAIN_JOIN,
     *,
     lazy: bool = False,
@@ -65,10 +65,10 @@ def open_source(
         sources = sorted_by(sources, joining.sort, joining.group)
     if len(sources) == 1 and not joining.stack:
         return sources[0]
-    seam = as_rows(sources, shares_coordinates=True) if joining.stack else end_to_end(sources)
-    joined = join(seam)
+    plan = as_rows(sources, shares_coordinates=True) if joining.stack else end_to_end(sources)
+    joined = join(plan)
     if not isinstance(joining.sort, bool):
-        warn_of_backward_time(seam.sources, seam.rows, joining.group)
+        warn_of_backward_time(plan.sources, plan.rows, joining.group)
     sort = joining.sort
     if isinstance(sort, str) and joining.group:
         sort = child(joining.group, sort)
@@ -76,7 +76,7 @@ def open_source(
     return joined
 
 
-def expand(location: object, access: Access, sort: bool | str | None) -> list[AnyPath]:
+def expand(location: object, access: AccessOptions, sort: bool | str | None) -> list[AnyPath]:
     """Return the paths that a name, a glob or a list stands for, in the order of their names."""
     items = list(location) if isinstance(location, list | tuple | Set | Iterator) else [location]
     if not items:
@@ -114,7 +114,7 @@ def _in_context(source: Source, path: AnyPath, open_whole: Callable[[AnyPath], S
     return source
 
 
-def _matches(item: object, access: Access) -> Sequence[AnyPath]:
+def _matches(item: object, access: AccessOptions) -> Sequence[AnyPath]:
     path = access.locate(item)
     name = path.key if isinstance(path, RemotePath) else str(item)
     if not any(sign in name for sign in "*?[") or exists(path):
@@ -136,7 +136,7 @@ def _matches(item: object, access: Access) -> Sequence[AnyPath]:
     return paths
 
 
-def _open_one(path: AnyPath, access: Access, lazy: bool) -> Source:
+def _open_one(path: AnyPath, access: AccessOptions, lazy: bool) -> Source:
     try:
         return _open(path, access, lazy)
     except FileNotFoundError as error:
@@ -158,7 +158,7 @@ def missing_source(path: AnyPath) -> SourceError:
     return SourceError(f"{path} does not exist. Check the path.")
 
 
-def _open(path: AnyPath, access: Access, lazy: bool) -> Source:
+def _open(path: AnyPath, access: AccessOptions, lazy: bool) -> Source:
     # Each library is imported only for a source that needs it.
     document = run(_document_below(path)) if isinstance(path, RemotePath) else None
     if document or is_folder(path):
@@ -175,10 +175,10 @@ def _open(path: AnyPath, access: Access, lazy: bool) -> Source:
         return open_npz(file) if start.startswith(b"PK") else open_npy(file)
     if has_hdf5_signature(file):
         from chunkflow.formats.hdf5.file import hdf5_file
-        from chunkflow.formats.hdf5.links import Scope
+        from chunkflow.formats.hdf5.links import ListingScope
         from chunkflow.formats.hdf5.source import open_hdf5
 
-        scope = Scope("", deep=False) if lazy else None
+        scope = ListingScope("", deep=False) if lazy else None
         return open_hdf5(hdf5_file(path), scope, allows_outside=access.allows_outside)
     raise SourceError(f"{path} is {_describe(start)}.")
 

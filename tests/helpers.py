@@ -16,7 +16,7 @@ from click.testing import CliRunner
 from chunkflow.cli.main import main
 from chunkflow.store.spec.attributes import RECORD
 from chunkflow.store.spec.format import metadata_checksum, record_name
-from chunkflow.store.spec.stamps import Opening
+from chunkflow.store.spec.stamps import WriterOpening
 from chunkflow.store.write.target import Target
 
 ROOT = Path(__file__).parent.parent
@@ -125,7 +125,7 @@ def record_of(store, path):
 
 def stamp_alike(monkeypatch):
     """Have all conversions stamp as one, so that their files can be compared."""
-    monkeypatch.setattr(Target, "opening", Opening("store", "run"))
+    monkeypatch.setattr(Target, "opening", WriterOpening("store", "run"))
 
 
 def forget_stamps(store):

@@ -9,12 +9,12 @@ import numpy as np
 
 from chunkflow.base.errors import ChunkflowError, listing
 from chunkflow.batches.casts import Casts, apply_casts
-from chunkflow.memory.cache import Worth
+from chunkflow.memory.cache import CachePriority
 from chunkflow.memory.recycling import mapped
 from chunkflow.plans.permutation import Integers
 from chunkflow.plans.rows import describe_rows
-from chunkflow.plans.windows import Cut, Window
-from chunkflow.reading.reader import Job, Reader
+from chunkflow.plans.windows import BatchCut, Window
+from chunkflow.reading.reader import Reader, ReadTask
 from chunkflow.reading.table import Batch, Table, gather_sequences
 
 
@@ -28,16 +28,16 @@ class BatchOptions:
     """Whether a window has the rows between its sequences too, which spares their numbers."""
 
     @property
-    def worth(self) -> Worth | None:
-        return Worth.EACH_PASS if self.cache else None
+    def priority(self) -> CachePriority | None:
+        return CachePriority.EACH_PASS if self.cache else None
 
 
 @dataclass
-class Draft:
+class RawBatch:
     """A batch being filled, and where its rows come from."""
 
     arrays: Batch
-    origins: list[tuple[Window, Cut]] = field(default_factory=list)
+    origins: list[tuple[Window, BatchCut]] = field(default_factory=list)
 
     def describe_rows(self) -> str:
         parts = [window.rows()[cut.start : cut.stop] for window, cut in self.origins]
@@ -70,13 +70,13 @@ class Batcher:
         span, with_gaps = self.table.span, self.options.reads_gaps
         return window.of_sequences(span, with_gaps=with_gaps) if span else window
 
-    def jobs(self, reader: Reader, window: Window, buffer: Batch) -> Iterator[Job]:
+    def jobs(self, reader: Reader, window: Window, buffer: Batch) -> Iterator[ReadTask]:
         """Yield the jobs that fill a buffer with a window `as_read`."""
         yield from reader.jobs(window.pieces, buffer)
         if self.options.row_index:
             yield partial(window.row_numbers, buffer[self.options.row_index])
 
-    def gather(self, buffer: Batch, order: Integers | None, cut: Cut, batch: Batch) -> None:
+    def gather(self, buffer: Batch, order: Integers | None, cut: BatchCut, batch: Batch) -> None:
         """Copy from a window; or from whole columns, for which `order` has the rows' numbers."""
         span, places = self.table.span, slice(cut.offset, cut.offset + cut.stop - cut.start)
         picked = None if order is None else order[cut.start : cut.stop]
@@ -90,7 +90,7 @@ class Batcher:
             else:  # the default mode would gather into a temporary array first
                 buffer[name].take(picked, 0, out[places], "clip")
 
-    def complete(self, draft: Draft) -> Any:
+    def complete(self, draft: RawBatch) -> Any:
         batch, transform = self.table.present(draft.arrays), self.options.transform
         batch = apply_casts(batch, self.options.casts, draft.describe_rows)
         try:

@@ -12,11 +12,11 @@ from distributed import Client
 
 from chunkflow.base.workers import Workers
 from chunkflow.batches.ahead import ahead
-from chunkflow.batches.batching import Batcher, BatchOptions, Draft
-from chunkflow.cluster.executor import Done
-from chunkflow.plans.windows import Cut, PassPlan, Window
+from chunkflow.batches.batching import Batcher, BatchOptions, RawBatch
+from chunkflow.cluster.executor import TaskResult
+from chunkflow.plans.windows import BatchCut, PassPlan, Window
 from chunkflow.plans.working_set import WorkingSet, fit_reads
-from chunkflow.reading.on_cluster import PlacedTable
+from chunkflow.reading.on_cluster import ClusterTable
 from chunkflow.reading.reader import Reader
 from chunkflow.reading.table import Batch, Table
 
@@ -33,7 +33,7 @@ def cluster_batches(
     batcher: Batcher, plan: PassPlan, memory: WorkingSet, then: Callable[[Any], Any], client: Client
 ) -> Generator[Any, None, None]:
     table, options = batcher.table, batcher.options
-    placed = PlacedTable.of(table, client)
+    placed = ClusterTable.of(table, client)
     # With room for a second window, that is fetched while the batches of the first are taken.
     count = 1 + (memory.windows - 1) * memory.window_nbytes // max(1, memory.batch_nbytes)
 
@@ -45,25 +45,25 @@ def cluster_batches(
                 work = partial(_complete, options)
                 batches = stack.enter_context(closing(placed.stream(work, table.span, tasks, 0)))
             else:
-                batches = (batcher.complete(item) for item in cut if isinstance(item, Draft))
+                batches = (batcher.complete(item) for item in cut if isinstance(item, RawBatch))
             yield from ([then(batch)] for batch in batches)
 
     with closing(ahead(boxes(), count)) as ready:
         while True:
-            with table.tally.waiting():
+            with table.counter.waiting():
                 if (boxed := next(ready, None)) is None:
                     return
             yield boxed.pop()
 
 
 def _cut(
-    batcher: Batcher, plan: PassPlan, memory: WorkingSet, placed: PlacedTable
-) -> Generator[Draft | Done, None, None]:
+    batcher: Batcher, plan: PassPlan, memory: WorkingSet, placed: ClusterTable
+) -> Generator[RawBatch | TaskResult, None, None]:
     """Yield each batch, either transformed already or with its rows as they are stored."""
-    table, sent = batcher.table, deque[tuple[Window, list[Cut]]]()
+    table, sent = batcher.table, deque[tuple[Window, list[BatchCut]]]()
     least = WorkingSet(table.costs, memory.chunk_nbytes, memory.batch_nbytes, memory.window_chunks)
 
-    def tasks() -> Iterator[tuple[tuple[Window, list[Cut]], Hashable]]:
+    def tasks() -> Iterator[tuple[tuple[Window, list[BatchCut]], Hashable]]:
         for window, cuts in plan.windows():
             sent.append((window, list(cuts)))
             # Only rows in order come in the same windows in every epoch.
@@ -79,29 +79,29 @@ def _cut(
             results.reverse()
             for cut in cuts:
                 if not isinstance(result := results.pop(), _Unfinished):
-                    yield Done(result)
+                    yield TaskResult(result)
                     continue
-                parts.append(Draft(result.arrays, [(window, cut)]))
+                parts.append(RawBatch(result.arrays, [(window, cut)]))
                 if cut.ends_batch:
                     yield _joined(parts)
                     parts = []
 
 
-def _joined(parts: list[Draft]) -> Draft:
+def _joined(parts: list[RawBatch]) -> RawBatch:
     if len(parts) == 1:
         return parts[0]
     arrays = {
         name: np.concatenate([part.arrays[name] for part in parts]) for name in parts[0].arrays
     }
-    return Draft(arrays, [origin for part in parts for origin in part.origins])
+    return RawBatch(arrays, [origin for part in parts for origin in part.origins])
 
 
-def _complete(options: BatchOptions, table: Table, draft: Draft) -> Any:
+def _complete(options: BatchOptions, table: Table, draft: RawBatch) -> Any:
     return Batcher(table, options).complete(draft)
 
 
 def _work(
-    options: BatchOptions, least: WorkingSet, table: Table, task: tuple[Window, list[Cut]]
+    options: BatchOptions, least: WorkingSet, table: Table, task: tuple[Window, list[BatchCut]]
 ) -> list[Any]:
     """On a worker: cut a window into batches. Dask can tell the size of a list, and spill it."""
     batcher, results = Batcher(table, options), []
@@ -116,14 +116,14 @@ def _work(
 
     with table.ledger.reserve(fit) as memory, Workers(memory.threads) as workers:
         buffer, order = batcher.empty_window(sum(map(len, window.pieces))), window.order()
-        workers.run(batcher.jobs(Reader(table, options.worth, memory.reads), window, buffer))
+        workers.run(batcher.jobs(Reader(table, options.priority, memory.reads), window, buffer))
         for cut in cuts:
             arrays = batcher.empty_batch(cut.stop - cut.start)
             batcher.gather(buffer, order, cut._replace(offset=0), arrays)
             # Without a transform, casts are left to the client, so that the small type travels.
             is_ready = options.transform and cut.ends_batch and not cut.offset
             results.append(
-                batcher.complete(Draft(arrays, [(window, cut)]))
+                batcher.complete(RawBatch(arrays, [(window, cut)]))
                 if is_ready
                 else _Unfinished(arrays)
             )

@@ -23,7 +23,7 @@ _TOLERATED_PIECES = 16
 
 
 @dataclass(frozen=True, eq=False)
-class Cutting:
+class ChunkCutter:
     """Rows that are shuffled are given `in_stored_order`, and so are their weights."""
 
     table: Table
@@ -76,10 +76,10 @@ class Cutting:
         is_narrow = self.table.reserved_row_nbytes <= _NARROW_NBYTES
         return self.shuffles and bool(self.table.span) and is_narrow and len(self.rows) > 0
 
-    def that_mixes(self, workers: int) -> "Cutting":
+    def that_mixes(self, workers: int) -> "ChunkCutter":
         """Return these chunks if a window holds enough of them, or else pieces of which it does."""
 
-        def mixes(cutting: Cutting) -> bool:
+        def mixes(cutting: ChunkCutter) -> bool:
             return cutting.default_window(workers) >= min(len(cutting.chunks), _MIXING_CHUNKS)
 
         if not self.can_take_pieces or mixes(self):

@@ -18,24 +18,24 @@ from typing import Any
 
 from chunkflow.base.workers import Workers
 from chunkflow.batches.ahead import ahead
-from chunkflow.batches.batching import Batcher, Draft
+from chunkflow.batches.batching import Batcher, RawBatch
 from chunkflow.memory.recycling import Recycler
 from chunkflow.plans.permutation import Integers
-from chunkflow.plans.windows import Cut, PassPlan, Window
+from chunkflow.plans.windows import BatchCut, PassPlan, Window
 from chunkflow.plans.working_set import WorkingSet
+from chunkflow.reading.cached_table import CachedTable
 from chunkflow.reading.reader import Reader
-from chunkflow.reading.resident import Resident
 from chunkflow.reading.table import Batch
 
 
 @dataclass
 class _Load:
-    """A window on its way into a buffer, or into a resident table."""
+    """A window on its way into a buffer, or into a cached table."""
 
     window: Window
-    cuts: Iterator[Cut]
+    cuts: Iterator[BatchCut]
     buffer: Batch
-    resident: weakref.ref[Resident] | None
+    cached: weakref.ref[CachedTable] | None
     """Weak, or a paused pass would keep a table that the budget has let go."""
     order: Future[Integers | None]
     """Done once the rows are there."""
@@ -57,12 +57,12 @@ class Pipeline:
         self._batcher, self._plan, self._memory = batcher, plan, memory
         self._then, self._window_rows = then, window_rows
         self._reader = Reader(
-            batcher.table, batcher.options.worth, memory.reads, reads_all=reads_all
+            batcher.table, batcher.options.priority, memory.reads, reads_all=reads_all
         )
         if batcher.options.cache:
-            Resident.admit(batcher.table)
+            CachedTable.admit(batcher.table)
         self._workers = Workers(memory.threads)
-        self._unfinished: Draft | None = None
+        self._unfinished: RawBatch | None = None
         queued = memory.queued_tasks * memory.batches_per_task
         self._recyclers = {
             name: Recycler((plan.steps.batch_rows, *values.shape[1:]), values.dtype, queued)
@@ -70,7 +70,7 @@ class Pipeline:
         }
 
     def batches(self) -> Generator[Any, None, None]:
-        tally, clock = self._batcher.table.tally.mine(), time.perf_counter_ns
+        counter, clock = self._batcher.table.counter.mine(), time.perf_counter_ns
         with (
             self._workers,
             closing(ahead(self._submit_tasks(), self._memory.queued_tasks)) as tasks,
@@ -78,7 +78,7 @@ class Pipeline:
             asked = clock()
             for task in tasks:
                 batches = task.result()
-                tally["wait_ns"] += clock() - asked
+                counter["wait_ns"] += clock() - asked
                 while batches:
                     yield batches.popleft()
                 asked = clock()
@@ -104,8 +104,8 @@ class Pipeline:
             for window, next_cuts in islice(windows, 1):
                 loads.append(self._load(window, next_cuts, load.buffer, after=list(recent)))
 
-    def _draft_for(self, window: Window, cut: Cut) -> Draft:
-        draft = self._unfinished or Draft(self._empty_batch(cut.batch_rows))
+    def _draft_for(self, window: Window, cut: BatchCut) -> RawBatch:
+        draft = self._unfinished or RawBatch(self._empty_batch(cut.batch_rows))
         draft.origins.append((window, cut))
         self._unfinished = None if cut.ends_batch else draft
         return draft
@@ -114,32 +114,32 @@ class Pipeline:
         return {name: recycler.empty(rows) for name, recycler in self._recyclers.items()}
 
     def _load(
-        self, window: Window, cuts: Iterator[Cut], buffer: Batch, after: Sequence[Future[Any]]
+        self, window: Window, cuts: Iterator[BatchCut], buffer: Batch, after: Sequence[Future[Any]]
     ) -> _Load:
         window = self._batcher.as_read(window)
-        if resident := Resident.find(self._batcher.table):
-            jobs = list(self._reader.filling_jobs(window.pieces, resident))
+        if cached := CachedTable.find(self._batcher.table):
+            jobs = list(self._reader.filling_jobs(window.pieces, cached))
         else:
             jobs = list(self._batcher.jobs(self._reader, window, buffer))
-        order = self._workers.submit(window.rows if resident else window.order)
+        order = self._workers.submit(window.rows if cached else window.order)
         reads = [self._workers.submit(job, after=after) for job in jobs]
         ready = self._workers.submit(order.result, after=[order, *after, *reads], urgent=True)
-        return _Load(window, cuts, buffer, weakref.ref(resident) if resident else None, ready)
+        return _Load(window, cuts, buffer, weakref.ref(cached) if cached else None, ready)
 
     def _locate(self, load: _Load) -> tuple[Batch, Integers | None]:
         """Return the arrays that have a window's rows, and their places there."""
         with load.turn:
             order = load.order.result()
-            if load.resident and (resident := load.resident()):
-                return resident.arrays, order
-            if load.resident:
+            if load.cached and (cached := load.cached()):
+                return cached.arrays, order
+            if load.cached:
                 for job in self._batcher.jobs(self._reader, load.window, load.buffer):
                     job()
-                load.resident, load.order = None, Future()
+                load.cached, load.order = None, Future()
                 load.order.set_result(order := load.window.order())
             return load.buffer, order
 
-    def _fill(self, load: _Load, work: list[tuple[Cut, Draft]]) -> deque[Any]:
+    def _fill(self, load: _Load, work: list[tuple[BatchCut, RawBatch]]) -> deque[Any]:
         source, order = self._locate(load)
         batches: deque[Any] = deque()
         for cut, draft in work:

@@ -8,7 +8,7 @@ from typing import Any
 from chunkflow.base.errors import UsageError, counted
 from chunkflow.base.workers import core_count
 from chunkflow.batches.batching import Batcher, BatchOptions
-from chunkflow.batches.cutting import Cutting
+from chunkflow.batches.cutting import ChunkCutter
 from chunkflow.batches.fingerprint import fingerprint
 from chunkflow.batches.forecast import Forecast, forecast
 from chunkflow.batches.pipeline import Pipeline
@@ -44,7 +44,7 @@ class Schedule:
         if shuffles:
             weights = None if weights is None else weights.reordered(stored_order(rows))
             rows = in_stored_order(rows)
-        self._whole = Cutting(table, rows, weights, batch_rows, options, shuffles)
+        self._whole = ChunkCutter(table, rows, weights, batch_rows, options, shuffles)
         self._cuttings = {0: self._whole}
         self._piece_rows_by_budget: dict[tuple[int, int], int] = {}
 
@@ -63,7 +63,7 @@ class Schedule:
             return range(0)
         return range(self.table.span or 1, self._whole.whole_chunk_rows + 1)
 
-    def _cutting(self, position: Position) -> Cutting:
+    def _cutting(self, position: Position) -> ChunkCutter:
         piece_rows = position.piece_rows or 0
         return self._cuttings.setdefault(piece_rows, replace(self._whole, piece_rows=piece_rows))
 

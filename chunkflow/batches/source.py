@@ -11,7 +11,7 @@ from chunkflow.batches.forecast import Forecast
 from chunkflow.batches.ranks import Rank, detect_rank
 from chunkflow.batches.schedule import Schedule
 from chunkflow.batches.state import Bookmark, State, load_state, save_state
-from chunkflow.batches.tracking import Progress
+from chunkflow.batches.tracking import PositionTracker
 from chunkflow.plans.epoch import Position
 from chunkflow.plans.steps import rank_steps
 from chunkflow.plans.windows import PassPlan
@@ -30,7 +30,7 @@ class BatchSource:
         self._schedule, self._shows_bar = schedule, shows_bar
         self.given_rank = rank
         """The user's choice. Without one, the rank is detected as each pass begins."""
-        self.progress = Progress(Position(seed))
+        self.progress = PositionTracker(Position(seed))
         """An adapter may put one in its place that several processes share."""
         schedule.check(self._upcoming())
 

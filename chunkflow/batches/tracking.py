@@ -5,7 +5,7 @@ from chunkflow.batches.state import Bookmark
 from chunkflow.plans.epoch import Position
 
 
-class Progress:
+class PositionTracker:
     """After a `break`, a checkpoint is of the epoch that was left, and the next pass is another."""
 
     def __init__(self, position: Position) -> None:

@@ -6,7 +6,7 @@ from chunkflow.base.errors import counted
 from chunkflow.base.sizes import format_size
 from chunkflow.base.text import aligned, as_lines, format_shape
 from chunkflow.conversion.selection import dataset_of, find_unreadable
-from chunkflow.io.locations import Access, StorageOptions
+from chunkflow.io.locations import AccessOptions, StorageOptions
 from chunkflow.model.tree import Bare, Leaf, Link, Node, name_of
 from chunkflow.sources import open_source
 
@@ -14,7 +14,7 @@ Facts = dict[str, Any]
 
 
 def describe(location: str, storage_options: StorageOptions, allow_outside: bool) -> Facts:
-    source = open_source(location, Access.of(storage_options, allow_outside=allow_outside))
+    source = open_source(location, AccessOptions.of(storage_options, allow_outside=allow_outside))
     unreadable, dangling = find_unreadable(source), source.dangling
     arrays = {
         path: _describe_array(node)

@@ -21,9 +21,9 @@ from distributed import Client, Future, KilledWorker
 
 from chunkflow.base.errors import ClusterError, UsageError
 from chunkflow.base.workers import end_threads, start_thread
-from chunkflow.cluster.homes import Dealer, Homes
-from chunkflow.cluster.resident import Parcel, call
+from chunkflow.cluster.homes import Homes, WorkerChooser
 from chunkflow.cluster.roster import POLL_SECONDS, Roster
+from chunkflow.cluster.worker_state import SharedObject, call
 from chunkflow.io.remote.paths import AnyPath
 
 R = TypeVar("R")
@@ -33,7 +33,7 @@ _MOST_DEATHS = 5
 _TASKS_PER_THREAD = 2
 
 
-class Done(NamedTuple):
+class TaskResult(NamedTuple):
     """An item that needs no task, and only keeps its place among the results."""
 
     result: Any
@@ -70,13 +70,13 @@ class Cluster:
             ) from error
         key = f"chunkflow-share-{uuid.uuid4().hex}"
         # Unlike scattered data, the result of a task outlives the worker that holds it.
-        future: Future[Any] = self.client.submit(Parcel(key, content), key=key)
+        future: Future[Any] = self.client.submit(SharedObject(key, content), key=key)
         return future
 
     def stream(
         self,
         function: Callable[..., R],
-        parcels: Sequence[Future[Any]],
+        shared: Sequence[Future[Any]],
         items: Iterable[tuple[object, Hashable | None]],
         homes: Homes | None = None,
         *,
@@ -89,14 +89,14 @@ class Cluster:
 
         def submit(item: bytes, worker: str) -> Future[Any]:
             key = f"chunkflow-{uuid.uuid4().hex}"
-            return self.client.submit(call, function, item, *parcels, workers=[worker], key=key)
+            return self.client.submit(call, function, item, *shared, workers=[worker], key=key)
 
-        run = _Run(self, submit, Dealer({} if homes is None else homes), task_nbytes)
+        run = _Run(self, submit, WorkerChooser({} if homes is None else homes), task_nbytes)
         with run.watched():
             for item, key in items:
                 while run.is_full:
                     yield run.take()
-                run.add(item if isinstance(item, Done) else _Task(pickle.dumps(item), key))
+                run.add(item if isinstance(item, TaskResult) else _Task(pickle.dumps(item), key))
             while run.line:
                 yield run.take()
 
@@ -106,14 +106,14 @@ class _Run:
         self,
         cluster: Cluster,
         submit: Callable[[bytes, str], Future[Any]],
-        dealer: Dealer,
+        dealer: WorkerChooser,
         task_nbytes: int,
     ) -> None:
         self._client, self._roster = cluster.client, cluster.roster
         self._submit, self._dealer, self._task_nbytes = submit, dealer, max(1, task_nbytes)
         self._threads = self._roster.wait()
         self._losses = 0
-        self.line: deque[_Task | Done] = deque()
+        self.line: deque[_Task | TaskResult] = deque()
 
     @property
     def _tasks(self) -> list[_Task]:
@@ -121,7 +121,7 @@ class _Run:
 
     @property
     def is_full(self) -> bool:
-        if self.line and isinstance(self.line[0], Done):
+        if self.line and isinstance(self.line[0], TaskResult):
             return True
         slots = (
             max(1, min(_TASKS_PER_THREAD * threads, self._roster.rooms[w] // self._task_nbytes))
@@ -129,7 +129,7 @@ class _Run:
         )
         return len(self.line) >= max(1, sum(slots))
 
-    def add(self, task: _Task | Done) -> None:
+    def add(self, task: _Task | TaskResult) -> None:
         if isinstance(task, _Task):
             self._start(task)
         self.line.append(task)
@@ -140,7 +140,7 @@ class _Run:
         task.attempt = _Attempt(worker, self._submit(task.item, worker))
 
     def take(self) -> Any:
-        if isinstance(first := self.line[0], Done):
+        if isinstance(first := self.line[0], TaskResult):
             self.line.popleft()
             return first.result
         while True:

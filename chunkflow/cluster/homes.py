@@ -7,7 +7,7 @@ Homes = dict[Hashable, str]
 """The worker that last had each key."""
 
 
-class Dealer:
+class WorkerChooser:
     """Deals out one run of tasks by the workers' threads, and a key to its home if that is fair."""
 
     def __init__(self, homes: Homes) -> None:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from chunkflow.cluster.executor import Cluster
-from chunkflow.cluster.resident import forget, resident
+from chunkflow.cluster.worker_state import forget, worker_state
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -24,12 +24,14 @@ class ClusterExecutor:
         self, function: Callable[[S, T], R], shared: S, items: Iterable[T]
     ) -> Generator[R, None, None]:
         job = _Job(partial(function, shared), self.budget, self.task_nbytes)
-        parcel = self.cluster.share(job.settle)
+        shared_object = self.cluster.share(job.settle)
         try:
-            yield from self.cluster.stream(_Job.run, [parcel], ((item, None) for item in items))
+            yield from self.cluster.stream(
+                _Job.run, [shared_object], ((item, None) for item in items)
+            )
         finally:
             with suppress(Exception):  # frees the source for writers now, and not in some seconds
-                self.cluster.client.run(forget, parcel.key, on_error="ignore")
+                self.cluster.client.run(forget, shared_object.key, on_error="ignore")
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,11 +41,11 @@ class _Job:
     nbytes: int
 
     def settle(self) -> "_Job":
-        resident().allow(self, self.budget)
+        worker_state().allow(self, self.budget)
         return self
 
     def run(self, item: object) -> Any:
-        ledger = resident().ledger
+        ledger = worker_state().ledger
         ledger.require(self.nbytes, "a task", " Or lower memory_budget, which makes tasks smaller.")
         with ledger.reserve(lambda _: self):
             return self.function(item)

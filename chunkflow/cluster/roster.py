@@ -8,7 +8,7 @@ from typing import Any
 from distributed import Client
 
 from chunkflow.base.errors import ClusterError, counted, listing
-from chunkflow.cluster.resident import inspect_worker
+from chunkflow.cluster.worker_state import inspect_worker
 from chunkflow.io.remote.paths import AnyPath
 
 POLL_SECONDS = 0.5
@@ -83,7 +83,7 @@ def _release_finder() -> Callable[[], str | None]:
         from importlib import import_module
 
         try:
-            import_module("chunkflow.cluster.resident")
+            import_module("chunkflow.cluster.worker_state")
         except ImportError:
             return None
         return str(import_module("chunkflow").__version__)

@@ -25,7 +25,7 @@ from chunkflow.conversion.selection import (
     without,
 )
 from chunkflow.conversion.shuffling import shuffled
-from chunkflow.io.locations import Access, Location, StorageOptions
+from chunkflow.io.locations import AccessOptions, Location, StorageOptions
 from chunkflow.io.remote.paths import RemotePath
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.memory.ledger import Ledger
@@ -110,7 +110,7 @@ def convert(
     started = time.perf_counter()
     ledger, compression = ledger_of(memory_budget), check_compression(compression)
     connection = connection_of(client)
-    access = Access.of(storage_options, allow_outside=allow_outside)
+    access = AccessOptions.of(storage_options, allow_outside=allow_outside)
     shuffle, seed = shuffle or shuffle_columns is not None, whole_number("seed", seed, 0)
     if seed and not shuffle:
         raise UsageError("seed has no effect on rows in order. Add shuffle=True or --shuffle.")

@@ -12,11 +12,11 @@ from chunkflow.base.workers import Executor, Workers
 from chunkflow.conversion.array_plan import ArrayPlan
 from chunkflow.conversion.bundles import Bundle
 from chunkflow.conversion.plan import ConversionPlan
-from chunkflow.conversion.shard_tasks import ShardJob, Step, stamp_check
+from chunkflow.conversion.shard_tasks import ShardJob, ShardStep, stamp_check
 from chunkflow.model.arrays import Array
 from chunkflow.model.forms import Json, Text
 from chunkflow.plans.regions import Shape
-from chunkflow.store.spec.documents import Storage
+from chunkflow.store.spec.documents import ArrayStorage
 from chunkflow.store.spec.stamps import StampCheck
 from chunkflow.store.write.amendment import Amendment
 from chunkflow.store.write.target import Target
@@ -82,11 +82,11 @@ class Copier:
                 for key in outcome.large_shards:
                     self._destination.flush(key)
 
-    def _tasks(self, bundles: list[Bundle]) -> Iterator[list[Step]]:
-        def steps(number: int) -> Iterator[Step]:
+    def _tasks(self, bundles: list[Bundle]) -> Iterator[list[ShardStep]]:
+        def steps(number: int) -> Iterator[ShardStep]:
             for shards in chain([None], bundles[number].tasks()):
                 if bundles[number].arrays[0].path not in self.damaged:
-                    yield Step(number, shards)
+                    yield ShardStep(number, shards)
 
         small = []
         for number, bundle in enumerate(bundles):
@@ -99,14 +99,14 @@ class Copier:
                 step for number in small[start : start + _SMALL_PER_TASK] for step in steps(number)
             ]
 
-    def storage(self, plan: ArrayPlan) -> Storage:
+    def storage(self, plan: ArrayPlan) -> ArrayStorage:
         """Say how an array has been written. Whether it is valid text shows only afterwards."""
         is_utf8 = isinstance(plan.array.form, Text)
         if is_utf8:
             fill, *_ = plan.codec.encode(plan.array.fill)
             chunks = chain.from_iterable(starmap(self._destination.chunks, self._files(plan)))
             is_utf8 = all(map(plan.codec.is_utf8, chain([fill], chunks)))
-        return Storage(
+        return ArrayStorage(
             plan.separator, plan.layout, plan.codec, plan.written, is_utf8, self._proof(plan)
         )
 

@@ -20,10 +20,10 @@ from chunkflow.conversion.omissions import omissions
 from chunkflow.conversion.shuffling import unshuffled
 from chunkflow.formats.hdf5.binding import UnboundError
 from chunkflow.formats.hdf5.library import CHUNKS_PER_CALL, H5PY_ERRORS
-from chunkflow.formats.hdf5.outlines import Outline, objects_of, outline_of
+from chunkflow.formats.hdf5.outlines import DatasetOutline, objects_of, outline_of
 from chunkflow.formats.hdf5.writing import Hdf5Writer, create_file, user_block
 from chunkflow.formats.labels import labelled
-from chunkflow.io.locations import Access, Location, StorageOptions
+from chunkflow.io.locations import AccessOptions, Location, StorageOptions
 from chunkflow.io.remote.paths import AnyPath
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.model.arrays import Array, same_values, view
@@ -82,7 +82,7 @@ def export(
         For a store or target that is a URL, as fsspec takes it.
     """
     started, ledger = time.perf_counter(), ledger_of(memory_budget)
-    access = Access.of(storage_options)
+    access = AccessOptions.of(storage_options)
     folder, path = access.locate(store), access.locate(target).resolve()
     if not is_folder(folder) and folder.is_file():
         raise SourceError(
@@ -117,7 +117,7 @@ def export(
     return ExportReport(path, len(outlines), nbytes, [*omissions(source), *notes], seconds)
 
 
-def _outlines(source: Source, room: int) -> Iterator[tuple[str, Outline]]:
+def _outlines(source: Source, room: int) -> Iterator[tuple[str, DatasetOutline]]:
     for name in objects_of(source):
         with refusing_malformed(source.location, name):
             outline = outline_of(source, name, room)
@@ -126,7 +126,7 @@ def _outlines(source: Source, room: int) -> Iterator[tuple[str, Outline]]:
 
 
 def _write(
-    path: Path, source: Source, outlines: Mapping[str, Outline], progress: bool | None
+    path: Path, source: Source, outlines: Mapping[str, DatasetOutline], progress: bool | None
 ) -> dict[str, str]:
     """Write the file, and return the references that it lacks."""
     paths = list(objects_of(source))
@@ -166,7 +166,7 @@ def _write(
     return writer.lost_references
 
 
-def _regions(outline: Outline) -> Iterator[Region]:
+def _regions(outline: DatasetOutline) -> Iterator[Region]:
     if outline.arrays and outline.shape is not None:
         shape = next(iter(outline.arrays.values())).shape[: len(outline.shape)]
         for _, regions in occupied(shape, outline.block, outline.boxes, (1,) * len(shape)):
@@ -176,7 +176,7 @@ def _regions(outline: Outline) -> Iterator[Region]:
 
 
 def _copy(
-    writer: Hdf5Writer, path: str, outline: Outline, regions: list[Region], advance: Advance
+    writer: Hdf5Writer, path: str, outline: DatasetOutline, regions: list[Region], advance: Advance
 ) -> None:
     dataset, chunks = writer.open(path), outline.chunks or outline.block
     items = CHUNKS_PER_CALL * math.prod(chunks)

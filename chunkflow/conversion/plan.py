@@ -19,7 +19,7 @@ from chunkflow.plans.layout import Footprint, Wish, choose_layouts
 from chunkflow.plans.working_set import most_threads
 from chunkflow.store.spec.format import FORMAT_VERSION, digest, key_separator
 from chunkflow.store.spec.names import store_keys
-from chunkflow.store.write.target import Job
+from chunkflow.store.write.target import ConversionIdentity
 from chunkflow.transforms.reordered import ReorderedArray
 
 
@@ -38,13 +38,13 @@ class ConversionPlan:
         by_path = {each.path: each for bundle in self.bundles for each in bundle.arrays}
         return [by_path[path] for path in self.source.arrays]
 
-    def job(self) -> Job:
+    def job(self) -> ConversionIdentity:
         files, order = self.source.files, self.source.record.get("shuffled")
         options = [
             (each.path, each.key, each.layout, each.codec.compressor, each.codec.shuffle)
             for each in self.arrays
         ]
-        return Job(
+        return ConversionIdentity(
             sources=digest(
                 [f.identity if isinstance(f, RemotePath) else str(f.resolve()) for f in files]
             ),

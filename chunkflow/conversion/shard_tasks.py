@@ -22,20 +22,20 @@ from chunkflow.model.forms import Values
 from chunkflow.plans.coverage import join_rows
 from chunkflow.plans.regions import Index, Region, Shape, cells, shape_of
 from chunkflow.store.spec.shards import ShardWriter, checksum_in
-from chunkflow.store.spec.stamps import Opening, Stamp, StampCheck
+from chunkflow.store.spec.stamps import Stamp, StampCheck, WriterOpening
 from chunkflow.store.write.destinations import Destination
 
 _LARGE_NBYTES = 8 * MiB
 
 
-class Step(NamedTuple):
+class ShardStep(NamedTuple):
     bundle: int
     shards: list[Shards] | None
     """Those of each of the bundle's arrays. None tests a checksum over the whole source array."""
 
 
 @dataclass
-class Outcome:
+class ShardOutcome:
     reused: int = 0
     unreported_nbytes: int = 0
     damaged: dict[str, str] = field(default_factory=dict)
@@ -53,15 +53,15 @@ class ShardJob:
 
     bundles: list[Bundle]
     destination: Destination
-    opening: Opening | None
+    opening: WriterOpening | None
     """None in a store of format 1, which has no stamps."""
     scratch: Array | None
     """What to read in place of the one array of the one bundle."""
     advance: Advance | None
     """None on a cluster, where progress comes with the outcome."""
 
-    def run(self, steps: list[Step]) -> Outcome:
-        outcome = Outcome()
+    def run(self, steps: list[ShardStep]) -> ShardOutcome:
+        outcome = ShardOutcome()
         for number, shards in steps:
             bundle = self.bundles[number]
             try:
@@ -74,7 +74,7 @@ class ShardJob:
                     outcome.damaged.setdefault(each.path, str(error))
         return outcome
 
-    def _write(self, bundle: Bundle, shards: list[Shards], outcome: Outcome) -> None:
+    def _write(self, bundle: Bundle, shards: list[Shards], outcome: ShardOutcome) -> None:
         arrays = [self.scratch] if self.scratch else [each.array for each in bundle.arrays]
         jobs = zip(bundle.arrays, sharing(arrays) if arrays[1:] else arrays, shards, strict=True)
         with ExitStack() as stack:
@@ -88,7 +88,7 @@ class ShardJob:
         ]
 
     def _writer(
-        self, plan: ArrayPlan, array: Array, shards: Shards, outcome: Outcome
+        self, plan: ArrayPlan, array: Array, shards: Shards, outcome: ShardOutcome
     ) -> Generator[int, None, None]:
         advance, missing = self.advance or outcome.advance, []
         if not array.shape and shards:  # also in a resumed run, to learn its checksum
@@ -109,13 +109,13 @@ class ShardJob:
         yield from _write_shards(plan, array, missing, self, advance)
 
 
-def stamp_check(plan: ArrayPlan, shard: Index, opening: Opening | None) -> StampCheck | None:
+def stamp_check(plan: ArrayPlan, shard: Index, opening: WriterOpening | None) -> StampCheck | None:
     if not opening or not shard:
         return None
     return opening.stamper(plan.key).check(shard, _end_of(plan, shard))
 
 
-def _stamp(plan: ArrayPlan, shard: Index, opening: Opening | None) -> Stamp | None:
+def _stamp(plan: ArrayPlan, shard: Index, opening: WriterOpening | None) -> Stamp | None:
     return opening.stamper(plan.key).stamp(shard, _end_of(plan, shard)) if opening else None
 
 

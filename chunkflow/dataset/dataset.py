@@ -25,7 +25,7 @@ from chunkflow.dataset.origins import SourceRows
 from chunkflow.dataset.partitions import Partitions
 from chunkflow.dataset.row_values import RowValues, episodes_of, labels_of, weights_of
 from chunkflow.dataset.summary import Summary
-from chunkflow.memory.cache import Worth
+from chunkflow.memory.cache import CachePriority
 from chunkflow.model.arrays import Array
 from chunkflow.plans.partitions import PartitionPlan
 from chunkflow.plans.regions import ceil_div, round_up
@@ -67,7 +67,7 @@ class Dataset:
         table: Table,
         rows: Rows,
         attrs: dict[str, Any],
-        labels: xarray_views.Labels,
+        labels: xarray_views.ViewMetadata,
         sources: list[SourceRows],
         is_shuffled: bool,
         episodes: Sequence[Array],
@@ -89,7 +89,7 @@ class Dataset:
 
     @property
     def stats(self) -> Stats:
-        return self._table.tally.stats(self._table.ledger.peak)
+        return self._table.counter.stats(self._table.ledger.peak)
 
     def __repr__(self) -> str:
         return Summary.of(self._table, self._rows).as_text()
@@ -118,7 +118,7 @@ class Dataset:
 
     def take(self, rows: ArrayLike | slice, *, cache: bool = True) -> Batch:
         """Read rows, given as for `subset`, into a dict of arrays. No chunk is decoded twice."""
-        return read_rows(self._table, self._select(rows), Worth.RECENT if cache else None)
+        return read_rows(self._table, self._select(rows), CachePriority.RECENT if cache else None)
 
     def subset(self, rows: ArrayLike | slice) -> "Dataset":
         """Return some rows as a dataset. Give a slice, a mask, or numbers in any order."""

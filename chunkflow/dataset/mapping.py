@@ -10,7 +10,7 @@ from chunkflow.base.progress import progress_bar
 from chunkflow.base.workers import Workers, core_count, until_forked
 from chunkflow.cluster.connection import Connection
 from chunkflow.dataset.partitions import Partitions
-from chunkflow.memory.cache import Worth
+from chunkflow.memory.cache import CachePriority
 from chunkflow.plans.rows import Rows
 from chunkflow.plans.working_set import ReadSet, fit_reads
 from chunkflow.reading.reader import Reader, read_rows
@@ -27,14 +27,14 @@ def map_partitions(
     connection: Connection | None,
     progress: bool | None,
 ) -> Generator[R, None, None]:
-    table, worth = partitions._table, partitions._worth
+    table, priority = partitions._table, partitions._priority
     parts = ((part.rows, part._stored_rows) for part in partitions)
     if connection:
-        from chunkflow.reading.on_cluster import PlacedTable
+        from chunkflow.reading.on_cluster import ClusterTable
 
         tasks = ((part, (int(part[1][0]), len(part[1]))) for part in parts)
-        placed = PlacedTable.of(table, connection.client())
-        results = placed.stream(partial(_on_worker, function, worth), table.span, tasks, 0)
+        placed = ClusterTable.of(table, connection.client())
+        results = placed.stream(partial(_on_worker, function, priority), table.span, tasks, 0)
     else:
         results = _on_threads(function, partitions, parts)
     with (
@@ -60,7 +60,7 @@ def _on_threads(
         return ReadSet(costs, threads, False, (each if threads > 1 else costs).total(threads))
 
     with table.ledger.reserve(fit) as reads, Workers(reads.threads) as workers:
-        reader = Reader(table, partitions._worth, reads.costs)
+        reader = Reader(table, partitions._priority, reads.costs)
         yield from workers.map(
             lambda _, part: _apply(function, reader.read(part[1]), part[0]),
             None,
@@ -69,8 +69,10 @@ def _on_threads(
         )
 
 
-def _on_worker(function: Callable[[Batch], R], worth: Worth | None, table: Table, part: Part) -> R:
-    return _apply(function, read_rows(table, part[1], worth, cores=1), part[0])
+def _on_worker(
+    function: Callable[[Batch], R], priority: CachePriority | None, table: Table, part: Part
+) -> R:
+    return _apply(function, read_rows(table, part[1], priority, cores=1), part[0])
 
 
 def _apply(function: Callable[[Batch], R], arrays: Batch, rows: range) -> R:

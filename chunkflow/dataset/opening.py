@@ -10,7 +10,7 @@ from chunkflow.dataset.choosing import check_readable, choose_columns, reachable
 from chunkflow.dataset.dataset import Dataset
 from chunkflow.dataset.origins import sources_of
 from chunkflow.dataset.xarray_views import labels_of, to_datatree
-from chunkflow.io.locations import DEFAULT_CACHE_SIZE, Access, StorageOptions
+from chunkflow.io.locations import DEFAULT_CACHE_SIZE, AccessOptions, StorageOptions
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.model.attributes import values_of
 from chunkflow.model.tree import Group, Source, Unreadable
@@ -64,7 +64,7 @@ def open_dataset(
         Make each source one row. Its scalars become columns.
     """
     ledger = ledger_of(memory_budget)
-    access = Access.of(storage_options, cache_dir, cache_size, allow_outside=allow_outside)
+    access = AccessOptions.of(storage_options, cache_dir, cache_size, allow_outside=allow_outside)
     opened = open_source(source, access, JoinOptions.of(sort, stack, group))
     path = _find_group(opened, group)
     leaves = choose_columns(opened, path, columns)
@@ -96,7 +96,7 @@ def open_datatree(
     stack: bool = False,
 ) -> "xarray.DataTree":
     """Open a whole hierarchy as lazy Dask arrays, with their values as they are stored."""
-    access = Access.of(storage_options, cache_dir, cache_size, allow_outside=allow_outside)
+    access = AccessOptions.of(storage_options, cache_dir, cache_size, allow_outside=allow_outside)
     opened = open_source(source, access, JoinOptions.of(sort, stack))
     nodes = {path: node for path, node in opened.nodes.items() if isinstance(node, Unreadable)}
     check_readable(opened, nodes, "Convert it with skip_unreadable=True to leave them out.")

@@ -13,7 +13,7 @@ from chunkflow.base.errors import RowError, counted
 from chunkflow.base.sizes import format_size
 from chunkflow.base.workers import Workers, core_count
 from chunkflow.dataset.views import column_array
-from chunkflow.memory.cache import Worth
+from chunkflow.memory.cache import CachePriority
 from chunkflow.plans.partitions import PartitionPlan
 from chunkflow.plans.rows import Rows, pick
 from chunkflow.plans.working_set import fit_reads
@@ -33,9 +33,11 @@ class Partition:
         Its range of the dataset's rows.
     """
 
-    def __init__(self, table: Table, rows: range, stored_rows: Rows, worth: Worth | None) -> None:
+    def __init__(
+        self, table: Table, rows: range, stored_rows: Rows, priority: CachePriority | None
+    ) -> None:
         self.rows = rows
-        self._table, self._stored_rows, self._worth = table, stored_rows, worth
+        self._table, self._stored_rows, self._priority = table, stored_rows, priority
         self._prefetched: Callable[[], Batch | None] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -58,7 +60,7 @@ class Partition:
     def load(self) -> Batch:
         """Return new arrays of these rows. In a loop, this starts reading the next partition."""
         batch = self._prefetched() if self._prefetched else None
-        return batch or read_rows(self._table, self._stored_rows, self._worth)
+        return batch or read_rows(self._table, self._stored_rows, self._priority)
 
 
 class Partitions(Sequence[Partition]):
@@ -66,7 +68,7 @@ class Partitions(Sequence[Partition]):
 
     def __init__(self, table: Table, rows: Rows, plan: PartitionPlan, *, cache: bool) -> None:
         self._table, self._rows, self._plan = table, rows, plan
-        self._worth = Worth.EACH_PASS if cache else None
+        self._priority = CachePriority.EACH_PASS if cache else None
 
     def __len__(self) -> int:
         return self._plan.count
@@ -89,7 +91,7 @@ class Partitions(Sequence[Partition]):
         if not isinstance(index, int | np.integer) or not -len(self) <= index < len(self):
             raise RowError(f"There is no partition {index!r} among {len(self)}.")
         rows = self._plan.part(index % len(self))
-        return Partition(self._table, rows, pick(self._rows, rows), self._worth)
+        return Partition(self._table, rows, pick(self._rows, rows), self._priority)
 
     def __iter__(self) -> Iterator[Partition]:
         with ExitStack() as resources:
@@ -133,4 +135,4 @@ class _Prefetcher:
         reads = self._resources.enter_context(table.ledger.reserve(fit))
         workers = self._resources.enter_context(Workers(reads.threads))
         self._reads_ahead = reads.prefetches
-        return partial(Reader(table, partitions._worth, reads.costs).start, workers=workers)
+        return partial(Reader(table, partitions._priority, reads.costs).start, workers=workers)

@@ -22,7 +22,7 @@ BLOCK_NBYTES = 64 * MiB
 
 
 @dataclass(frozen=True, eq=False)
-class Sliceable:
+class DaskSource:
     """Some rows of an array, which Dask indexes with an int, slice or list for each axis."""
 
     array: Array
@@ -86,7 +86,7 @@ def _enclose(key: Any, length: int) -> tuple[slice, Any]:
     return slice(first, int(numbers.max(initial=first)) + 1), (numbers - first).tolist()
 
 
-def to_dask(view: Sliceable, block_rows: int | None = None) -> "dask.array.Array":
+def to_dask(view: DaskSource, block_rows: int | None = None) -> "dask.array.Array":
     import dask.array
 
     array = view.array
@@ -115,4 +115,4 @@ def _row_blocks(rows: Rows, block_rows: int) -> Shape:
 
 def column_array(table: Table, name: str, rows: Rows) -> "dask.array.Array":
     column, span = table.column(name), (table.span,) if table.span else ()
-    return to_dask(Sliceable(column.array, rows, column.block_rows, span))
+    return to_dask(DaskSource(column.array, rows, column.block_rows, span))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from chunkflow.base.patterns import free_name
-from chunkflow.dataset.views import BLOCK_NBYTES, Sliceable, to_dask
+from chunkflow.dataset.views import BLOCK_NBYTES, DaskSource, to_dask
 from chunkflow.formats import netcdf
 from chunkflow.formats.meaning.axes import Axes
 from chunkflow.model.arrays import Array
@@ -27,7 +27,7 @@ Attributes = dict[str, Any]
 Dimensions = list[str | None]
 
 
-class Labels(NamedTuple):
+class ViewMetadata(NamedTuple):
     """What a dataset's view has beside the columns' values."""
 
     attributes: dict[str, Attributes]
@@ -42,7 +42,7 @@ class Labels(NamedTuple):
 
 def labels_of(
     source: Source, group: Mapping[str, Node], columns: Mapping[str, Leaf], *, is_whole: bool
-) -> Labels:
+) -> ViewMetadata:
     """Chosen columns keep their coordinates, as in xarray. A whole group keeps every variable."""
     axes, homes = Axes(source), {node: path for path, node in source.nodes.items()}
     paths = [homes[leaf] for leaf in columns.values() if leaf in homes]
@@ -56,7 +56,7 @@ def labels_of(
         if homes[node] in own or (is_whole and names)
     }
     is_netcdf = netcdf.has_dimensions(source.nodes)
-    return Labels(
+    return ViewMetadata(
         {name: _attributes(leaf, is_netcdf) for name, leaf in {**columns, **others}.items()},
         {name: leaf.array for name, leaf in others.items()},
         {name: axes.dimensions[homes[leaf]] for name, leaf in others.items()},
@@ -96,7 +96,9 @@ def _as_text(value: Any, is_netcdf: bool) -> Any:
     return value
 
 
-def to_xarray(table: Table, rows: Rows, attributes: Attributes, labels: Labels) -> "xarray.Dataset":
+def to_xarray(
+    table: Table, rows: Rows, attributes: Attributes, labels: ViewMetadata
+) -> "xarray.Dataset":
     import xarray
 
     # Many of xarray's methods need all variables in the same blocks of rows.
@@ -114,14 +116,14 @@ def to_xarray(table: Table, rows: Rows, attributes: Attributes, labels: Labels) 
         ]
         if name in table.columns or (across == [0] and array.shape[0] == table.length):
             step = table.columns[name].block_rows if name in table.columns else table.chunk_rows
-            lazy[name] = to_dask(Sliceable(array, rows, step, span), chunks * table.chunk_rows)
+            lazy[name] = to_dask(DaskSource(array, rows, step, span), chunks * table.chunk_rows)
             declared[name] = [first, *given[1:]]
             with_rows.add(name)
         elif not across:
-            lazy[name], declared[name] = to_dask(Sliceable(array, None, 1)), given
+            lazy[name], declared[name] = to_dask(DaskSource(array, None, 1)), given
         elif len(across) == 1 and array.shape[across[0]] == table.length and not span:
             key = slice(rows.start, rows.start + len(rows)) if is_run(rows) else as_array(rows)
-            lazy[name] = to_dask(Sliceable(array, None, 1))[(*[slice(None)] * across[0], key)]
+            lazy[name] = to_dask(DaskSource(array, None, 1))[(*[slice(None)] * across[0], key)]
             declared[name] = [first if own in firsts else own for own in given]
     shapes = {
         n: (len(rows), *a.shape[1 + len(span) :]) if n in with_rows else a.shape
@@ -170,7 +172,7 @@ def to_datatree(source: Source) -> "xarray.DataTree":
     names = name_dimensions(shapes, declared, source.groups, as_tree=True)
     variables: dict[str, dict[str, Any]] = {group: {} for group in source.groups}
     for path, array in arrays.items():
-        lazy = to_dask(Sliceable(array, None, 1))
+        lazy = to_dask(DaskSource(array, None, 1))
         attributes = _attributes(source.nodes[paths[path]], is_netcdf)
         variables[parent_of(path)][name_of(path)] = (names[path], lazy, attributes)
     trees: dict[str, xarray.DataTree] = {}

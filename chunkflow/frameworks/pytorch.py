@@ -17,9 +17,9 @@ from chunkflow.batches.casts import Casts, apply_casts
 from chunkflow.batches.source import BatchSource
 from chunkflow.batches.state import Bookmark, State
 from chunkflow.frameworks.arrays import as_numbers, map_leaves
-from chunkflow.frameworks.board import Note
-from chunkflow.frameworks.torch_workers import SharedProgress
-from chunkflow.memory.cache import Worth
+from chunkflow.frameworks.pass_registry import PassEntry
+from chunkflow.frameworks.torch_workers import SharedPositionTracker
+from chunkflow.memory.cache import CachePriority
 from chunkflow.plans.epoch import Position
 from chunkflow.plans.rows import Rows, as_array, describe_rows, pick, positions_of
 from chunkflow.reading.reader import read_rows
@@ -30,8 +30,8 @@ class TorchBatches(IterableDataset):
     """Loop over it, or give it to a `DataLoader` with `batch_size=None`."""
 
     def __init__(self, source: BatchSource) -> None:
-        if not isinstance(source.progress, SharedProgress):
-            source.progress = SharedProgress(source.progress)
+        if not isinstance(source.progress, SharedPositionTracker):
+            source.progress = SharedPositionTracker(source.progress)
         self._source, self._progress = source, source.progress
 
     def __len__(self) -> int:
@@ -66,7 +66,7 @@ class TorchBatches(IterableDataset):
         return self._worker_batches(self._progress.join_pass(lay_out), lay_out, rank.number)
 
     def _worker_batches(
-        self, note: Note, lay_out: Callable[[Position], Position], rank: int
+        self, note: PassEntry, lay_out: Callable[[Position], Position], rank: int
     ) -> Iterator[Any]:
         worker = get_worker_info()
         start, count = self._progress.start_of(note, lay_out), worker.num_workers
@@ -96,7 +96,7 @@ class TorchRows(Dataset):
         if worker := get_worker_info():
             self._table.ledger.divide_among(worker.num_workers)
         rows = pick(self._rows, positions_of(index, len(self)))
-        batch = read_rows(self._table, rows, Worth.RECENT)
+        batch = read_rows(self._table, rows, CachePriority.RECENT)
         apply_casts(batch, self._casts, lambda: describe_rows(as_array(rows)))
         return {name: _to_tensor(values) for name, values in batch.items()}
 

@@ -10,8 +10,8 @@ from torch.utils.data import get_worker_info
 from chunkflow.base.errors import ChunkflowError
 from chunkflow.batches.ranks import Rank, detect_rank
 from chunkflow.batches.state import Bookmark, furthest
-from chunkflow.batches.tracking import Progress
-from chunkflow.frameworks.board import Board, Note
+from chunkflow.batches.tracking import PositionTracker
+from chunkflow.frameworks.pass_registry import PassEntry, PassRegistry
 from chunkflow.plans.epoch import Position
 
 _WORKERS_KNOW = (
@@ -21,17 +21,17 @@ _WORKERS_KNOW = (
 )
 
 
-class SharedProgress(Progress):
-    """It has no board until it is copied into another process."""
+class SharedPositionTracker(PositionTracker):
+    """It has no registry until it is copied into another process."""
 
-    def __init__(self, progress: Progress) -> None:
+    def __init__(self, progress: PositionTracker) -> None:
         vars(self).update(vars(progress))
-        self._board: Board | None = None
+        self._registry: PassRegistry | None = None
         self._owner: int | None = None
         self._note_seen = 0
-        self._joined: Note | None = None
+        self._joined: PassEntry | None = None
         """The pass that a worker has loaded a state for, and not yet begun."""
-        self._running: Note | None = None
+        self._running: PassEntry | None = None
         self._parent_rank: Rank | None = None
         _alive.add(self)
 
@@ -48,8 +48,12 @@ class SharedProgress(Progress):
         if get_worker_info() is not None:
             return
         self._parent_rank = detect_rank()  # a spawned worker cannot ask torch.distributed
-        if self._owner != os.getpid():  # each rank needs a board of its own
-            self._board, self._owner, self._note_seen = Board(self._upcoming), os.getpid(), 0
+        if self._owner != os.getpid():  # each rank needs a registry of its own
+            self._registry, self._owner, self._note_seen = (
+                PassRegistry(self._upcoming),
+                os.getpid(),
+                0,
+            )
         self._catch_up()
 
     @property
@@ -77,17 +81,17 @@ class SharedProgress(Progress):
 
     def _set_upcoming(self, position: Position) -> None:
         super()._set_upcoming(position)
-        if self._board and self._owner == os.getpid():
-            self._note_seen = self._board.choose(position)
+        if self._registry and self._owner == os.getpid():
+            self._note_seen = self._registry.choose(position)
 
     def _catch_up(self) -> None:
-        if not self._board or self._owner != os.getpid():
+        if not self._registry or self._owner != os.getpid():
             return
-        if (note := self._board.latest()).number > self._note_seen:
+        if (note := self._registry.latest()).number > self._note_seen:
             self._note_seen, self._upcoming = note.number, note.following
             self.lose_track(_WORKERS_KNOW)
 
-    def join_pass(self, lay_out: Callable[[Position], Position]) -> Note:
+    def join_pass(self, lay_out: Callable[[Position], Position]) -> PassEntry:
         """In a worker: begin the pass that it has loaded a state for, or else the next."""
         note, self._joined = self._joined, None
         if note is None:
@@ -97,7 +101,7 @@ class SharedProgress(Progress):
         self.reach(note.start)
         return note
 
-    def start_of(self, note: Note, lay_out: Callable[[Position], Position]) -> Bookmark:
+    def start_of(self, note: PassEntry, lay_out: Callable[[Position], Position]) -> Bookmark:
         """Say where a worker goes on. Each has loaded the state after its own last batch."""
         starts = self._shared_board().starts_of(note)
         layout = lay_out(note.start.position).at_start_of_stage
@@ -105,29 +109,29 @@ class SharedProgress(Progress):
             return note.start
         return furthest(starts)
 
-    def leave_pass(self, note: Note) -> None:
+    def leave_pass(self, note: PassEntry) -> None:
         if self._running is note:  # an abandoned pass may end after the next has begun
             self._running = None
 
-    def _find_pass(self) -> Note:
+    def _find_pass(self) -> PassEntry:
         worker = get_worker_info()
         crew = f"{worker.seed - worker.id}/{worker.num_workers}"
         return self._shared_board().find_pass(worker.id, crew)
 
-    def _join(self, note: Note) -> Note:
+    def _join(self, note: PassEntry) -> PassEntry:
         self._shared_board().join(get_worker_info().id, note)
         return note
 
-    def _shared_board(self) -> Board:
-        if not self._board:
+    def _shared_board(self) -> PassRegistry:
+        if not self._registry:
             raise ChunkflowError(
                 "This loader was not handed to its workers by their parent. Call to_torch() before "
                 "the DataLoader starts, in a process that can write to a temporary folder."
             )
-        return self._board
+        return self._registry
 
 
-_alive: WeakSet[SharedProgress] = WeakSet()
+_alive: WeakSet[SharedPositionTracker] = WeakSet()
 
 
 def _hand_over_all() -> None:

@@ -22,7 +22,7 @@ _MOST_OPEN_FILES = 64
 _SAMPLES, _SAMPLE_NBYTES = 8, 8 * KiB
 
 
-Place = tuple[int, int]
+ByteRange = tuple[int, int]
 """The offset and size of a part of a file."""
 
 
@@ -152,7 +152,7 @@ class SourceFile:
         self.check_unchanged()
         raise self._truncated(offset + len(buffer))
 
-    def read_many(self, places: Sequence[Place]) -> Sequence[bytes | bytearray | memoryview]:
+    def read_many(self, places: Sequence[ByteRange]) -> Sequence[bytes | bytearray | memoryview]:
         parts: list[bytes | bytearray | memoryview] = [b""] * len(places)
         for start, stop, numbers in merge_spans(places):
             content = self.read(start, stop - start)
@@ -163,7 +163,7 @@ class SourceFile:
                 )
         return parts
 
-    def prefetched(self, places: Iterable[Place]) -> ByteSource:
+    def prefetched(self, places: Iterable[ByteRange]) -> ByteSource:
         """Return what has these parts ready, for a file that is slow to answer."""
         return self
 

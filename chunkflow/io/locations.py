@@ -45,7 +45,7 @@ _PACKAGES = {
 
 
 @dataclass(frozen=True)
-class Access:
+class AccessOptions:
     """How a job reaches its sources and targets."""
 
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)
@@ -236,7 +236,7 @@ def _as_url(store: "FsspecStore") -> AnyPath | None:
     ):
         return None
     options = {name: value for name, value in store.fs.storage_options.items() if name not in own}
-    path = Access({protocol: options})._from_url(url, protocol)
+    path = AccessOptions({protocol: options})._from_url(url, protocol)
     assert isinstance(path, RemotePath)
     path.service.can_write &= not store.read_only
     return path

@@ -12,8 +12,8 @@ Key = tuple[Hashable, int]
 """The block's owner, and its number."""
 
 
-class Worth(IntEnum):
-    """How sure the next use of a block is. A block displaces only those of less worth."""
+class CachePriority(IntEnum):
+    """How sure the next use of a block is. A block displaces only those of a lower priority."""
 
     RECENT = 0
     """Read at random. These alone displace each other, the least recently used first."""
@@ -27,30 +27,32 @@ class Cache:
     def __init__(self) -> None:
         self.nbytes = 0
         self._blocks: dict[Key, object] = {}
-        self._tiers: list[OrderedDict[Key, int]] = [OrderedDict() for _ in Worth]
-        """The size of each block of each worth, the oldest first."""
-        self._tier_nbytes = [0 for _ in Worth]
+        self._tiers: list[OrderedDict[Key, int]] = [OrderedDict() for _ in CachePriority]
+        """The size of each block of each priority, the oldest first."""
+        self._tier_nbytes = [0 for _ in CachePriority]
 
-    def get(self, keys: list[Key], worth: Worth) -> list[object | None]:
-        """Return blocks, which from now on have at least the given worth."""
-        for level in range(max(1, worth)):
+    def get(self, keys: list[Key], priority: CachePriority) -> list[object | None]:
+        """Return blocks, which from now on have at least the given priority."""
+        for level in range(max(1, priority)):
             if tier := self._tiers[level]:
                 for key in [key for key in keys if key in tier]:
-                    self._add(key, *self._pop(level, key), worth)
+                    self._add(key, *self._pop(level, key), priority)
         return list(map(self._blocks.get, keys))
 
-    def would_admit(self, nbytes: int, worth: Worth, capacity: int) -> bool:
-        return nbytes + sum(self._tier_nbytes[max(1, worth) :]) <= capacity
+    def would_admit(self, nbytes: int, priority: CachePriority, capacity: int) -> bool:
+        return nbytes + sum(self._tier_nbytes[max(1, priority) :]) <= capacity
 
-    def put(self, key: Key, block: object, nbytes: int, worth: Worth, capacity: int) -> None:
+    def put(
+        self, key: Key, block: object, nbytes: int, priority: CachePriority, capacity: int
+    ) -> None:
         if self.nbytes + nbytes > capacity:
-            if not self.would_admit(nbytes, worth, capacity):
+            if not self.would_admit(nbytes, priority, capacity):
                 return
             self.shrink(capacity - nbytes)
         if key in self._blocks:
-            self.get([key], worth)
+            self.get([key], priority)
         else:
-            self._add(key, block, nbytes, worth)
+            self._add(key, block, nbytes, priority)
 
     def shrink(self, capacity: int) -> None:
         for level, tier in enumerate(self._tiers):

@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 from chunkflow.base.errors import BudgetError
 from chunkflow.base.sizes import format_size
-from chunkflow.memory.cache import Cache, Worth
+from chunkflow.memory.cache import Cache, CachePriority
 from chunkflow.memory.recycling import trim_heap
 
 Entry = tuple[int, object, int]
@@ -126,19 +126,21 @@ class Ledger:
             self._note_peak()
             return demand
 
-    def get(self, owner: Hashable, blocks: Iterable[int], worth: Worth) -> list[object | None]:
+    def get(
+        self, owner: Hashable, blocks: Iterable[int], priority: CachePriority
+    ) -> list[object | None]:
         with self._lock:
-            return self._cache.get([(owner, block) for block in blocks], worth)
+            return self._cache.get([(owner, block) for block in blocks], priority)
 
-    def would_admit(self, nbytes: int, worth: Worth) -> bool:
+    def would_admit(self, nbytes: int, priority: CachePriority) -> bool:
         with self._lock:
-            return self._cache.would_admit(nbytes, worth, self._capacity)
+            return self._cache.would_admit(nbytes, priority, self._capacity)
 
-    def put(self, owner: Hashable, entries: Iterable[Entry], worth: Worth) -> None:
+    def put(self, owner: Hashable, entries: Iterable[Entry], priority: CachePriority) -> None:
         with self._lock:
             capacity = self._capacity
             for number, block, nbytes in entries:
-                self._cache.put((owner, number), block, nbytes, worth, capacity)
+                self._cache.put((owner, number), block, nbytes, priority, capacity)
             self._note_peak()
 
     def enrol(self, owner: Hashable, decoded_nbytes: int) -> None:

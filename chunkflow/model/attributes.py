@@ -40,7 +40,7 @@ _IMPLIED_FORMS = {
 _MISFITS = (TypeError, ValueError, OverflowError, AttributeError, KeyError)
 
 
-class Typed(NamedTuple):
+class TypedValues(NamedTuple):
     form: Form
     values: Values
 
@@ -70,7 +70,7 @@ class Attribute:
         return cls(plain, {} if _IMPLIED_FORMS.get(type(plain)) == form else note)
 
     @classmethod
-    def of_fields(cls, fields: Mapping[Names, Typed], shape: Shape) -> Self:
+    def of_fields(cls, fields: Mapping[Names, TypedValues], shape: Shape) -> Self:
         """A compound value reads as an object with all the values of each field."""
         if () in fields:
             return cls.of(*fields[()])
@@ -103,14 +103,14 @@ class Attribute:
     def is_null(self) -> bool:
         return self.note.get("shape", ()) is None
 
-    def fields(self) -> dict[Names, Typed] | None:
+    def fields(self) -> dict[Names, TypedValues] | None:
         """Return the exact values, or None if this is only JSON, or another tool has changed it."""
         try:
             return dict(self._fields(()))
         except _MISFITS:
             return None
 
-    def _fields(self, names: Names) -> Iterator[tuple[Names, Typed]]:
+    def _fields(self, names: Names) -> Iterator[tuple[Names, TypedValues]]:
         note = self.note
         if "fields" in note:
             for name, member in note["fields"].items():
@@ -126,7 +126,7 @@ class Attribute:
         # Another machine may show long doubles as bytes.
         if "python_json" in note or (shown != self.plain and not isinstance(form, LongDouble)):
             raise ValueError
-        yield names, Typed(form, values)
+        yield names, TypedValues(form, values)
 
     @property
     def value(self) -> Any:

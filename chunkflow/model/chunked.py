@@ -63,7 +63,7 @@ class ChunkedArray(Array):
         """Return the bytes that fetching each chunk would take, if that is cheap to tell."""
         return None
 
-    def expect(self, indices: Sequence[Index]) -> None:
+    def prefetch(self, indices: Sequence[Index]) -> None:
         """Hear of chunks that will soon be fetched."""
         return
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from chunkflow.base.sizes import KiB
-from chunkflow.io.files import ByteSource, Place
+from chunkflow.io.files import ByteRange, ByteSource
 from chunkflow.model.forms import Values
 from chunkflow.plans.regions import Region, Shape, ceil_div, flat_index
 
@@ -26,7 +26,7 @@ def raw_grain(block: Shape, itemsize: int) -> Shape:
     return (min(block[0], ceil_div(_CHEAP_GAP_NBYTES, row_nbytes)), *block[1:])
 
 
-def extent(offset: int, shape: Shape, dtype: np.dtype[Any], region: Region) -> Place:
+def extent(offset: int, shape: Shape, dtype: np.dtype[Any], region: Region) -> ByteRange:
     """Return the part of a file in which `read_raw` would read."""
     first = flat_index(tuple(axis.start for axis in region), shape)
     last = flat_index(tuple(axis.stop - 1 for axis in region), shape)

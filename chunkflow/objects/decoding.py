@@ -16,7 +16,7 @@ from chunkflow.model.tree import Source, child
 from chunkflow.objects import scalars, sparse, tensors
 from chunkflow.objects.encoding import COLLECTIONS, FACTORIES, MAPPINGS
 from chunkflow.objects.grammar import check
-from chunkflow.objects.reads import Reads
+from chunkflow.objects.reads import RecordReads
 from chunkflow.objects.rows import COLUMNS, from_row
 from chunkflow.objects.scalars import Spec
 
@@ -31,7 +31,7 @@ _COLLECTIONS = {tag: kind for kind, tag in COLLECTIONS.items()}
 class Decoder:
     """Reads one value of a saved root."""
 
-    def __init__(self, source: Source, root: str, reads: Reads) -> None:
+    def __init__(self, source: Source, root: str, reads: RecordReads) -> None:
         self._source, self._root, self._reads = source, root, reads
         self._rows_read: set[int] = set()
 

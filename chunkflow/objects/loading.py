@@ -6,13 +6,13 @@ from contextlib import closing
 from typing import Any
 
 from chunkflow.base.errors import UsageError, listing
-from chunkflow.io.locations import Access, StorageOptions
+from chunkflow.io.locations import AccessOptions, StorageOptions
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.model.tree import is_saved_root
+from chunkflow.objects.lazy_source import LazySource
 from chunkflow.objects.merging import GroupValue, merge_into
-from chunkflow.objects.parts import Parts
 from chunkflow.objects.places import find_place
-from chunkflow.objects.reads import Reads
+from chunkflow.objects.reads import RecordReads
 from chunkflow.sources import Locations
 
 
@@ -40,9 +40,9 @@ def load(
     allow_outside, storage_options
         As for `open_dataset`.
     """
-    reads = Reads(ledger_of(memory_budget), Counter())
-    access = Access.of(storage_options, allow_outside=allow_outside)
-    with closing(Parts(source, access)) as parts:
+    reads = RecordReads(ledger_of(memory_budget), Counter())
+    access = AccessOptions.of(storage_options, allow_outside=allow_outside)
+    with closing(LazySource(source, access)) as parts:
         value = find_place(parts, root, reads).value(reads, dict if into is None else GroupValue)
         if into is None:
             return value
@@ -52,7 +52,7 @@ def load(
     return into
 
 
-def _require_a_root(parts: Parts, names: list[str], into: Any) -> None:
+def _require_a_root(parts: LazySource, names: list[str], into: Any) -> None:
     """Refuse to add whole roots to an object, and leave all that it has as it was."""
     own = into if isinstance(into, Mapping) else [n for n in dir(into) if not n.startswith("_")]
     if own and not any(name in own for name in names):

@@ -11,15 +11,15 @@ from chunkflow.base.arguments import whole_number
 from chunkflow.base.errors import UnknownNameError, counted, listing
 from chunkflow.base.text import one_line
 from chunkflow.batches.ranks import detect_rank, given_rank
-from chunkflow.io.locations import DEFAULT_CACHE_SIZE, Access, StorageOptions
+from chunkflow.io.locations import DEFAULT_CACHE_SIZE, AccessOptions, StorageOptions
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
-from chunkflow.memory.cache import Worth
+from chunkflow.memory.cache import CachePriority
 from chunkflow.memory.ledger import Ledger
-from chunkflow.objects.parts import Parts
-from chunkflow.objects.places import Place, find_place
-from chunkflow.objects.reads import Reads
+from chunkflow.objects.lazy_source import LazySource
+from chunkflow.objects.places import RootPlace, find_place
+from chunkflow.objects.reads import RecordReads
 from chunkflow.plans.permutation import derive_key, permutation
-from chunkflow.reading.stats import Stats, Tally
+from chunkflow.reading.stats import ReadCounter, Stats
 from chunkflow.sources import Locations
 
 
@@ -44,9 +44,9 @@ def open_mapping(
     allow_outside, storage_options, cache_dir, cache_size
         As for `open_dataset`.
     """
-    access = Access.of(storage_options, cache_dir, cache_size, allow_outside=allow_outside)
-    ledger, parts = ledger_of(memory_budget), Parts(source, access)
-    return Records(find_place(parts, root, Reads(ledger, Counter())), ledger)
+    access = AccessOptions.of(storage_options, cache_dir, cache_size, allow_outside=allow_outside)
+    ledger, parts = ledger_of(memory_budget), LazySource(source, access)
+    return Records(find_place(parts, root, RecordReads(ledger, Counter())), ledger)
 
 
 class Records(Mapping[Any, Any]):
@@ -58,9 +58,9 @@ class Records(Mapping[Any, Any]):
         The attributes of the group or saved root.
     """
 
-    def __init__(self, place: Place, ledger: Ledger) -> None:
-        self._place, self._ledger, self._tally = place, ledger, Tally()
-        self._members = place.members(Reads(ledger, self._tally.mine()))
+    def __init__(self, place: RootPlace, ledger: Ledger) -> None:
+        self._place, self._ledger, self._counter = place, ledger, ReadCounter()
+        self._members = place.members(RecordReads(ledger, self._counter.mine()))
         self._numbers = {key: number for number, key in enumerate(self._members)}
         self.attrs, self._owner = place.attributes, object()
         weakref.finalize(self, ledger.forget, self._owner)
@@ -83,13 +83,13 @@ class Records(Mapping[Any, Any]):
     @property
     def stats(self) -> Stats:
         """As for a dataset, with hits and misses counted in records."""
-        return self._tally.stats(self._ledger.peak)
+        return self._counter.stats(self._ledger.peak)
 
     def __getitem__(self, key: Any) -> Any:
         if key not in self._members:
             some = listing(map(repr, islice(self, 5)))
             raise UnknownNameError(f"{self._place} has no {key!r}. Its keys begin with: {some}.")
-        return self._read(key, Worth.RECENT)
+        return self._read(key, CachePriority.RECENT)
 
     def items(self) -> ItemsView[Any, Any]:
         return _Items(self)
@@ -122,23 +122,23 @@ class Records(Mapping[Any, Any]):
                 len(keys), derive_key("records", whole_number("seed", seed, 0), number)
             )
             keys = [keys[place] for place in order.tolist()]
-        return ((key, self._read(key, Worth.EACH_PASS)) for key in keys)
+        return ((key, self._read(key, CachePriority.EACH_PASS)) for key in keys)
 
-    def _read(self, key: Any, worth: Worth) -> Any:
-        number, counts = self._numbers[key], self._tally.mine()
-        (kept,) = self._ledger.get(self._owner, [number], worth)
+    def _read(self, key: Any, priority: CachePriority) -> Any:
+        number, counts = self._numbers[key], self._counter.mine()
+        (kept,) = self._ledger.get(self._owner, [number], priority)
         is_cached = isinstance(kept, dict)
         counts["hits" if is_cached else "misses"] += 1
-        reads = Reads(
+        reads = RecordReads(
             self._ledger,
             counts,
-            None if is_cached else worth,
+            None if is_cached else priority,
             kept if isinstance(kept, dict) else None,
         )
-        with self._tally.waiting():
+        with self._counter.waiting():
             value = self._place.member(self._members[key], reads)
         if reads.nbytes:
-            self._ledger.put(self._owner, [(number, reads.kept, reads.nbytes)], worth)
+            self._ledger.put(self._owner, [(number, reads.kept, reads.nbytes)], priority)
         return value
 
 

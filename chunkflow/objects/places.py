@@ -11,8 +11,8 @@ from chunkflow.formats.pandas import is_of_pandas
 from chunkflow.model.attributes import values_of
 from chunkflow.model.tree import Group, Source, child, is_saved_root, name_of
 from chunkflow.objects.decoding import KEYED, Decoder
-from chunkflow.objects.parts import Parts
-from chunkflow.objects.reads import Reads
+from chunkflow.objects.lazy_source import LazySource
+from chunkflow.objects.reads import RecordReads
 from chunkflow.objects.rows import DEFAULT_ROOT
 from chunkflow.objects.scalars import Spec
 from chunkflow.objects.trees import TreeReader
@@ -22,7 +22,7 @@ _NODE_NBYTES = 8 * KiB
 
 @dataclass(frozen=True)
 class NodePlace:
-    parts: Parts
+    parts: LazySource
     path: str
 
     def __str__(self) -> str:
@@ -33,10 +33,10 @@ class NodePlace:
         source = self.parts.around(self.path, deep=False)
         return values_of(source.nodes[source.resolve(self.path) or ""].attributes)
 
-    def value(self, reads: Reads, group: Callable[[Any], Any]) -> Any:
+    def value(self, reads: RecordReads, group: Callable[[Any], Any]) -> Any:
         return TreeReader(self.parts.around(self.path, deep=True), reads, group).value(self.path)
 
-    def members(self, reads: Reads) -> dict[Any, Any]:
+    def members(self, reads: RecordReads) -> dict[Any, Any]:
         """Return what `member` needs for each key."""
         source = self.parts.around(self.path, deep=False)
         path = source.resolve(self.path)
@@ -48,7 +48,7 @@ class NodePlace:
             raise _no_mapping(self)
         return {name: child(self.path, name) for name in map(name_of, source.members[path])}
 
-    def member(self, path: str, reads: Reads) -> Any:
+    def member(self, path: str, reads: RecordReads) -> Any:
         if (source := reads.kept.get(Source)) is None:
             source = self.parts.around(path, deep=True)
             reads.keep(Source, source, _NODE_NBYTES * len(source.nodes) * self.parts.are_separate)
@@ -69,27 +69,27 @@ class SavedPlace:
     def attributes(self) -> dict[str, Any]:
         return values_of(self.source.nodes[self.root].attributes) if self.path == self.root else {}
 
-    def value(self, reads: Reads, group: Callable[[Any], Any]) -> Any:
+    def value(self, reads: RecordReads, group: Callable[[Any], Any]) -> Any:
         return self.member(self.spec, reads)
 
-    def members(self, reads: Reads) -> dict[Any, Any]:
+    def members(self, reads: RecordReads) -> dict[Any, Any]:
         spec = (decoder := Decoder(self.source, self.root, reads)).opened(self.spec)
         if type(spec) is not list or spec[0] not in KEYED:
             raise _no_mapping(self)
         return dict(zip(decoder.value(["list", spec[1]]), spec[2], strict=True))
 
-    def member(self, spec: Spec, reads: Reads) -> Any:
+    def member(self, spec: Spec, reads: RecordReads) -> Any:
         return Decoder(self.source, self.root, reads).value(spec)
 
 
-Place = NodePlace | SavedPlace
+RootPlace = NodePlace | SavedPlace
 
 
-def _no_mapping(place: Place) -> UsageError:
+def _no_mapping(place: RootPlace) -> UsageError:
     return UsageError(f"{place} is no group, dict or object, so it has no members. Use load.")
 
 
-def find_place(parts: Parts, root: object, reads: Reads) -> Place:
+def find_place(parts: LazySource, root: object, reads: RecordReads) -> RootPlace:
     if root is not None and not isinstance(root, str):
         raise UsageError(f"root must be a name, not {root!r:.40}. Did you mean into=?")
     parts.reach(name := (root or "").strip("/"))
@@ -117,7 +117,7 @@ def _names_in(place: NodePlace) -> dict[str, Any]:
     return dict.fromkeys(map(name_of, [] if path is None else source.members[path]))
 
 
-def _place_at(parts: Parts, path: str, reads: Reads) -> Place:
+def _place_at(parts: LazySource, path: str, reads: RecordReads) -> RootPlace:
     if not is_saved_root(parts.around(path, deep=False), path):
         return NodePlace(parts, path)
     source = parts.around(path, deep=True)

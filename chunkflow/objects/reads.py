@@ -9,7 +9,7 @@ import numpy as np
 from chunkflow.base.errors import BudgetError
 from chunkflow.base.sizes import KiB, MiB, format_size
 from chunkflow.base.workers import Workers, core_count
-from chunkflow.memory.cache import Worth
+from chunkflow.memory.cache import CachePriority
 from chunkflow.memory.ledger import Ledger
 from chunkflow.model.arrays import Array
 from chunkflow.model.blocks import fitting_block
@@ -21,23 +21,25 @@ _THREAD_NBYTES = 8 * MiB
 _ENTRY_NBYTES = KiB // 2
 
 
-class Reads:
-    """`worth` is what the record is worth to the cache; with None, nothing is kept."""
+class RecordReads:
+    """`priority` is that of the record in the cache; with None, nothing is kept."""
 
     def __init__(
         self,
         ledger: Ledger,
         counts: Counter[str],
-        worth: Worth | None = None,
+        priority: CachePriority | None = None,
         kept: dict[Any, Any] | None = None,
     ) -> None:
-        self._ledger, self._counts, self._worth = ledger, counts, worth
+        self._ledger, self._counts, self._priority = ledger, counts, priority
         self.kept: dict[Any, Any] = {} if kept is None else kept
         self.nbytes = 0
 
     def keep(self, key: object, value: object, nbytes: int) -> bool:
         nbytes += _ENTRY_NBYTES
-        if self._worth is None or not self._ledger.would_admit(self.nbytes + nbytes, self._worth):
+        if self._priority is None or not self._ledger.would_admit(
+            self.nbytes + nbytes, self._priority
+        ):
             return False
         self.kept[key] = value
         self.nbytes += nbytes
@@ -69,7 +71,7 @@ class Reads:
         else:
             self._counts["bytes_read"] += self._read_on_threads(array, values)
         self._counts["decodes"] += 1
-        is_kept = self._worth is not None and self.keep(key, values, array.true_nbytes(values))
+        is_kept = self._priority is not None and self.keep(key, values, array.true_nbytes(values))
         return values.copy() if is_kept else values
 
     def _read_on_threads(self, array: Array, out: Values) -> int:

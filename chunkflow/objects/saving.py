@@ -9,7 +9,7 @@ from chunkflow.base.patterns import free_name, lineage
 from chunkflow.base.sizes import MiB
 from chunkflow.base.text import one_line, printable
 from chunkflow.conversion.compression import check_compression
-from chunkflow.io.locations import Access, Location, StorageOptions
+from chunkflow.io.locations import AccessOptions, Location, StorageOptions
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.memory.ledger import Ledger
 from chunkflow.model.arrays import Array
@@ -20,7 +20,7 @@ from chunkflow.objects.rows import COLUMNS, DEFAULT_ROOT, to_row
 from chunkflow.objects.scalars import Spec
 from chunkflow.store.spec.names import quoted, unquoted
 from chunkflow.writing.appender import Appender
-from chunkflow.writing.batches import Kind, checked_path, name_refusal
+from chunkflow.writing.batches import ColumnType, checked_path, name_refusal
 from chunkflow.writing.editor import Editor
 
 _BATCH_NBYTES, _BATCH_ROWS = MiB, 1024
@@ -67,7 +67,9 @@ def save(
     name = checked_path(DEFAULT_ROOT if root is None else root)
     ledger, compression = ledger_of(memory_budget), check_compression(compression)
     with ExitStack() as held:
-        editor = held.enter_context(Editor(Access.of(storage_options).locate(store), extends=True))
+        editor = held.enter_context(
+            Editor(AccessOptions.of(storage_options).locate(store), extends=True)
+        )
         siblings, tag = editor.names[parent_of(name)], ""
         if name_of(name) in siblings:
             if if_exists == "rename":
@@ -147,7 +149,7 @@ class _Sink:
         columns = (objects((row[n] for row in self._rows), (len(self._rows),)) for n in range(2))
         batch = dict(zip(names, columns, strict=True))
         if self._appender is None:
-            kinds = dict(zip(names, (Kind(Text(), ()), Kind(Bytes(), ())), strict=True))
+            kinds = dict(zip(names, (ColumnType(Text(), ()), ColumnType(Bytes(), ())), strict=True))
             # One row is no sample of the others.
             compression = "lz4" if self._compression == "auto" else self._compression
             self._appender = Appender.new(

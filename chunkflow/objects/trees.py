@@ -20,7 +20,7 @@ from chunkflow.model.tree import (
     name_of,
 )
 from chunkflow.objects.decoding import Decoder
-from chunkflow.objects.reads import Reads
+from chunkflow.objects.reads import RecordReads
 from chunkflow.store.spec.records import refusing_malformed
 
 # The first node past the limit on paths has a reason of its own.
@@ -28,7 +28,9 @@ _MOST_LEVELS = MOST_NAMES + 1
 
 
 class TreeReader:
-    def __init__(self, source: Source, reads: Reads, group: Callable[[Any], Any] = dict) -> None:
+    def __init__(
+        self, source: Source, reads: RecordReads, group: Callable[[Any], Any] = dict
+    ) -> None:
         self._source, self._reads, self._group = source, reads, group
 
     def value(self, name: str) -> Any:

@@ -14,7 +14,7 @@ import numpy as np
 
 from chunkflow.plans.chunking import Chunking, Chunks
 from chunkflow.plans.permutation import derive_key, permutation
-from chunkflow.plans.shares import Line, Share, deal, line_up
+from chunkflow.plans.shares import ChunkLine, Share, deal, line_up
 from chunkflow.plans.steps import Steps, rank_rows, rank_steps
 from chunkflow.plans.windows import Lane, PassPlan
 
@@ -109,13 +109,13 @@ class EpochPlan:
         return 1 if self.position.seed is None else self._stage.workers
 
     @cached_property
-    def _line(self) -> Line | None:
+    def _line(self) -> ChunkLine | None:
         """The rows that the ranks divide. None where one has all, and needs no list of them."""
         seed, ranks = self.position.seed, self._stage.ranks
         if earlier := self.position.stages[:-1]:
             plan = EpochPlan(self.chunks, replace(self.position, stages=earlier))
             left = [plan._stage.rows_left(r, plan._row_count) for r in range(plan._stage.ranks)]
-            return Line(left, plan._rest_of)
+            return ChunkLine(left, plan._rest_of)
         if ranks == 1:
             return None
         if seed is not None:

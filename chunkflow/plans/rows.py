@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from chunkflow.base.errors import RowError, UsageError, counted, listing
 from chunkflow.plans.permutation import Integers
-from chunkflow.plans.selections import Part, Runs, Selection, Stepped, rows_at
+from chunkflow.plans.selections import RowRuns, Selection, SplitPart, SteppedRows, rows_at
 from chunkflow.plans.strips import strips
 
 Rows = range | Selection | Integers
@@ -69,7 +69,7 @@ def pick(rows: Rows, positions: Rows) -> Rows:
 
 def parts_of(rows: Rows, numbers: Iterable[NDArray[Any]], count: int) -> list[Rows]:
     """Divide rows into `count` parts, given the part of each row in each of the `strips`."""
-    parts = Part.each_of(range(len(rows)), numbers, count)
+    parts = SplitPart.each_of(range(len(rows)), numbers, count)
     return [pick(rows, part) for part in parts]
 
 
@@ -77,7 +77,7 @@ def runs_of(rows: Rows, firsts: Integers, counts: Integers, step: int = 1) -> Ro
     """Return the rows at some runs of positions."""
     if not counts.any():
         return np.empty(0, np.int64)
-    return pick(rows, Runs(range(len(rows)), firsts[counts > 0], counts[counts > 0], step))
+    return pick(rows, RowRuns(range(len(rows)), firsts[counts > 0], counts[counts > 0], step))
 
 
 def is_ascending(rows: Rows) -> bool:
@@ -140,7 +140,7 @@ def block_starts(ascending: Rows, block_rows: int) -> Integers:
     """Return the positions at which sorted rows, of which there are some, enter a new block."""
     first, last = (int(ascending[end]) // block_rows for end in (0, -1))
     if not isinstance(ascending, np.ndarray) and last - first < len(ascending):
-        rows = Stepped(ascending, range(len(ascending)))
+        rows = SteppedRows(ascending, range(len(ascending)))
         return np.unique(rows.count_below(np.arange(first, last + 1) * block_rows))
     blocks = as_array(ascending) // block_rows
     return np.append(0, np.flatnonzero(blocks[1:] != blocks[:-1]) + 1)
@@ -175,7 +175,7 @@ def positions_of(rows: ArrayLike | slice, length: int) -> Rows:
         if isinstance(rows, range) and rows.step == 1 and 0 <= rows.start <= rows.stop <= length:
             return rows
         if isinstance(rows, range) and rows[1:] and all(0 <= rows[n] < length for n in (0, -1)):
-            return Stepped(range(length), rows)
+            return SteppedRows(range(length), rows)
         numbers = np.asarray(rows)
     except (TypeError, ValueError):
         raise _not_rows(rows) from None

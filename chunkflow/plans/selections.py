@@ -66,7 +66,7 @@ class Selection(ABC):
         return int(self[np.array([range(len(self))[key]])][0])
 
     def _sliced(self, key: slice) -> "Selection":
-        return Stepped(self, range(len(self))[key])
+        return SteppedRows(self, range(len(self))[key])
 
     def __array__(self, dtype: object = None, copy: object = None) -> Integers:
         numbers = np.empty(len(self), np.int64)
@@ -99,7 +99,7 @@ def _count_below(ascending: range, numbers: Integers) -> Integers:
 
 
 @dataclass(frozen=True, eq=False)
-class Stepped(Selection):
+class SteppedRows(Selection):
     """A slice, with any step."""
 
     positions: range
@@ -112,7 +112,7 @@ class Stepped(Selection):
         return super().ascends == (self.positions.step > 0)
 
     def _sliced(self, key: slice) -> Selection:
-        return Stepped(self.among, self.positions[key])
+        return SteppedRows(self.among, self.positions[key])
 
     def _positions(self, places: Integers) -> Integers:
         return rows_at(self.positions, places)
@@ -122,7 +122,7 @@ class Stepped(Selection):
 
 
 @dataclass(frozen=True, eq=False)
-class Runs(Selection):
+class RowRuns(Selection):
     """Runs of positions `step` apart. Each has some, and ends before the next begins."""
 
     firsts: Integers
@@ -152,7 +152,7 @@ class Runs(Selection):
 
 
 @dataclass(frozen=True, eq=False)
-class Part(Selection):
+class SplitPart(Selection):
     """The positions that have one number. All parts share the bits of those numbers."""
 
     bits: NDArray[np.uint8]
@@ -162,7 +162,7 @@ class Part(Selection):
     @classmethod
     def each_of(
         cls, among: range | Selection, numbers: Iterable[NDArray[Any]], count: int
-    ) -> list["Part"]:
+    ) -> list["SplitPart"]:
         """Return `count` parts, given the numbers of the positions in each of the `strips`."""
         digits, lines = max(1, (count - 1).bit_length()), ceil_div(len(among), _LINE_ROWS)
         bits = np.zeros((digits, lines * _LINE_NBYTES), np.uint8)

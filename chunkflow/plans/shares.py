@@ -78,7 +78,7 @@ class Share(Chunks):
         return Share.of(self, np.argsort(self.numbers, kind="stable"))
 
 
-class Line:
+class ChunkLine:
     """Hands of chunks, end to end. Only those that a share reaches into are ever made."""
 
     def __init__(self, hand_rows: Sequence[int], hand: Callable[[int], Share]) -> None:
@@ -97,7 +97,7 @@ class Line:
         return joined.between(start - offset, stop - offset).in_stored_order()
 
 
-def deal(chunks: Chunks, hands: int, key: int) -> Line:
+def deal(chunks: Chunks, hands: int, key: int) -> ChunkLine:
     """Give each hand one chunk in every `hands`, so that all are spread evenly over the data."""
     rounds = ceil_div(len(chunks), hands)
     turns = (random_keys(key, rounds) % np.uint64(hands)).view(np.int64)
@@ -113,14 +113,14 @@ def deal(chunks: Chunks, hands: int, key: int) -> Line:
     lacks[: len(short)] -= chunks.sizes(short)
     hand_rows = np.full(hands, rounds * chunks.most_rows)
     np.subtract.at(hand_rows, (lacking - turns[lacking // hands]) % hands, lacks)
-    return Line(hand_rows.tolist(), hand)
+    return ChunkLine(hand_rows.tolist(), hand)
 
 
-def line_up(chunks: Chunking, hands: int) -> Line:
+def line_up(chunks: Chunking, hands: int) -> ChunkLine:
     """Give each hand a run of chunks, so that the line has the rows in their order."""
     bounds = np.arange(hands + 1) * len(chunks) // hands
 
     def hand(number: int) -> Share:
         return Share.of(chunks, np.arange(bounds[number], bounds[number + 1]))
 
-    return Line(np.diff(chunks.starts(bounds)).tolist(), hand)
+    return ChunkLine(np.diff(chunks.starts(bounds)).tolist(), hand)

@@ -60,7 +60,7 @@ class Window:
         return rows if order is None else rows.take(order)
 
 
-class Cut(NamedTuple):
+class BatchCut(NamedTuple):
     """The run of a window's order from `start` to `stop`, which goes to a batch at `offset`."""
 
     start: int
@@ -159,7 +159,7 @@ class PassPlan:
     def given(self) -> Steps:
         return self.steps.every(self.stride, self.first)
 
-    def windows(self) -> Iterator[tuple[Window, Iterator[Cut]]]:
+    def windows(self) -> Iterator[tuple[Window, Iterator[BatchCut]]]:
         """Yield each window with its cuts. A batch that a window leaves short, the next fills."""
         steps, done = self.steps, 0
         for window, start, used in self.lane.windows(
@@ -173,11 +173,11 @@ class PassPlan:
                 yield window, self._cuts(done, used)
                 done += len(used)
 
-    def _cuts(self, done: int, used: range) -> Iterator[Cut]:
+    def _cuts(self, done: int, used: range) -> Iterator[BatchCut]:
         step = int(self.given.steps_at(np.array(done)))
         start, offset = used.start, done - self.given.rows_before(step)
         while start < used.stop:
             batch_rows = self.given.rows_in(step)
             stop = min(used.stop, start + batch_rows - offset)
-            yield Cut(start, stop, offset, batch_rows)
+            yield BatchCut(start, stop, offset, batch_rows)
             start, offset, step = stop, 0, step + 1

@@ -12,7 +12,7 @@ import numpy as np
 
 from chunkflow.base.errors import ChunkflowError, RemoteError, SourceError
 from chunkflow.base.sizes import KiB, MiB
-from chunkflow.memory.cache import Worth
+from chunkflow.memory.cache import CachePriority
 from chunkflow.memory.ledger import Entry
 from chunkflow.model.arrays import Buffer
 from chunkflow.model.chunked import ChunkedArray, StoredRegion
@@ -25,7 +25,7 @@ from chunkflow.reading.table import ENTRY_OVERHEAD_NBYTES, Column, Table
 
 Counts = Counter[str]
 Fetched = ChunkedArray | StackedArray
-Block = tuple[int, list[Move]]
+BlockMoves = tuple[int, list[Move]]
 """Its number, and where its rows go."""
 
 _COPIES_OF_A_REGION = 3  # as it arrives, as values, and cut into blocks
@@ -39,15 +39,15 @@ class ColumnReader:
         self,
         table: Table,
         column: Column,
-        worth: Worth | None,
+        priority: CachePriority | None,
         reads: ReadCosts,
         decoding: AbstractContextManager[object],
         reads_all: bool,
     ) -> None:
         self._decoding = decoding
-        self.column, self._ledger, self._tally = column, table.ledger, table.tally
-        is_shared = worth is Worth.EACH_PASS and table.is_shared(column)
-        self._worth = Worth.MANY_TIMES_A_PASS if is_shared else worth
+        self.column, self._ledger, self._counter = column, table.ledger, table.counter
+        is_shared = priority is CachePriority.EACH_PASS and table.is_shared(column)
+        self._priority = CachePriority.MANY_TIMES_A_PASS if is_shared else priority
         array = column.array
         self._chunked = array if isinstance(array, ChunkedArray) else None
         all_fits = table.ledger.has_room_for_decoded
@@ -64,11 +64,11 @@ class ColumnReader:
         # Python is several times faster in a loop that no decoding drives out of the CPU's cache.
         copies = _COPIES_OF_A_REGION if self._is_remote and not self._chunked else 1
         self._blocks_at_once = max(1, reads.fetch_ahead // max(1, copies * column.block_nbytes))
-        self._early_nbytes = reads.fetch_ahead if reads_all and self._is_remote and worth else 0
+        self._early_nbytes = reads.fetch_ahead if reads_all and self._is_remote and priority else 0
         # Two windows may need one shared block, and the second should find it cached.
         self._turn = threading.Lock() if is_shared else nullcontext()
 
-    def divide(self, blocks: list[Block]) -> Iterator[list[Block]]:
+    def divide(self, blocks: list[BlockMoves]) -> Iterator[list[BlockMoves]]:
         """Yield the blocks of each job. For remote ones, that is one round of requests."""
         step, runs = max(1, _JOB_NBYTES // (self.column.block_nbytes + _CALL_NBYTES)), [blocks]
         if self._is_remote:
@@ -78,8 +78,8 @@ class ColumnReader:
                 runs = [[block for _, block in run] for _, run in neighbours]
         return (run[start : start + step] for run in runs for start in range(0, len(run), step))
 
-    def copy(self, blocks: list[Block], out: Values) -> None:
-        counts, all_rows = self._tally.mine(), slice(0, self.column.block_rows)
+    def copy(self, blocks: list[BlockMoves], out: Values) -> None:
+        counts, all_rows = self._counter.mine(), slice(0, self.column.block_rows)
         for start in range(0, len(blocks), self._blocks_at_once):
             group = blocks[start : start + self._blocks_at_once]
             with self._turn:
@@ -95,19 +95,21 @@ class ColumnReader:
                     for source, target in moves:
                         out[target] = held[source]
 
-    def expect(self, blocks: list[Block]) -> None:
+    def prefetch(self, blocks: list[BlockMoves]) -> None:
         if self._chunked:
             numbers = [number for number, _ in blocks if number < self._plain_blocks]
-            held = self._ledger.get(self.column.cache_owner, numbers, Worth.RECENT)
+            held = self._ledger.get(self.column.cache_owner, numbers, CachePriority.RECENT)
             pairs = zip(numbers, held, strict=True)
-            self._chunked.expect([(n, *self._across) for n, block in pairs if block is None])
+            self._chunked.prefetch([(n, *self._across) for n, block in pairs if block is None])
 
     def count_hits(self, count: int) -> None:
-        self._tally.mine()["hits"] += count
+        self._counter.mine()["hits"] += count
 
     def _find(self, blocks: list[int], counts: Counts) -> list[object]:
         """Return blocks in the form that the cache keeps, or None for those still to be read."""
-        held = self._ledger.get(self.column.cache_owner, blocks, self._worth or Worth.RECENT)
+        held = self._ledger.get(
+            self.column.cache_owner, blocks, self._priority or CachePriority.RECENT
+        )
         missing = [block for block, values in zip(blocks, held, strict=True) if values is None]
         counts["hits"] += len(blocks) - len(missing)
         counts["misses"] += len(missing)
@@ -128,8 +130,8 @@ class ColumnReader:
                     self._entry(block, self._decode_apart(block, fresh.pop(block, None), counts))
                     for block in wanted
                 ]
-        if self._worth is not None:
-            self._ledger.put(self.column.cache_owner, entries, self._worth)
+        if self._priority is not None:
+            self._ledger.put(self.column.cache_owner, entries, self._priority)
         fresh |= {block: values for block, values, _ in entries}
         return [fresh.get(block, values) for block, values in zip(blocks, held, strict=True)]
 
@@ -146,7 +148,7 @@ class ColumnReader:
                     break
                 found += [] if latest is blocks else latest
                 following = [n + 1 for n in latest if column.rows_in(n + 1) == column.block_rows]
-                held = self._ledger.get(column.cache_owner, following, Worth.RECENT)
+                held = self._ledger.get(column.cache_owner, following, CachePriority.RECENT)
                 latest = [
                     n
                     for n, block in zip(following, held, strict=True)
@@ -155,7 +157,7 @@ class ColumnReader:
         return found
 
     def _is_wanted(self, nbytes: int) -> bool:
-        return self._worth is not None and self._ledger.would_admit(nbytes, self._worth)
+        return self._priority is not None and self._ledger.would_admit(nbytes, self._priority)
 
     def _fetch(self, array: Fetched, blocks: list[int], counts: Counts) -> list[Entry]:
         try:

@@ -9,11 +9,11 @@ from typing import TypeVar
 
 from distributed import Client, get_worker
 
-from chunkflow.cluster.executor import Cluster, Done
+from chunkflow.cluster.executor import Cluster, TaskResult
 from chunkflow.cluster.homes import Homes
-from chunkflow.cluster.resident import resident
+from chunkflow.cluster.worker_state import worker_state
 from chunkflow.model.arrays import Array
-from chunkflow.reading.stats import Tally
+from chunkflow.reading.stats import ReadCounter
 from chunkflow.reading.table import Table
 
 T = TypeVar("T")
@@ -21,17 +21,21 @@ R = TypeVar("R")
 Work = Callable[[Table, T], R]
 
 
-class PlacedTable:
+class ClusterTable:
     """The workers forget it some time after this object is gone."""
 
     def __init__(self, table: Table, client: Client) -> None:
-        self._tally, self._cluster, self._homes = table.tally, Cluster(client, table.files), Homes()
+        self._counter, self._cluster, self._homes = (
+            table.counter,
+            Cluster(client, table.files),
+            Homes(),
+        )
         opening = partial(_open, table.location, table.arrays, table.ledger.limit)
         self._parcel = self._cluster.share(opening)
 
     @classmethod
-    def of(cls, table: Table, client: Client) -> "PlacedTable":
-        placed: PlacedTable | None = table.placed.get(client.id)
+    def of(cls, table: Table, client: Client) -> "ClusterTable":
+        placed: ClusterTable | None = table.placed.get(client.id)
         if placed is None or placed._parcel.cancelled():  # as after a restart of the cluster
             placed = table.placed[client.id] = cls(table, client)
         return placed
@@ -40,29 +44,32 @@ class PlacedTable:
         self,
         work: Work[T, R],
         span: int | None,
-        items: Iterable[tuple[T | Done, Hashable | None]],
+        items: Iterable[tuple[T | TaskResult, Hashable | None]],
         task_nbytes: int,
     ) -> Generator[R, None, None]:
         """Yield what a function gives for the table and each item, as `Cluster.stream` does."""
         parcels = [self._parcel, self._cluster.share(lambda: (work, span))]
-        tasks = ((Done((i.result, None)) if isinstance(i, Done) else i, key) for i, key in items)
+        tasks = (
+            (TaskResult((i.result, None)) if isinstance(i, TaskResult) else i, key)
+            for i, key in items
+        )
         results = self._cluster.stream(_run, parcels, tasks, self._homes, task_nbytes=task_nbytes)
         with closing(results):
             for result, report in results:
                 if report:
-                    self._tally.add_worker(*report)
+                    self._counter.add_worker(*report)
                 yield result
 
 
 def _open(location: str, arrays: Mapping[str, Array], budget: int) -> Table:
-    table = Table.of(location, arrays, resident().ledger)
-    resident().allow(table, budget)
+    table = Table.of(location, arrays, worker_state().ledger)
+    worker_state().allow(table, budget)
     return table
 
 
 def _run(
     table: Table, work: tuple[Work[T, R], int | None], item: T
 ) -> tuple[R, tuple[str, Counter[str], int] | None]:
-    (function, span), tally = work, Tally()
-    result = function(replace(table, span=span, tally=tally), item)
-    return result, (get_worker().address, tally.totals(), table.ledger.peak)
+    (function, span), counter = work, ReadCounter()
+    result = function(replace(table, span=span, counter=counter), item)
+    return result, (get_worker().address, counter.totals(), table.ledger.peak)

@@ -29,7 +29,7 @@ class Stats:
         return self.hits / max(1, self.hits + self.misses)
 
 
-class Tally:
+class ReadCounter:
     """Each thread counts for itself, so there is no lock to wait for or to inherit in a fork."""
 
     def __init__(self) -> None:

@@ -23,7 +23,7 @@ from chunkflow.plans.permutation import Integers
 from chunkflow.plans.regions import Region, Shape, ceil_div, cell_count, whole
 from chunkflow.plans.rows import Rows, is_run
 from chunkflow.plans.working_set import ReadCosts
-from chunkflow.reading.stats import Tally
+from chunkflow.reading.stats import ReadCounter
 
 Batch = dict[str, Values]
 
@@ -75,7 +75,7 @@ class Table:
     columns: dict[str, Column]
     chunk_rows: int
     ledger: Ledger
-    tally: Tally
+    counter: ReadCounter
     span: int | None = None
     """If set, a row's number stands for the sequence of this many rows that it begins."""
     files: Sequence[AnyPath] = ()
@@ -95,7 +95,7 @@ class Table:
         chunk_rows = choose_chunk_rows(length, list(map(_grain, arrays.values())))
         row_nbytes = sum(array.row_nbytes for array in arrays.values())
         columns = {n: _column(n, arrays[n], chunk_rows, row_nbytes, ledger) for n in arrays}
-        return cls(location, columns, chunk_rows, ledger, Tally(), span, files)
+        return cls(location, columns, chunk_rows, ledger, ReadCounter(), span, files)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Table.of, (self.location, self.arrays, self.ledger, self.span, self.files)

@@ -11,7 +11,7 @@ from chunkflow.plans.working_set import ReadCosts
 from chunkflow.store.read.direct import DirectArray
 from chunkflow.store.spec import format
 from chunkflow.store.write.amendment import SETTLING
-from chunkflow.verification.means import Means
+from chunkflow.verification.resources import Resources
 
 
 def check_metadata(store: Source) -> Iterator[str]:
@@ -38,7 +38,7 @@ def check_metadata(store: Source) -> Iterator[str]:
                 yield f"{file} was damaged or edited after the conversion."
 
 
-def check_files(store: Source, means: Means) -> dict[str, list[str]]:
+def check_files(store: Source, resources: Resources) -> dict[str, list[str]]:
     """Return what is wrong with the files of each array that has such a fault."""
     arrays = {path: a for path, a in store.arrays.items() if isinstance(a, DirectArray)}
     problems: dict[str, list[tuple[Index, str]]] = defaultdict(list)
@@ -58,7 +58,7 @@ def check_files(store: Source, means: Means) -> dict[str, list[str]]:
     work = sum(array.file_count * array.box_nbytes(array.shards or ()) for array in arrays.values())
     files = [(path, file) for path, array in arrays.items() for file in array.files()]
     with (
-        means.running(f"verifying {store.location}", costs, store.files, "Checking", work) as (
+        resources.running(f"verifying {store.location}", costs, store.files, "Checking", work) as (
             _,
             executor,
             advance,
@@ -66,7 +66,7 @@ def check_files(store: Source, means: Means) -> dict[str, list[str]]:
         closing(executor.map(_check_file, arrays, files)) as faults,
     ):
         for (path, file), fault in zip(files, faults, strict=True):
-            if fault and means.connection:  # it may be that of a worker, and not of the store
+            if fault and resources.connection:  # it may be that of a worker, and not of the store
                 fault = _check_file(arrays, (path, file))
             if fault:
                 problems[path].append((file, fault))

@@ -27,7 +27,7 @@ from chunkflow.plans.regions import Region, Shape, whole
 from chunkflow.plans.working_set import ReadCosts
 from chunkflow.transforms.reordered import readable, spill_nbytes
 from chunkflow.transforms.scratch import stage, temporary_copy, tile_for
-from chunkflow.verification.means import Means
+from chunkflow.verification.resources import Resources
 
 # Up to this size, nobody's word is taken for which parts are allocated.
 _READ_WHOLE_NBYTES = 256 * MiB
@@ -132,18 +132,20 @@ class _Pass:
         return [pair.compare(array, region) for pair, array in zip(self.pairs, shared, strict=True)]
 
 
-def compare_values(source: Source, store: Source, paths: Sequence[str], means: Means) -> list[str]:
+def compare_values(
+    source: Source, store: Source, paths: Sequence[str], resources: Resources
+) -> list[str]:
     pairs = {path: _Pair(path, source.arrays[path], store.arrays[path]) for path in paths}
     passes = [
         each
         for family in families({path: pair.expected for path, pair in pairs.items()})
-        for each in _plan([pairs[path] for path in family], means.ledger.limit)
+        for each in _plan([pairs[path] for path in family], resources.ledger.limit)
     ]
     costs = ReadCosts(0, max((each.task_nbytes for each in passes), default=0))
     work = [(each, each.regions()) for each in passes]
     nbytes = sum(len(regions) * each.block_nbytes for each, regions in work)
     job, files = f"comparing {store.location} with its source", [*source.files, *store.files]
-    with means.running(job, costs, files, "Comparing", nbytes) as (workers, executor, advance):
+    with resources.running(job, costs, files, "Comparing", nbytes) as (workers, executor, advance):
         _compare([job for job in work if not job[0].needs_scratch], executor, advance)
         for each, regions in work:
             if each.needs_scratch:

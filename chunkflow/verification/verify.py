@@ -14,7 +14,7 @@ from chunkflow.cluster.connection import ClientChoice, connection_of
 from chunkflow.conversion.omissions import omissions
 from chunkflow.conversion.selection import dataset_of, find_unreadable, selected, without
 from chunkflow.conversion.shuffling import unshuffled
-from chunkflow.io.locations import Access, Location, StorageOptions
+from chunkflow.io.locations import AccessOptions, Location, StorageOptions
 from chunkflow.io.remote.paths import AnyPath
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.model.tree import Source
@@ -30,8 +30,8 @@ from chunkflow.store.read.source import OUR_KIND
 from chunkflow.transforms.joining.join import names_apart
 from chunkflow.transforms.joining.options import JoinOptions
 from chunkflow.verification.integrity import check_files, check_metadata
-from chunkflow.verification.means import Means
 from chunkflow.verification.metadata import comparable_arrays, compare_metadata
+from chunkflow.verification.resources import Resources
 from chunkflow.verification.values import compare_values
 
 _PROBLEMS_SHOWN = 20
@@ -95,9 +95,12 @@ def verify(
     storage_options
         For a store or source that is a URL, as fsspec takes it.
     """
-    started, access = time.perf_counter(), Access.of(storage_options, allow_outside=allow_outside)
-    means, path = (
-        Means(ledger_of(memory_budget), progress, connection_of(client)),
+    started, access = (
+        time.perf_counter(),
+        AccessOptions.of(storage_options, allow_outside=allow_outside),
+    )
+    resources, path = (
+        Resources(ledger_of(memory_budget), progress, connection_of(client)),
         access.locate(store),
     )
     if not is_folder(path):
@@ -120,12 +123,12 @@ def verify(
                 f"{path} was not written by chunkflow, so it does not say which files it should "
                 "have. Name its source too, to compare the two."
             )
-        problems = list(_problems(stored, original, means))
+        problems = list(_problems(stored, original, resources))
     seconds = time.perf_counter() - started
     return VerificationReport(path, location, problems, list(omissions(stored)), seconds)
 
 
-def _open_as_joined(paths: list[AnyPath], access: Access, stored: Source) -> Source:
+def _open_as_joined(paths: list[AnyPath], access: AccessOptions, stored: Source) -> Source:
     """Join sources as the store's were, however they are listed now."""
     joined, records = stored.record.get("join", {}), stored.record.get("sources", [])
     if len(paths) == 1:
@@ -143,11 +146,11 @@ def _open_as_joined(paths: list[AnyPath], access: Access, stored: Source) -> Sou
         return open_source(paths, access, JoinOptions(sort, joined.get("stack", False)))
 
 
-def _problems(stored: Source, original: Source | None, means: Means) -> Iterator[str]:
+def _problems(stored: Source, original: Source | None, resources: Resources) -> Iterator[str]:
     damaged: dict[str, list[str]] = {}
     if stored.kind == OUR_KIND:
         yield from check_metadata(stored)
-        damaged = check_files(stored.twin or stored, means)
+        damaged = check_files(stored.twin or stored, resources)
         yield from chain.from_iterable(damaged.values())
     if not original:
         return
@@ -155,7 +158,7 @@ def _problems(stored: Source, original: Source | None, means: Means) -> Iterator
     if damaged.keys() & stored.source_rows:
         return  # no row can be found in the source
     expected, stored = (
-        unshuffled(each, means.ledger.limit, damaged) for each in (expected, stored)
+        unshuffled(each, resources.ledger.limit, damaged) for each in (expected, stored)
     )
     unreadable = find_unreadable(expected)
     yield from (f"{label} cannot be read in the source: {why}" for label, why in unreadable.items())
@@ -165,7 +168,7 @@ def _problems(stored: Source, original: Source | None, means: Means) -> Iterator
         for path in comparable_arrays(expected, stored)
         if path not in damaged and f"/{dataset_of(expected, path)}" not in unreadable
     ]
-    yield from compare_values(expected, stored, paths, means)
+    yield from compare_values(expected, stored, paths, resources)
 
 
 def _expected(original: Source, stored: Source) -> Source:

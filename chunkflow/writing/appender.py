@@ -24,12 +24,12 @@ from chunkflow.plans.layout import Footprint, Layout, choose_layouts
 from chunkflow.store.read.direct import DirectArray
 from chunkflow.store.spec.attributes import RECORD
 from chunkflow.store.spec.codecs import Codec
-from chunkflow.store.spec.documents import Storage
+from chunkflow.store.spec.documents import ArrayStorage
 from chunkflow.store.spec.format import key_separator
-from chunkflow.writing.batches import Kind
+from chunkflow.writing.batches import ColumnType
 from chunkflow.writing.columns import GrowingColumn, Sent
 from chunkflow.writing.editor import Editor
-from chunkflow.writing.growth import Load, finer_layout, has_swollen, least_nbytes
+from chunkflow.writing.growth import ColumnMemory, finer_layout, has_swollen, least_nbytes
 
 # The layout is that of a conversion of more rows than anyone has.
 _ENDLESS = 2**40
@@ -44,17 +44,17 @@ class _Memory(NamedTuple):
 class _Reservation:
     """A writer's share of the budget: what its columns need, and a queue if there is room."""
 
-    def __init__(self, editor: Editor, ledger: Ledger, loads: Mapping[str, Load]) -> None:
+    def __init__(self, editor: Editor, ledger: Ledger, loads: Mapping[str, ColumnMemory]) -> None:
         self._path, self._ledger, self.loads = editor.path, ledger, loads
         self.limit, self._held = ledger.limit, ExitStack()
         least = self.least(loads)
         ledger.require(least, f"writing {self._path}", " Or choose smaller chunks and shards.")
         self._hold(least)
 
-    def least(self, loads: Mapping[str, Load]) -> int:
+    def least(self, loads: Mapping[str, ColumnMemory]) -> int:
         return least_nbytes(loads.values(), uploads=isinstance(self._path, RemotePath))
 
-    def change(self, loads: Mapping[str, Load]) -> None:
+    def change(self, loads: Mapping[str, ColumnMemory]) -> None:
         if (least := self.least(loads)) != (before := self.least(self.loads)):
             job = f"these rows of {self._path}, whose chunks were chosen for shorter ones"
             remedy = " Or write the rest to another store, and open the two as a list."
@@ -99,7 +99,7 @@ class Appender:
     def new(
         cls,
         editor: Editor,
-        kinds: Mapping[str, Kind],
+        kinds: Mapping[str, ColumnType],
         sample: Mapping[str, Values],
         ledger: Ledger,
         layout: tuple[ExtentChoice, ExtentChoice],
@@ -120,7 +120,7 @@ class Appender:
             name: MemoryArray.of(name, form.blank((0, *(row_shape or ()))), form)
             for name, (form, row_shape) in kinds.items()
         }
-        loads = {name: Load.of(layouts[name], empty[name], samples[name]) for name in kinds}
+        loads = {name: ColumnMemory.of(layouts[name], empty[name], samples[name]) for name in kinds}
         memory, columns = _Reservation(editor, ledger, loads), {}
         for name in kinds:
             place = editor.path, editor.claim(name), separator
@@ -134,7 +134,7 @@ class Appender:
         for name in arrays:
             editor.trim(name)
         memory = _Reservation(
-            editor, ledger, {n: Load.of(layouts[n], a, a) for n, a in arrays.items()}
+            editor, ledger, {n: ColumnMemory.of(layouts[n], a, a) for n, a in arrays.items()}
         )
         columns = {
             name: GrowingColumn(
@@ -182,7 +182,7 @@ class Appender:
                 loads[name] = load.after(length, sizes[name])
         memory.change(loads)
 
-    def _cut_again(self, name: str, layout: Layout) -> Load:
+    def _cut_again(self, name: str, layout: Layout) -> ColumnMemory:
         old, destination, count = self._columns[name], self._editor.destination, 0
         self._drain(-1)
         old.settle(destination, self._workers).result()
@@ -192,7 +192,7 @@ class Appender:
                 count += 1
             self._editor.clear(name)
             column = self._columns[name] = old.begun_again(layout)
-            load = Load.of(layout, column.array, column.array)
+            load = ColumnMemory.of(layout, column.array, column.array)
             spool.seek(0)
             for band in (pickle.load(spool) for _ in range(count)):
                 load = load.after(column.length, column.measure(band))
@@ -227,7 +227,7 @@ class Appender:
             if isinstance(column.array, MemoryArray) and not _has_rows(editor, name):
                 codec = column.codec if isinstance(column.codec, Codec) else Codec()
                 is_text = isinstance(column.array.form, Text)
-                storage = Storage(column.separator, column.layout, codec, None, is_text, {})
+                storage = ArrayStorage(column.separator, column.layout, codec, None, is_text, {})
                 editor.describe(name, Leaf(array=column.array), storage)
             _lengthen(editor, name, column)
 

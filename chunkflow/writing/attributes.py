@@ -11,7 +11,7 @@ import numpy as np
 from chunkflow.base.errors import TargetError, UsageError
 from chunkflow.base.limits import nesting_refusal
 from chunkflow.base.patterns import unknown_name
-from chunkflow.io.locations import Access, Location, StorageOptions
+from chunkflow.io.locations import AccessOptions, Location, StorageOptions
 from chunkflow.model.attributes import Attribute
 from chunkflow.model.forms import Bytes, Text, encode, form_of, objects
 from chunkflow.model.in_memory import as_array, is_tensor
@@ -25,7 +25,7 @@ _MOST_DIGITS = sys.int_info.default_max_str_digits
 _TOO_LARGE = 10**_MOST_DIGITS
 
 
-class Attributes(MutableMapping[str, Any]):
+class WriterAttributes(MutableMapping[str, Any]):
     """A node's attributes. A value is checked and copied as it is set."""
 
     def __init__(self, node: Node) -> None:
@@ -117,7 +117,7 @@ def set_attrs(
     """
     if not isinstance(attrs, Mapping):
         raise UsageError(f"attrs must be a dict, not {attrs!r:.60}. Give the root after it.")
-    if not require_our_store(path := Access.of(storage_options).locate(store)):
+    if not require_our_store(path := AccessOptions.of(storage_options).locate(store)):
         raise TargetError(f"{path} is no finished store. Check the path.")
     with Editor(path, extends=True) as editor, closing(open_source(path)) as source:
         name = source.resolve((root or "").strip("/"))
@@ -125,7 +125,7 @@ def set_attrs(
             raise unknown_name(root, editor.keys, "path")
         if name not in editor.keys or "pack" in editor.record():
             raise TargetError(f"/{name} is packed or no Zarr node, so it takes no attributes.")
-        attributes = Attributes(source.nodes[name])
+        attributes = WriterAttributes(source.nodes[name])
         attributes.update(attrs)
         attributes._apply(editor, name)
         editor.commit()

@@ -20,7 +20,7 @@ _NUMBERS = "biufc"
 _USER_DEFINED = 2
 
 
-class Kind(NamedTuple):
+class ColumnType(NamedTuple):
     """What a column holds."""
 
     form: Form
@@ -72,7 +72,7 @@ def name_refusal(name: str) -> str | None:
     return None
 
 
-def declared_kind(name: str, entry: Any) -> Kind:
+def declared_kind(name: str, entry: Any) -> ColumnType:
     """Read a type, or a type and the shape of a row, whose first axis is None if it is ragged."""
     dtype, shape = entry if isinstance(entry, tuple) and len(entry) == 2 else (entry, None)
     try:
@@ -85,7 +85,11 @@ def declared_kind(name: str, entry: Any) -> Kind:
             f"The schema gives {entry!r} for {name!r} ({error}). Give a type, such as 'int64' or "
             "str, or a type and a row's shape: ('float32', (9, 2048)), or ('int32', (None,))."
         ) from None
-    return Kind(Ragged(element=form, shape=fixed or ()), ()) if is_ragged else Kind(form, fixed)
+    return (
+        ColumnType(Ragged(element=form, shape=fixed or ()), ())
+        if is_ragged
+        else ColumnType(form, fixed)
+    )
 
 
 def _is_torch(dtype: object) -> bool:
@@ -108,7 +112,9 @@ def _form(dtype: np.dtype[Any]) -> Form:
     return {"U": Text(), "T": Text(), "S": Bytes()}.get(dtype.kind) or form_of(dtype)
 
 
-def prepare(batch: object, kinds: Mapping[str, Kind]) -> tuple[dict[str, Values], dict[str, Kind]]:
+def prepare(
+    batch: object, kinds: Mapping[str, ColumnType]
+) -> tuple[dict[str, Values], dict[str, ColumnType]]:
     """Return a batch's stored values and their kinds. With no `kinds`, the batch decides them."""
     given = flattened(batch, "A batch")
     if kinds and given.keys() != kinds.keys():
@@ -136,18 +142,18 @@ def prepare(batch: object, kinds: Mapping[str, Kind]) -> tuple[dict[str, Values]
     return values, found
 
 
-def _column(given: object, kind: Kind | None) -> tuple[Values, Kind]:
+def _column(given: object, kind: ColumnType | None) -> tuple[Values, ColumnType]:
     values = _as_values(given, kind and kind.form)
     if not values.shape:
         raise ValueError("it is a single value, and a batch has a first axis of rows")
-    form, row_shape = kind or Kind(_form_of_values(values), None)
+    form, row_shape = kind or ColumnType(_form_of_values(values), None)
     if row_shape is not None and values.shape == (0,):  # an empty list has no other axes
         values = np.empty((0, *row_shape), form.dtype)
     if values.dtype.hasobject and not form.dtype.hasobject and values.size:
         raise ValueError(f"its rows differ in shape, or are not {form.name}")
     if row_shape not in (None, values.shape[1:]):
         raise ValueError(f"its rows have the shape {values.shape[1:]}, and not {row_shape}")
-    return _stored(values, form), Kind(form, values.shape[1:])
+    return _stored(values, form), ColumnType(form, values.shape[1:])
 
 
 def _as_values(given: Any, form: Form | None = None) -> Values:

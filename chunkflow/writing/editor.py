@@ -22,7 +22,7 @@ from chunkflow.model.tree import Group, Node, Source, child, name_of, parent_of
 from chunkflow.plans.dimensions import ROW_DIMENSION, is_given_name, name_dimensions
 from chunkflow.plans.regions import Shape
 from chunkflow.store.spec.attributes import RECORD, encode_attributes
-from chunkflow.store.spec.documents import Storage, documents
+from chunkflow.store.spec.documents import ArrayStorage, documents
 from chunkflow.store.spec.format import (
     METADATA,
     documents_in,
@@ -31,11 +31,11 @@ from chunkflow.store.spec.format import (
     root_mark,
 )
 from chunkflow.store.spec.names import escape, folded, free_key, quoted, unquoted
-from chunkflow.store.spec.stamps import History, Stamper
+from chunkflow.store.spec.stamps import CommitHistory, Stamper
 from chunkflow.store.write.amendment import Amendment, require_our_store
 from chunkflow.store.write.destinations import Destination
 from chunkflow.store.write.local_target import undo_broken_swap
-from chunkflow.store.write.target import Job, Target
+from chunkflow.store.write.target import ConversionIdentity, Target
 from chunkflow.store.write.targets import new_target
 from chunkflow.writing.batches import checked_path
 
@@ -72,7 +72,9 @@ class Editor:
     def _begin(self, overwrite: bool) -> None:
         self._site = new_target(self.path, (), overwrite=overwrite)
         # What another writer has left uncommitted counts as stale, and is cleared away.
-        self._held.enter_context(self._site.building(Job("writer", uuid.uuid4().hex, "")))
+        self._held.enter_context(
+            self._site.building(ConversionIdentity("writer", uuid.uuid4().hex, ""))
+        )
         self.documents = {"": group_document({})}
 
     def _read_names(self) -> None:
@@ -102,7 +104,7 @@ class Editor:
     def destination(self) -> Destination:
         return self._site.destination(on_cluster=False)
 
-    def stamper(self, path: str, base: History | None = None) -> Stamper | None:
+    def stamper(self, path: str, base: CommitHistory | None = None) -> Stamper | None:
         opening = self._site.opening
         return opening.stamper(self.keys[path], base) if opening else None
 
@@ -133,12 +135,12 @@ class Editor:
         self._uncommitted.append(key)
         return key
 
-    def describe(self, path: str, node: Node, storage: Storage | None = None) -> Json:
+    def describe(self, path: str, node: Node, storage: ArrayStorage | None = None) -> Json:
         """Make the document of a node that has been claimed."""
         self._describe({path: node}, {path: storage} if storage else {})
         return self.documents[self.keys[path]]
 
-    def _describe(self, nodes: Mapping[str, Node], storage: Mapping[str, Storage]) -> None:
+    def _describe(self, nodes: Mapping[str, Node], storage: Mapping[str, ArrayStorage]) -> None:
         made = documents(self._as_source(nodes), self.keys, storage)
         self.documents |= {self.keys[path]: made[self.keys[path]] for path in nodes}
 
@@ -160,7 +162,7 @@ class Editor:
             del self._uncommitted[before:]
             raise
 
-    def _copy(self, source: Source, compression: str, ledger: Ledger) -> dict[str, Storage]:
+    def _copy(self, source: Source, compression: str, ledger: Ledger) -> dict[str, ArrayStorage]:
         free = Ledger(ledger.limit - ledger.reserved) if ledger.reserved else ledger
         uploads = isinstance(self.path, RemotePath)
         plan = plan_conversion(source, {}, {}, compression, free, uploads=uploads, keys=self.keys)

@@ -17,7 +17,7 @@ _FEW_CHUNKS = 2**14
 _BANDS_PER_BUDGET = 16
 
 
-class Run(NamedTuple):
+class RunSizes(NamedTuple):
     """The bytes of a column's bands, or of its rows of shards."""
 
     rows: int
@@ -32,37 +32,37 @@ class Run(NamedTuple):
             rows, array.rows_nbytes(length - length % rows, length), rows * sample.row_nbytes
         )
 
-    def after(self, length: int, sizes: Integers) -> "Run":
+    def after(self, length: int, sizes: Integers) -> "RunSizes":
         """Add rows of some sizes to a column of a length."""
         totals = np.append(0, self.last_nbytes + np.cumsum(sizes))
         ends = np.arange(self.rows - length % self.rows, len(sizes) + 1, self.rows)
         parts = np.diff([0, *totals[ends], totals[-1]])
-        return Run(self.rows, int(parts[-1]), max(self.most_nbytes, int(parts.max())))
+        return RunSizes(self.rows, int(parts[-1]), max(self.most_nbytes, int(parts.max())))
 
 
-class Load(NamedTuple):
+class ColumnMemory(NamedTuple):
     """What one column holds."""
 
-    band: Run
-    shard: Run
+    band: RunSizes
+    shard: RunSizes
 
     @classmethod
     def of(cls, layout: Layout, array: Array, sample: Array) -> Self:
         """`array` has the rows so far, and later ones are expected to be like the sample's."""
-        return cls(*(Run.of(box[0], array, sample) for box in layout))
+        return cls(*(RunSizes.of(box[0], array, sample) for box in layout))
 
-    def after(self, length: int, sizes: Integers) -> "Load":
-        return Load(*(run.after(length, sizes) for run in self))
+    def after(self, length: int, sizes: Integers) -> "ColumnMemory":
+        return ColumnMemory(*(run.after(length, sizes) for run in self))
 
 
-def least_nbytes(loads: Collection[Load], *, uploads: bool) -> int:
+def least_nbytes(loads: Collection[ColumnMemory], *, uploads: bool) -> int:
     """Each column holds a band, and one more is encoded. A remote one holds its last shards too."""
     kinds = [[load.band for load in loads], [load.shard for load in loads]][: 1 + uploads]
     sizes = [[run.most_nbytes for run in runs] for runs in kinds]
     return sum(sum(each) + 2 * max(each) for each in sizes)
 
 
-def has_swollen(before: Load, after: Load) -> bool:
+def has_swollen(before: ColumnMemory, after: ColumnMemory) -> bool:
     return after.band.most_nbytes > max(before.band.most_nbytes, _TOLERATED_BAND_NBYTES)
 
 

@@ -12,7 +12,7 @@ from chunkflow.base.workers import leave_to_this_process
 from chunkflow.conversion.compression import check_compression
 from chunkflow.conversion.options import ExtentChoice
 from chunkflow.conversion.selection import dataset_of
-from chunkflow.io.locations import Access, Location, StorageOptions
+from chunkflow.io.locations import AccessOptions, Location, StorageOptions
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.model.forms import Reference, Values
 from chunkflow.model.tree import Compound, Group, Leaf, Source
@@ -22,8 +22,8 @@ from chunkflow.store.spec.names import quoted, unquoted
 from chunkflow.transforms.episodes import episode_columns
 from chunkflow.transforms.joining.alignment import by_length, describe_lengths
 from chunkflow.writing.appender import Appender
-from chunkflow.writing.attributes import Attributes
-from chunkflow.writing.batches import Kind, checked_path, declared_kind, flattened, prepare
+from chunkflow.writing.attributes import WriterAttributes
+from chunkflow.writing.batches import ColumnType, checked_path, declared_kind, flattened, prepare
 from chunkflow.writing.editor import Editor
 
 
@@ -71,7 +71,7 @@ class Writer:
     ) -> None:
         if mode not in ("create", "append") or (overwrite and mode == "append"):
             raise UsageError("mode must be 'create' or 'append', and only 'create' may overwrite.")
-        self._ledger, self._access = ledger_of(memory_budget), Access.of(storage_options)
+        self._ledger, self._access = ledger_of(memory_budget), AccessOptions.of(storage_options)
         self._layout, self._compression = (chunks, shards), check_compression(compression)
         declared = {} if schema is None else flattened(schema, "schema")
         self._kinds = {name: declared_kind(name, entry) for name, entry in declared.items()}
@@ -84,10 +84,10 @@ class Writer:
             path = self._access.locate(target)
             self._editor = Editor(path, extends=mode == "append", overwrite=overwrite)
             self._held.enter_context(self._editor)
-            self.attrs = Attributes(Group()) if self._editor.is_new else self._resume()
+            self.attrs = WriterAttributes(Group()) if self._editor.is_new else self._resume()
             self._held = self._held.pop_all()
 
-    def _resume(self) -> Attributes:
+    def _resume(self) -> WriterAttributes:
         store = open_source(self._editor.path)
         self._editor.require_free(())
         recorded = unquoted(self._editor.record().get("columns"))
@@ -107,10 +107,10 @@ class Writer:
                         f"{name!r} is {arrays[name].form.name} in rows of shape "
                         f"{arrays[name].shape[1:]} in {store.location}. Declare that, or no schema."
                     )
-            self._kinds = {name: Kind(a.form, a.shape[1:]) for name, a in arrays.items()}
+            self._kinds = {name: ColumnType(a.form, a.shape[1:]) for name, a in arrays.items()}
             self._appender = Appender.resumed(self._editor, arrays, self._ledger)
             self._held.callback(self._appender.close)
-        return Attributes(store.nodes[""])
+        return WriterAttributes(store.nodes[""])
 
     def __len__(self) -> int:
         """The rows so far, committed or not."""
@@ -136,7 +136,7 @@ class Writer:
             with self._at_stake():
                 appender.append(values)
 
-    def _begin(self, kinds: dict[str, Kind], sample: Mapping[str, Values]) -> Appender:
+    def _begin(self, kinds: dict[str, ColumnType], sample: Mapping[str, Values]) -> Appender:
         options = self._ledger, self._layout, self._compression
         self._appender = Appender.new(self._editor, kinds, sample, *options)
         self._held.callback(self._appender.close)
@@ -162,7 +162,7 @@ class Writer:
         allow_outside
             As for `open_dataset`.
         """
-        access = Access.of(self._access.options, allow_outside=allow_outside)
+        access = AccessOptions.of(self._access.options, allow_outside=allow_outside)
         with self._in_use(), closing(open_source(source, access)) as opened:
             path = _array_in(opened, array)
             name = checked_path(name or array or path)
@@ -180,7 +180,9 @@ class Writer:
         with self._in_use(), self._at_stake():
             has_shapes = all(kind.row_shape is not None for kind in self._kinds.values())
             if self._appender is None and self._kinds and (has_shapes or is_last):
-                kinds = {n: Kind(form, shape or ()) for n, (form, shape) in self._kinds.items()}
+                kinds = {
+                    n: ColumnType(form, shape or ()) for n, (form, shape) in self._kinds.items()
+                }
                 self._begin(
                     kinds, {n: k.form.blank((0, *(k.row_shape or ()))) for n, k in kinds.items()}
                 )

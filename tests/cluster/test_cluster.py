@@ -21,7 +21,7 @@ from distributed import Client, LocalCluster, get_worker
 
 import chunkflow
 from chunkflow import ChunkflowError
-from chunkflow.cluster.homes import Dealer
+from chunkflow.cluster.homes import WorkerChooser
 from chunkflow.dataset import mapping
 from chunkflow.store.spec.shards import ShardWriter
 from tests.forks import assert_a_fork_ends
@@ -140,7 +140,7 @@ def test_a_worker_s_budget_stays_clear_of_its_pause_and_is_freed_with_the_datase
     def on_workers(read):
         return client.run(
             lambda dask_worker: read(
-                sys.modules["chunkflow.cluster.resident"]._residents[dask_worker].ledger
+                sys.modules["chunkflow.cluster.worker_state"]._residents[dask_worker].ledger
             )
         ).values()
 
@@ -235,7 +235,7 @@ def test_a_worker_killed_in_mid_epoch_loses_no_row(client, ds, tmp_path):
 
 def test_workers_that_join_share_the_work_and_the_rest_stays_at_home():
     def deal(threads):
-        dealer = Dealer(homes)
+        dealer = WorkerChooser(homes)
         return [dealer.worker_for(key, threads) for key in range(60)]
 
     homes = {}

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from chunkflow.base.errors import BudgetError
-from chunkflow.memory.cache import Worth
+from chunkflow.memory.cache import CachePriority
 from chunkflow.memory.ledger import Ledger
 from chunkflow.memory.recycling import Recycler
 
@@ -36,18 +36,20 @@ class LedgerMachine(RuleBasedStateMachine):
         self.reservations = []
 
     def held(self):
-        found = (self.ledger.get(owner, BLOCKS, Worth.RECENT) for owner in OWNERS)
+        found = (self.ledger.get(owner, BLOCKS, CachePriority.RECENT) for owner in OWNERS)
         return {block for blocks in found for block in blocks if block}
 
     @rule(
-        owner=st.sampled_from(OWNERS), block=st.sampled_from(BLOCKS), worth=st.sampled_from(Worth)
+        owner=st.sampled_from(OWNERS),
+        block=st.sampled_from(BLOCKS),
+        worth=st.sampled_from(CachePriority),
     )
     def offer(self, owner, block, worth):
         before, free = self.held(), LIMIT - self.ledger.reserved - self.ledger.cached
         put(self.ledger, owner, block, worth)
         if size_of(block) <= free:
             assert self.held() == before | {(owner, block)}
-        assert self.ledger.get(owner, [block], Worth.RECENT) in ([None], [(owner, block)])
+        assert self.ledger.get(owner, [block], CachePriority.RECENT) in ([None], [(owner, block)])
 
     @precondition(lambda self: self.ledger.reserved < LIMIT)
     @rule(data=st.data())
@@ -79,30 +81,30 @@ TestLedger = LedgerMachine.TestCase
 
 
 def kept(ledger):
-    return [found[1] for found in ledger.get("a", BLOCKS, Worth.RECENT) if found]
+    return [found[1] for found in ledger.get("a", BLOCKS, CachePriority.RECENT) if found]
 
 
 def test_a_pass_keeps_a_fixed_set():
     ledger = Ledger(30)
     for block in [*BLOCKS, *reversed(BLOCKS)]:
-        put(ledger, "a", block, Worth.EACH_PASS)
+        put(ledger, "a", block, CachePriority.EACH_PASS)
     assert kept(ledger) == [0, 1, 2]
 
 
 def test_random_reads_displace_the_least_recent_and_never_a_pass():
     ledger = Ledger(40)
-    put(ledger, "a", 0, Worth.EACH_PASS)
+    put(ledger, "a", 0, CachePriority.EACH_PASS)
     for block in (1, 2):
-        put(ledger, "a", block, Worth.RECENT)
-    ledger.get("a", [1], Worth.RECENT)
-    put(ledger, "a", 3, Worth.RECENT)
+        put(ledger, "a", block, CachePriority.RECENT)
+    ledger.get("a", [1], CachePriority.RECENT)
+    put(ledger, "a", 3, CachePriority.RECENT)
     assert kept(ledger) == [0, 1, 3]
 
 
 def test_a_block_used_many_times_a_pass_displaces_one_used_once():
     ledger = Ledger(20)
-    put(ledger, "a", 3, Worth.EACH_PASS)
-    put(ledger, "a", 0, Worth.MANY_TIMES_A_PASS)
+    put(ledger, "a", 3, CachePriority.EACH_PASS)
+    put(ledger, "a", 0, CachePriority.MANY_TIMES_A_PASS)
     assert kept(ledger) == [0]
 
 

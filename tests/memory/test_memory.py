@@ -11,7 +11,7 @@ import chunkflow
 from chunkflow import ChunkflowError, MemoryBudget
 from chunkflow.base.sizes import MiB, parse_size
 from chunkflow.io.files import folder_nbytes
-from chunkflow.reading.resident import Resident
+from chunkflow.reading.cached_table import CachedTable
 from tests.helpers import (
     assert_rows,
     assert_same,
@@ -156,7 +156,7 @@ def test_a_table_that_fits_gives_the_batches_of_one_that_does_not(tokens):
 
     batches = iter(ds.batches(64, shuffle=True, shuffle_window=16))
     first = next(batches)
-    whole = weakref.ref(Resident.find(ds._table).arrays["x"])
+    whole = weakref.ref(CachedTable.find(ds._table).arrays["x"])
     deque(ds.batches(64, shuffle=True, shuffle_window=500, cache=False), maxlen=0)
     assert budget.cached_bytes < ds.nbytes
     assert whole() is None

@@ -24,7 +24,7 @@ from chunkflow.model.in_memory import MemoryArray
 from chunkflow.objects import grammar, saving
 from chunkflow.objects.decoding import Decoder
 from chunkflow.objects.encoding import Encoder
-from chunkflow.objects.reads import Reads
+from chunkflow.objects.reads import RecordReads
 from chunkflow.objects.rows import COLUMNS, from_row, to_row
 from chunkflow.objects.scalars import read_dtype
 from chunkflow.store.packs import framed
@@ -87,7 +87,7 @@ def decoded(*rows):
         for name, column in zip(COLUMNS, zip(*rows, strict=True), strict=True)
     }
     source = SimpleNamespace(arrays=arrays, location="memory")
-    decoder = Decoder(source, "data", Reads(Ledger(2**30), Counter()))
+    decoder = Decoder(source, "data", RecordReads(Ledger(2**30), Counter()))
     return decoder.value(decoder.root_spec())
 
 

@@ -14,8 +14,8 @@ from chunkflow.base.errors import DamageError
 from chunkflow.formats.hdf5 import chunks, filters
 from chunkflow.formats.hdf5.file import Hdf5File, RemoteHdf5File
 from chunkflow.formats.hdf5.library import CHUNKS_PER_CALL, H5PY_ERRORS, transfer
-from chunkflow.formats.hdf5.types import Type, parse
-from chunkflow.io.files import ByteSource, Place, SourceFile
+from chunkflow.formats.hdf5.types import Hdf5Type, parse
+from chunkflow.io.files import ByteRange, ByteSource, SourceFile
 from chunkflow.model.arrays import Array, Buffer, view
 from chunkflow.model.attributes import Names
 from chunkflow.model.chunked import REMOTE_FETCH_NBYTES, ChunkedArray
@@ -60,7 +60,7 @@ class Hdf5Array(Array):
     """HDF5 refuses to read what is unwritten if the fill value is undefined or of variable size."""
 
     @property
-    def type(self) -> Type:
+    def type(self) -> Hdf5Type:
         return parse(self.encoded_type, self.only)
 
     @property
@@ -174,7 +174,7 @@ class IndexedArray(ShortcutArray):
     def index_nbytes(self) -> int:
         return _INDEX_ENTRY_NBYTES * cell_count(self.shape, self.chunks)
 
-    def locate(self, indices: Sequence[Index]) -> list[Place | None]:
+    def locate(self, indices: Sequence[Index]) -> list[ByteRange | None]:
         """Return each chunk's place, or None to leave it to HDF5, which knows every case."""
         if "_index" not in vars(self):
             vars(self)["_index"] = self._list_chunks()

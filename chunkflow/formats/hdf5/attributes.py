@@ -15,9 +15,9 @@ from chunkflow.base.limits import attribute_refusal
 from chunkflow.formats.hdf5.binding import UnboundError
 from chunkflow.formats.hdf5.library import H5PY_ERRORS, call, reclaimed
 from chunkflow.formats.hdf5.references import ReferenceReader, address_of
-from chunkflow.formats.hdf5.types import Fields, Type, parse
+from chunkflow.formats.hdf5.types import Fields, Hdf5Type, parse
 from chunkflow.formats.hdf5.usual_types import is_usual
-from chunkflow.model.attributes import Attribute, Typed
+from chunkflow.model.attributes import Attribute, TypedValues
 from chunkflow.model.forms import Json, Values, decode
 from chunkflow.model.tree import Node
 from chunkflow.plans.regions import Shape
@@ -82,7 +82,7 @@ def _require_small(nbytes: int) -> None:
 
 
 def read_items(
-    memory: Type, shape: Shape, references: ReferenceReader, read: Callable[[Values], object]
+    memory: Hdf5Type, shape: Shape, references: ReferenceReader, read: Callable[[Values], object]
 ) -> Fields:
     items = np.zeros(shape, memory.layout)
     if not memory.has_pointers:
@@ -93,8 +93,10 @@ def read_items(
         return memory.split(items, references)
 
 
-def as_attribute(memory: Type, fields: Fields, shape: Shape) -> Attribute:
-    typed = {names: Typed(memory.fields[names].form, values) for names, values in fields.items()}
+def as_attribute(memory: Hdf5Type, fields: Fields, shape: Shape) -> Attribute:
+    typed = {
+        names: TypedValues(memory.fields[names].form, values) for names, values in fields.items()
+    }
     return Attribute.of_fields(typed, shape)
 
 

@@ -27,7 +27,7 @@ _SMALL_CHUNK_NBYTES = 4 * KiB
 _MOST_INDEXED_CHUNKS = 2**19
 
 
-class Dataset:
+class Hdf5Dataset:
     def __init__(self, path: str, name: str, item: Any, references: ReferenceReader) -> None:
         self._path, self._name, self._item, self._references = path, name, item, references
         self._shape = item.shape

@@ -11,13 +11,15 @@ from h5py import h5d, h5f, h5s, h5t
 
 from chunkflow.formats.hdf5 import filters
 from chunkflow.formats.hdf5.file import external_folder
-from chunkflow.formats.hdf5.links import Files, Place
+from chunkflow.formats.hdf5.links import LinkedFiles, ObjectAddress
 
 _SPARE_DESCRIPTORS = 200
 _LOOKED_PAST_A_GAP = 100
 
 
-def missing_data(place: Place, files: Files, seen: tuple[Place, ...] = ()) -> str | None:
+def missing_data(
+    place: ObjectAddress, files: LinkedFiles, seen: tuple[ObjectAddress, ...] = ()
+) -> str | None:
     """Say what a dataset lacks, if anything, and note the files that it draws on."""
     dataset = place.open()
     properties = dataset.get_create_plist()
@@ -42,7 +44,7 @@ def missing_data(place: Place, files: Files, seen: tuple[Place, ...] = ()) -> st
 
 
 def _missing_storage(
-    file: Path, dataset: Any, properties: Any, files: Files, *, is_virtual_source: bool
+    file: Path, dataset: Any, properties: Any, files: LinkedFiles, *, is_virtual_source: bool
 ) -> str | None:
     folder = external_folder(file, properties)
     left = dataset.get_space().get_simple_extent_npoints() * dataset.get_type().get_size()
@@ -64,14 +66,18 @@ def _missing_storage(
 
 
 def _missing_source(
-    place: Place, properties: Any, number: int, files: Files, seen: tuple[Place, ...]
+    place: ObjectAddress,
+    properties: Any,
+    number: int,
+    files: LinkedFiles,
+    seen: tuple[ObjectAddress, ...],
 ) -> str | None:
     spelled = properties.get_virtual_filename(number), properties.get_virtual_dsetname(number)
 
-    def find(file_name: str, name: str) -> Place | None:
+    def find(file_name: str, name: str) -> ObjectAddress | None:
         file = place.file
         path = file.path if file_name == "." else files.find(file, file_name, by_hdf5=True)
-        source = path and files.follow(Place(files.open(path), ""), name, by_hdf5=True)
+        source = path and files.follow(ObjectAddress(files.open(path), ""), name, by_hdf5=True)
         return source if source and isinstance(source.open(), h5d.DatasetID) else None
 
     series = _numbered(spelled)

@@ -30,7 +30,7 @@ from chunkflow.model.tree import (
 )
 
 
-class Place(NamedTuple):
+class ObjectAddress(NamedTuple):
     """An object, as its file and a path of hard links in that file."""
 
     file: Hdf5File
@@ -44,7 +44,7 @@ class OutsideError(SourceError):
     """A source names a file that it may not draw on."""
 
 
-class Files:
+class LinkedFiles:
     """The files that one source draws on, each opened once."""
 
     def __init__(self, main: Hdf5File, *, allows_outside: bool) -> None:
@@ -91,7 +91,9 @@ class Files:
                 "allow_outside=True or --allow-outside"
             )
 
-    def follow(self, start: Place, path: str, *, by_hdf5: bool = False) -> Place | None:
+    def follow(
+        self, start: ObjectAddress, path: str, *, by_hdf5: bool = False
+    ) -> ObjectAddress | None:
         """Return the object at a path from a group, or None if it leads nowhere."""
         here, steps, hops = start, [path], 0
         while steps:
@@ -106,14 +108,14 @@ class Files:
                 return None
             kind = group.links.get_info(encode(name)).type
             if kind == h5l.TYPE_HARD:
-                here = Place(here.file, child(here.name, name))
+                here = ObjectAddress(here.file, child(here.name, name))
                 continue
             if (hops := hops + 1) > MOST_LINK_HOPS or not (link := _link(group, name, kind)):
                 return None
             if link.file is not None:
                 if not (found := self.find(here.file, link.file, by_hdf5=by_hdf5)):
                     return None
-                here = Place(self.open(found), "")
+                here = ObjectAddress(self.open(found), "")
             steps.append(link.target)
         return here
 
@@ -135,27 +137,27 @@ def _link(group: Any, name: str, kind: int) -> Link | None:
     return None
 
 
-class Scope(NamedTuple):
+class ListingScope(NamedTuple):
     """One object of a file, with all below it if `deep`, and else with its members' names."""
 
     path: str
     deep: bool
 
 
-class Walk:
+class LinkWalk:
     """Finds the groups and links of a file, and the place of every object."""
 
-    def __init__(self, files: Files, scope: Scope | None, unlinked: Unlinked) -> None:
+    def __init__(self, files: LinkedFiles, scope: ListingScope | None, unlinked: Unlinked) -> None:
         self.files, self._scope, self.main = files, scope, files.main
         self.nodes: dict[str, Node] = {}
-        self.places: dict[str, Place] = {}
+        self.places: dict[str, ObjectAddress] = {}
         self.unlinked = unlinked
         self._references: dict[Hdf5File, ReferenceReader] = {}
         self._count = 0
         self._groups: deque[str] = deque()
         self._external: deque[tuple[str, Link]] = deque()
         self._soft: deque[tuple[str, Link]] = deque()
-        root = Place(self.main, "")
+        root = ObjectAddress(self.main, "")
         self._add("", root, address_of(root.open()), root.open(), b".")
         self._finish()
         unlinked.group = free_name(UNLINKED, {*self.nodes, *self.places})
@@ -165,7 +167,7 @@ class Walk:
         while self.unlinked.adopted:
             path, file, address = self.unlinked.adopted.popleft()
             self.nodes.setdefault(self.unlinked.group, Group(hdf5={"unlinked": True}))
-            place = Place(file, name_by_address(address))
+            place = ObjectAddress(file, name_by_address(address))
             self._add(path, place, address, place.open(), b".")
         self._finish()
 
@@ -184,7 +186,7 @@ class Walk:
             )
         return self._references[file]
 
-    def _add(self, path: str, place: Place, address: int, near: Any, name: bytes) -> None:
+    def _add(self, path: str, place: ObjectAddress, address: int, near: Any, name: bytes) -> None:
         if reason := path_refusal(path):
             self.nodes[path] = Unreadable(reason=reason)
             return
@@ -224,7 +226,11 @@ class Walk:
                 self.nodes[child(path, name)] = Unreadable(reason="it was not listed")
             elif kind == h5l.TYPE_HARD:
                 self._add(
-                    child(path, name), Place(file, child(inner, name)), address, group, encode(name)
+                    child(path, name),
+                    ObjectAddress(file, child(inner, name)),
+                    address,
+                    group,
+                    encode(name),
                 )
             elif not (link := _link(group, name, kind)):
                 reason = "a user-defined link, which only the program that made it can follow"

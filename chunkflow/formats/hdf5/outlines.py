@@ -13,7 +13,7 @@ from chunkflow.base.sizes import MiB
 from chunkflow.formats.hdf5.types import Fields, parse
 from chunkflow.formats.hdf5.usual_types import usual_type, with_axes
 from chunkflow.model.arrays import Array, same_values
-from chunkflow.model.attributes import Attribute, Names, Typed, by_first_name
+from chunkflow.model.attributes import Attribute, Names, TypedValues, by_first_name
 from chunkflow.model.blocks import BLOCK_NBYTES, allocated_records, fitting_block, records_nbytes
 from chunkflow.model.fields import field_path
 from chunkflow.model.forms import (
@@ -32,7 +32,7 @@ from chunkflow.plans.regions import Shape, clip
 
 
 @dataclass
-class Outline:
+class DatasetOutline:
     node: Node
     stored: Any
     shape: Shape | None
@@ -62,20 +62,22 @@ def objects_of(source: Source) -> Iterator[str]:
         stack += [] if isinstance(source.nodes[path], Compound) else source.members[path][::-1]
 
 
-def outline_of(source: Source, path: str, room: int) -> Outline | None:
+def outline_of(source: Source, path: str, room: int) -> DatasetOutline | None:
     """Outline a dataset, to be copied in blocks that fit `room`. Other nodes give None."""
     node = source.nodes[path]
     record = node.hdf5
     if isinstance(node, Bare) and node.kind != "named type":
         stored = recorded_type(record) or usual_type(form_from_json(record["dtype"]))
-        outline = Outline(node, stored, tuple(record["shape"]) if "shape" in record else None)
+        outline = DatasetOutline(
+            node, stored, tuple(record["shape"]) if "shape" in record else None
+        )
         outline.chunks = tuple(record.get("chunks", ())) or None
     elif isinstance(node, Leaf | Compound) and (arrays := _arrays(source, path)):
         rank = len(record["shape"]) if isinstance(node, Compound) else None
         stored, shape = fitting_type(
             record, {n: (a.form, a.shape) for n, a in arrays.items()}, rank
         )
-        outline = Outline(node, stored, tuple(record.get("shape", shape)), arrays)
+        outline = DatasetOutline(node, stored, tuple(record.get("shape", shape)), arrays)
         _choose_blocks(outline, len(shape), room)
     else:
         return None
@@ -93,7 +95,7 @@ def _arrays(source: Source, path: str) -> dict[Names, Array]:
     }
 
 
-def _choose_blocks(outline: Outline, rank: int, room: int) -> None:
+def _choose_blocks(outline: DatasetOutline, rank: int, room: int) -> None:
     """Keep the chunks that the dataset had, unless they cross those of the store."""
     arrays, record = list(outline.arrays.values()), outline.node.hdf5
     grain = max(arrays, key=lambda array: array.nbytes).grain[:rank]
@@ -111,7 +113,7 @@ def _choose_blocks(outline: Outline, rank: int, room: int) -> None:
         outline.block = fitting_block(arrays, (outline.chunks, grain), most)
 
 
-def _choose_fill(outline: Outline) -> None:
+def _choose_fill(outline: DatasetOutline) -> None:
     record = outline.node.hdf5
     outline.is_filled = "never_filled" not in record
     wanted = parse(outline.stored.encode()).fields
@@ -163,7 +165,7 @@ def for_hdf5(values: Values) -> Values:
     return objects(map(encode, values.reshape(-1).tolist()), values.shape)
 
 
-def fields_of(attribute: Attribute) -> dict[Names, Typed]:
+def fields_of(attribute: Attribute) -> dict[Names, TypedValues]:
     """An attribute that is only JSON becomes an array if it can, and else the text of that JSON."""
     if fields := attribute.fields():
         return fields
@@ -171,12 +173,12 @@ def fields_of(attribute: Attribute) -> dict[Names, Typed]:
     items = np.array(value, object)
     kinds = set(map(type, items.flat))
     if kinds == {str} and not any("\0" in item for item in items.flat):
-        return {(): Typed(Text(), objects(map(encode, items.flat), items.shape))}
+        return {(): TypedValues(Text(), objects(map(encode, items.flat), items.shape))}
     if kinds in ({bool}, {int}, {float}, {int, float}, set()):
         numbers = np.array(value)
         is_exact = all(
             a == b or a != a for a, b in zip(items.flat, numbers.ravel().tolist(), strict=True)
         )
         if is_exact and not numbers.dtype.hasobject:
-            return {(): Typed(form_of(numbers.dtype), numbers)}
-    return {(): Typed(Text(), objects([json.dumps(value).encode()], ()))}
+            return {(): TypedValues(form_of(numbers.dtype), numbers)}
+    return {(): TypedValues(Text(), objects([json.dumps(value).encode()], ()))}

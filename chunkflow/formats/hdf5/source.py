@@ -11,11 +11,17 @@ from chunkflow.base.errors import DamageError, SourceError
 from chunkflow.base.limits import require_few_objects
 from chunkflow.formats.hdf5.attributes import read_attributes
 from chunkflow.formats.hdf5.binding import UnboundError
-from chunkflow.formats.hdf5.datasets import Dataset
+from chunkflow.formats.hdf5.datasets import Hdf5Dataset
 from chunkflow.formats.hdf5.elsewhere import missing_data
 from chunkflow.formats.hdf5.file import Hdf5File, damaged_file
 from chunkflow.formats.hdf5.library import H5PY_ERRORS
-from chunkflow.formats.hdf5.links import Files, OutsideError, Place, Scope, Walk
+from chunkflow.formats.hdf5.links import (
+    LinkedFiles,
+    LinkWalk,
+    ListingScope,
+    ObjectAddress,
+    OutsideError,
+)
 from chunkflow.formats.hdf5.references import ReferenceReader
 from chunkflow.formats.hdf5.unlinked import Unlinked, UnlinkedOfPart
 from chunkflow.formats.hdf5.variable import VariableArray
@@ -28,7 +34,11 @@ _REFERENCES_AT_ONCE, _MOST_OPENED = 2**12, 2**16
 
 
 def open_hdf5(
-    file: Hdf5File, scope: Scope | None, *, allows_outside: bool, unlinked: Unlinked | None = None
+    file: Hdf5File,
+    scope: ListingScope | None,
+    *,
+    allows_outside: bool,
+    unlinked: Unlinked | None = None,
 ) -> Source:
     """List a file, or a part. `unlinked` is what `unlinked_of_parts` gave for that file."""
     path, is_whole = file.path, scope in (None, ("", True))
@@ -61,10 +71,10 @@ def _all_unlinked(file: Hdf5File, allows_outside: bool) -> Unlinked:
 
 
 def _list(
-    file: Hdf5File, scope: Scope | None, allows_outside: bool, unlinked: Unlinked
-) -> tuple[Walk, dict[str, Node]]:
+    file: Hdf5File, scope: ListingScope | None, allows_outside: bool, unlinked: Unlinked
+) -> tuple[LinkWalk, dict[str, Node]]:
     try:
-        walk = Walk(Files(file, allows_outside=allows_outside), scope, unlinked)
+        walk = LinkWalk(LinkedFiles(file, allows_outside=allows_outside), scope, unlinked)
     except H5PY_ERRORS as error:
         raise damaged_file(file.path, error) from error
     nodes: dict[str, Node] = {}
@@ -78,7 +88,7 @@ def _list(
     return walk, walk.nodes | nodes
 
 
-def _describe_or_refuse(walk: Walk, path: str, place: Place) -> dict[str, Node]:
+def _describe_or_refuse(walk: LinkWalk, path: str, place: ObjectAddress) -> dict[str, Node]:
     try:
         with walk.unlinked.adopting(True):
             return _describe(walk, path, place)
@@ -104,11 +114,11 @@ def _follow_references(array: VariableArray, references: ReferenceReader) -> Non
                 return
 
 
-def _describe(walk: Walk, path: str, place: Place) -> dict[str, Node]:
+def _describe(walk: LinkWalk, path: str, place: ObjectAddress) -> dict[str, Node]:
     item, references = place.open(), walk.references(place.file)
     nodes: dict[str, Node]
     if isinstance(item, h5d.DatasetID):
-        dataset = Dataset(path, place.name, item, references)
+        dataset = Hdf5Dataset(path, place.name, item, references)
         walk.files.used.clear()
         if reason := dataset.refusal() or (
             dataset.lies_elsewhere and missing_data(place, walk.files)

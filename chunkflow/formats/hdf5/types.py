@@ -40,11 +40,11 @@ class Field(NamedTuple):
     enum: dict[str, int] | None = None
 
 
-class Reading(Protocol):
+class ReadContext(Protocol):
     def spell(self, reference: bytes) -> bytes: ...
 
 
-class Writing(Protocol):
+class WriteContext(Protocol):
     def make(self, text: bytes, size: int) -> bytes: ...
 
     def hold(self, memory: object) -> None:
@@ -52,7 +52,7 @@ class Writing(Protocol):
 
 
 @dataclass
-class Type(ABC):
+class Hdf5Type(ABC):
     """A type as it lies in memory, described to both HDF5 and NumPy."""
 
     memory: Any
@@ -63,37 +63,37 @@ class Type(ABC):
     def has_pointers(self) -> bool:
         return any(field.form.dtype.hasobject for field in self.fields.values())
 
-    def split(self, items: Values, reading: Reading) -> Fields:
+    def split(self, items: Values, reading: ReadContext) -> Fields:
         """Return the values of each field, given items with this layout."""
         return {(): self._read(items, reading)}
 
-    def _read(self, items: Values, reading: Reading) -> Values:
+    def _read(self, items: Values, reading: ReadContext) -> Values:
         raise NotImplementedError
 
     @abstractmethod
-    def join(self, fields: Fields, items: Values, writing: Writing) -> None:
+    def join(self, fields: Fields, items: Values, writing: WriteContext) -> None:
         """Fill items that have this layout."""
 
 
-class _Atom(Type):
-    def _read(self, items: Values, reading: Reading) -> Values:
+class _Atom(Hdf5Type):
+    def _read(self, items: Values, reading: ReadContext) -> Values:
         return items.astype(self.fields[()].form.dtype)
 
-    def join(self, fields: Fields, items: Values, writing: Writing) -> None:
+    def join(self, fields: Fields, items: Values, writing: WriteContext) -> None:
         items[...] = fields[()]
 
 
 class _SpacePadded(_Atom):
-    def join(self, fields: Fields, items: Values, writing: Writing) -> None:
+    def join(self, fields: Fields, items: Values, writing: WriteContext) -> None:
         items[...] = np.strings.ljust(fields[()], items.itemsize)
 
 
-class _String(Type):
-    def _read(self, items: Values, reading: Reading) -> Values:
+class _String(Hdf5Type):
+    def _read(self, items: Values, reading: ReadContext) -> Values:
         strings = (ctypes.c_char_p * items.size).from_buffer_copy(items.tobytes())
         return objects((string or b"" for string in strings[:]), items.shape)
 
-    def join(self, fields: Fields, items: Values, writing: Writing) -> None:
+    def join(self, fields: Fields, items: Values, writing: WriteContext) -> None:
         texts = fields[()].reshape(-1).tolist()
         if any(b"\0" in text for text in texts):
             raise ValueError("HDF5 cannot hold a NUL in a string of variable length")
@@ -102,54 +102,54 @@ class _String(Type):
         items[...] = np.frombuffer(bytes(strings), _POINTER).reshape(items.shape)
 
 
-class _Reference(Type):
-    def _read(self, items: Values, reading: Reading) -> Values:
+class _Reference(Hdf5Type):
+    def _read(self, items: Values, reading: ReadContext) -> Values:
         references = items.reshape(-1).tolist()
         spelled = {each: reading.spell(each) for each in dict.fromkeys(references)}
         return objects(map(spelled.__getitem__, references), items.shape)
 
-    def join(self, fields: Fields, items: Values, writing: Writing) -> None:
+    def join(self, fields: Fields, items: Values, writing: WriteContext) -> None:
         made = b"".join(writing.make(text, items.itemsize) for text in fields[()].flat)
         items[...] = np.frombuffer(made, items.dtype).reshape(items.shape)
 
 
 @dataclass
-class _Block(Type):
+class _Block(Hdf5Type):
     """An array type. NumPy makes its axes those of the items, so there is nothing to do."""
 
-    element: Type
+    element: Hdf5Type
 
-    def split(self, items: Values, reading: Reading) -> Fields:
+    def split(self, items: Values, reading: ReadContext) -> Fields:
         return self.element.split(items, reading)
 
-    def join(self, fields: Fields, items: Values, writing: Writing) -> None:
+    def join(self, fields: Fields, items: Values, writing: WriteContext) -> None:
         self.element.join(fields, items, writing)
 
 
 @dataclass
-class _Compound(Type):
-    members: dict[str, Type] = field(default_factory=dict)
+class _Compound(Hdf5Type):
+    members: dict[str, Hdf5Type] = field(default_factory=dict)
 
-    def split(self, items: Values, reading: Reading) -> Fields:
+    def split(self, items: Values, reading: ReadContext) -> Fields:
         return {
             (name, *names): values
             for name, member in self.members.items()
             for names, values in member.split(items[name], reading).items()
         }
 
-    def join(self, fields: Fields, items: Values, writing: Writing) -> None:
+    def join(self, fields: Fields, items: Values, writing: WriteContext) -> None:
         for name, member in self.members.items():
             own = {names: fields[(name, *names)] for names in member.fields}
             member.join(own, items[name], writing)
 
 
 @dataclass
-class _Sequence(Type):
+class _Sequence(Hdf5Type):
     """A ragged type. One of compounds has a ragged field for each of theirs."""
 
-    element: Type
+    element: Hdf5Type
 
-    def split(self, items: Values, reading: Reading) -> Fields:
+    def split(self, items: Values, reading: ReadContext) -> Fields:
         lengths, size = items["length"].reshape(-1).tolist(), self.element.layout.itemsize
         pointers = items["pointer"].reshape(-1).tolist()
         raw = b"".join(map(ctypes.string_at, pointers, (size * length for length in lengths)))
@@ -161,7 +161,7 @@ class _Sequence(Type):
             fields[names] = objects((pack(values[a:b]) for a, b in bounds), items.shape)
         return fields
 
-    def join(self, fields: Fields, items: Values, writing: Writing) -> None:
+    def join(self, fields: Fields, items: Values, writing: WriteContext) -> None:
         unpacked = {
             names: [self._form(names).unpack(item) for item in fields[names].flat]
             for names in self.fields
@@ -184,12 +184,14 @@ class _Sequence(Type):
 
 
 @lru_cache(256)
-def parse(encoded: bytes, only: frozenset[Names] | None = None, *, writing: bool = False) -> Type:
+def parse(
+    encoded: bytes, only: frozenset[Names] | None = None, *, writing: bool = False
+) -> Hdf5Type:
     """Describe a type as H5Tencode spells it, or `only` some of its fields."""
     return _parse(h5t.decode(encoded), only, writing)
 
 
-def _parse(stored: Any, only: Collection[Names] | None, writing: bool) -> Type:
+def _parse(stored: Any, only: Collection[Names] | None, writing: bool) -> Hdf5Type:
     kind = stored.get_class()
     if kind == h5t.ARRAY:
         element, axes = _parse(stored.get_super(), only, writing), stored.get_array_dims()
@@ -212,7 +214,7 @@ def _parse(stored: Any, only: Collection[Names] | None, writing: bool) -> Type:
     return _parse_atom(stored)
 
 
-def _parse_compound(stored: Any, only: Collection[Names] | None, writing: bool) -> Type:
+def _parse_compound(stored: Any, only: Collection[Names] | None, writing: bool) -> Hdf5Type:
     members, offsets, is_as_stored = {}, [], True
     for number in range(stored.get_nmembers()):
         name, member = decode(stored.get_member_name(number)), stored.get_member_type(number)
@@ -235,7 +237,7 @@ def _parse_compound(stored: Any, only: Collection[Names] | None, writing: bool) 
     return _Compound(memory, layout, fields, members)
 
 
-def _parse_string(stored: Any, writing: bool) -> Type:
+def _parse_string(stored: Any, writing: bool) -> Hdf5Type:
     if stored.is_variable_str():
         return _String(stored, _POINTER, {(): Field(Text())})
     dtype, padding = np.dtype(f"S{stored.get_size()}"), stored.get_strpad()
@@ -248,7 +250,7 @@ def _parse_string(stored: Any, writing: bool) -> Type:
     return _Atom(memory, dtype, {(): Field(Form(dtype))})
 
 
-def _parse_atom(stored: Any) -> Type:
+def _parse_atom(stored: Any) -> Hdf5Type:
     """HDF5 converts numbers such as 12-bit integers to NumPy's. The rest is copied as it is."""
     dtype = _numpy_type(stored)
     if dtype.char in "gG":

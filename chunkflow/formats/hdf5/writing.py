@@ -14,14 +14,14 @@ from chunkflow.base.errors import TargetError
 from chunkflow.base.text import printable
 from chunkflow.formats.hdf5.library import DEFAULT, call, open_with, space_of, transfer
 from chunkflow.formats.hdf5.outlines import (
-    Outline,
+    DatasetOutline,
     fields_of,
     fitting_type,
     for_hdf5,
     recorded_type,
 )
 from chunkflow.formats.hdf5.references import ReferenceWriter
-from chunkflow.formats.hdf5.types import Fields, Type, parse
+from chunkflow.formats.hdf5.types import Fields, Hdf5Type, parse
 from chunkflow.formats.hdf5.usual_types import same_type, usual_type
 from chunkflow.formats.netcdf import SCALE_LINKS, scales_listed
 from chunkflow.model.attributes import Attribute
@@ -34,7 +34,9 @@ _GZIP_LEVEL = 4
 
 
 class Hdf5Writer:
-    def __init__(self, file: h5py.File, source: Source, outlines: Mapping[str, Outline]) -> None:
+    def __init__(
+        self, file: h5py.File, source: Source, outlines: Mapping[str, DatasetOutline]
+    ) -> None:
         self._root, self._source, self._outlines = h5g.open(file.id, b"/"), source, outlines
         self._places = {"": b"/"}
         """A path by which each object that has been made can be reached."""
@@ -73,7 +75,9 @@ class Hdf5Writer:
             call("H5Tcommit_anon", self._root, stored, DEFAULT, DEFAULT)
         return self._named_types[path]
 
-    def _make_dataset(self, name: bytes, outline: Outline, record: Json, naming: Any) -> None:
+    def _make_dataset(
+        self, name: bytes, outline: DatasetOutline, record: Json, naming: Any
+    ) -> None:
         properties = h5p.create(h5p.DATASET_CREATE)
         track_order(properties, outline.node)
         memory = parse(outline.stored.encode(), writing=True)
@@ -143,7 +147,9 @@ class Hdf5Writer:
             call("H5Awrite", made, memory.memory, items)
 
     @contextmanager
-    def _items(self, label: str, memory: Type, fields: Fields, shape: Shape) -> Iterator[Values]:
+    def _items(
+        self, label: str, memory: Hdf5Type, fields: Fields, shape: Shape
+    ) -> Iterator[Values]:
         def lose(reference: str) -> None:
             self.lost_references.setdefault(label, reference)
 

@@ -18,11 +18,13 @@ def is_pandas_table(source: Source, path: str) -> bool:
 
 def table_facts(source: Source, path: str) -> dict[str, object]:
     """Return all that gives the rows of a table their meaning, or raise a `DamageError`."""
-    from chunkflow.formats.pandas.formats import Table, refusing_damage
+    from chunkflow.formats.pandas.formats import TableFrame, refusing_damage
     from chunkflow.formats.pandas.pickles import RefusedError
 
     try:
         with refusing_damage():
-            return Table(source, path, lambda a: a.form.present(a.values(whole(a.shape)))).facts()
+            return TableFrame(
+                source, path, lambda a: a.form.present(a.values(whole(a.shape)))
+            ).facts()
     except RefusedError as error:
         raise DamageError(str(error)) from None

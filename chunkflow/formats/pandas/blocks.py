@@ -45,7 +45,7 @@ def is_refused(value: object) -> bool:
 
 
 @dataclass(frozen=True)
-class Meaning:
+class PandasType:
     """What stored values stand for. With no `kind`, themselves."""
 
     kind: str = ""
@@ -105,12 +105,12 @@ class Meaning:
 
 
 @dataclass(frozen=True)
-class Block:
+class ColumnBlock:
     """Columns of one type. `values` has a row for each row, and is in memory if it was pickled."""
 
     labels: Any
     values: Array | Values
-    meaning: Meaning
+    meaning: PandasType
 
 
 def with_frequency(index: Any, frequency: Any) -> Any:

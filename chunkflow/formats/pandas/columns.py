@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from chunkflow.base.errors import SourceError
-from chunkflow.formats.pandas.blocks import Block, Meaning
+from chunkflow.formats.pandas.blocks import ColumnBlock, PandasType
 from chunkflow.formats.pandas.formats import refusing_damage, stored_at
 from chunkflow.formats.pandas.pickles import RefusedError
 from chunkflow.model.arrays import Array, DerivedArray
@@ -46,7 +46,7 @@ def _name(label: object) -> str:
     return "values" if label is None else str(label)
 
 
-def _column(name: str, block: Block, place: int) -> Array:
+def _column(name: str, block: ColumnBlock, place: int) -> Array:
     values, meaning = block.values, block.meaning
     if not isinstance(values, Array):
         own = values[:, place] if values.ndim == 2 else values
@@ -81,7 +81,7 @@ class _Listed(Form):
 
 @dataclass(frozen=True, eq=False)
 class _Decoded(Form):
-    meaning: Meaning
+    meaning: PandasType
 
     @cached_property
     def shown_dtype(self) -> np.dtype[Any]:

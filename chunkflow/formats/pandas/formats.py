@@ -10,7 +10,14 @@ import numpy as np
 import pandas as pd
 
 from chunkflow.base.errors import ChunkflowError, listing
-from chunkflow.formats.pandas.blocks import Block, Meaning, Read, label, setting, with_frequency
+from chunkflow.formats.pandas.blocks import (
+    ColumnBlock,
+    PandasType,
+    Read,
+    label,
+    setting,
+    with_frequency,
+)
 from chunkflow.formats.pandas.pickles import RefusedError, unpickle
 from chunkflow.model.arrays import Array
 from chunkflow.model.fields import field_path
@@ -20,7 +27,7 @@ from chunkflow.model.tree import Node, Source, child
 _INDEX_KINDS = ("bool", "date", "float", "integer", "object", "string", "timedelta64")
 
 
-class Stored(ABC):
+class StoredFrame(ABC):
     """A Series or DataFrame. Any method may raise `RefusedError`."""
 
     def __init__(self, source: Source, path: str, read: Read) -> None:
@@ -28,10 +35,10 @@ class Stored(ABC):
         self._group = source.nodes[path]
         self._is_series = setting(self._group, "pandas_type").startswith("series")
         encoding, errors = (setting(self._group, name) for name in ("encoding", "errors"))
-        self._text = Meaning(encoding=encoding or "utf-8", errors=errors or "strict")
+        self._text = PandasType(encoding=encoding or "utf-8", errors=errors or "strict")
 
     @abstractmethod
-    def blocks(self) -> list[Block]: ...
+    def blocks(self) -> list[ColumnBlock]: ...
 
     @abstractmethod
     def labels(self) -> Any:
@@ -77,7 +84,7 @@ class Stored(ABC):
         ).set_axis(index)
 
 
-class Fixed(Stored):
+class FixedFrame(StoredFrame):
     def labels(self) -> Any:
         if self._is_series:
             return pd.Index([label(self._group, "name")], dtype=object, tupleize_cols=False)
@@ -86,20 +93,20 @@ class Fixed(Stored):
     def index(self) -> Any:
         return self._index("index" if self._is_series else "axis1")
 
-    def blocks(self) -> list[Block]:
+    def blocks(self) -> list[ColumnBlock]:
         if self._is_series:
             return [self._block("values", self.labels())]
         numbers = range(setting(self._group, "nblocks"))
         return [self._block(f"block{n}_values", self._index(f"block{n}_items")) for n in numbers]
 
-    def _block(self, name: str, labels: Any) -> Block:
+    def _block(self, name: str, labels: Any) -> ColumnBlock:
         node, values = self._node(name), self._stored(name)
         if len(values.shape) == 2 and not setting(node, "transposed"):
             values = self._values(values).T
         kind = setting(node, "value_type") or ""
         is_bitfield = "type" in node.hdf5 and values.dtype == np.uint8
         zone = setting(node, "tz", in_part=True)
-        return Block(
+        return ColumnBlock(
             labels, values, replace(self._text, kind="bool" if is_bitfield else kind, zone=zone)
         )
 
@@ -139,14 +146,14 @@ class Fixed(Stored):
         )
         if kind == "category":
             names, is_ordered = self._index(f"{name}_categories"), bool(setting(node, "ordered"))
-            meaning = Meaning(categories=pd.CategoricalDtype(names, is_ordered))
+            meaning = PandasType(categories=pd.CategoricalDtype(names, is_ordered))
         elif not kind.startswith(_INDEX_KINDS):
             raise RefusedError(f"its index is of the unknown kind {kind!r}")
         values = meaning.decode(self._values(self._stored(name)))
         return with_frequency(pd.Index(values, name=label(node, "name")), frequency)
 
 
-class Table(Stored):
+class TableFrame(StoredFrame):
     def __init__(self, source: Source, path: str, read: Read) -> None:
         super().__init__(source, path, read)
         self._table, self._info = (
@@ -169,7 +176,7 @@ class Table(Stored):
         values = meaning.decode(self._read(self._array(f"table/{field}")))
         return with_frequency(pd.Index(values, name=info.get("index_name")), info.get("freq"))
 
-    def _index_field(self) -> tuple[str, Meaning]:
+    def _index_field(self) -> tuple[str, PandasType]:
         ((_, field),) = setting(self._group, "index_cols")
         info, kind = self._info.get(field, {}), setting(self._table, f"{field}_kind")
         meaning = self._meaning(field, "str" if kind == "string" else kind)
@@ -194,9 +201,9 @@ class Table(Stored):
             facts |= {f"{what} of {name}": fact for what, fact in each.facts().items()}
         return facts
 
-    def blocks(self) -> list[Block]:
+    def blocks(self) -> list[ColumnBlock]:
         return [
-            Block(
+            ColumnBlock(
                 pd.Index(setting(self._table, f"{field}_kind"), tupleize_cols=False),
                 self._source.arrays[field_path(child(self._path, "table"), (field,))],
                 self._meaning(field, setting(self._table, f"{field}_dtype") or ""),
@@ -204,14 +211,14 @@ class Table(Stored):
             for field in setting(self._group, "values_cols")
         ]
 
-    def _meaning(self, field: str, kind: str) -> Meaning:
+    def _meaning(self, field: str, kind: str) -> PandasType:
         info, meta = self._info.get(field, {}), setting(self._table, f"{field}_meta")
         if meta == "category":
             path, names = child(self._path, f"meta/{field}/meta"), []
             if path in self._source.nodes:
-                names = Table(self._source, path, self._read).value()
+                names = TableFrame(self._source, path, self._read).value()
             names = pd.Index(names, dtype=None if len(names) else float).rename(None)
-            return Meaning(categories=pd.CategoricalDtype(names, bool(info.get("ordered"))))
+            return PandasType(categories=pd.CategoricalDtype(names, bool(info.get("ordered"))))
         has_own = setting(self._group, "data_col_nan_rep")
         missing = (
             setting(self._table, f"{field}_nan_rep")
@@ -233,11 +240,11 @@ class Table(Stored):
         return series.rename(None) if series.name == "values" else series
 
 
-def stored_at(source: Source, path: str, read: Read) -> Stored:
+def stored_at(source: Source, path: str, read: Read) -> StoredFrame:
     kind = setting(source.nodes[path], "pandas_type")
     if kind not in ("series", "frame", "series_table", "frame_table"):
         raise RefusedError(f"pandas itself no longer reads a {kind}")
-    return (Table if kind.endswith("_table") else Fixed)(source, path, read)
+    return (TableFrame if kind.endswith("_table") else FixedFrame)(source, path, read)
 
 
 @contextmanager

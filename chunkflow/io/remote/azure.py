@@ -6,7 +6,7 @@ from typing import Any
 from chunkflow.io.remote.filesystems import FileSystem
 from chunkflow.io.remote.service import Answer, Service, Status
 
-# `persist` does the retrying. The client's own would take a minute for each attempt.
+# `with_retries` does the retrying. The client's own would take a minute for each attempt.
 _ONCE = {"retry_total": 0}
 
 

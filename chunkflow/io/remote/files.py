@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import IO, Any
 
 from chunkflow.base.sizes import KiB
-from chunkflow.io.files import ByteSource, Place, SourceFile
+from chunkflow.io.files import ByteRange, ByteSource, SourceFile
 from chunkflow.io.remote.loops import LockHolder, run
 from chunkflow.io.remote.paths import AnyPath, RemotePath
 from chunkflow.io.remote.spans import Snapshot, Span, fetch_spans, read_spans
@@ -36,11 +36,11 @@ class RemoteFile(SourceFile):
     def read_into(self, offset: int, buffer: memoryview) -> None:
         buffer[:] = self.read_many([(offset, len(buffer))])[0]
 
-    def read_many(self, places: Sequence[Place]) -> list[bytes]:
+    def read_many(self, places: Sequence[ByteRange]) -> list[bytes]:
         source = self._snapshot.identity if self._snapshot.version else None
         return read_spans([self._span(*place) for place in places], source)
 
-    def prefetched(self, places: Iterable[Place]) -> ByteSource:
+    def prefetched(self, places: Iterable[ByteRange]) -> ByteSource:
         ordered = sorted(places)
         return _Parts([offset for offset, _ in ordered], self.read_many(ordered))
 

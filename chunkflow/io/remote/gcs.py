@@ -20,7 +20,7 @@ class GoogleCloud(FileSystem):
 
     def _connect(self, loop: Loop) -> Any:
         client = super()._connect(loop)
-        # `persist` does the retrying. That of gcsfs has no setting, and takes half a minute.
+        # `with_retries` does the retrying. That of gcsfs has no setting, and takes half a minute.
         client._request = MethodType(inspect.unwrap(type(client)._request), client)
         return client
 

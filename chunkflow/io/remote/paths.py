@@ -194,7 +194,7 @@ class RemotePath:
         return False
 
     async def _request(self, verb: str, request: Callable[[], Awaitable[T]]) -> T:
-        return await self.service.persist(verb, self, request)
+        return await self.service.with_retries(verb, self, request)
 
 
 AnyPath = Path | RemotePath

@@ -36,7 +36,7 @@ class S3(FileSystem):
     """A key begins with its bucket."""
 
     def __init__(self, url: str, kind: Any, options: Mapping[str, Any]) -> None:
-        # `persist` does the retrying.
+        # `with_retries` does the retrying.
         config = {"max_pool_connections": MOST_REQUESTS, "retries": {"total_max_attempts": 1}}
         self._is_express = kind._strip_protocol(url).partition("/")[0].endswith(_DIRECTORY_SUFFIXES)
         # S3 Express has a signature of its own, whose keys botocore renews in their last minute.

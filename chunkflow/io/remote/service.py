@@ -94,7 +94,9 @@ class Service(ABC):
     async def upload(self, file: Path, key: str) -> None:
         await self.put(key, await asyncio.to_thread(file.read_bytes))
 
-    async def persist(self, verb: str, shown: object, request: Callable[[], Awaitable[T]]) -> T:
+    async def with_retries(
+        self, verb: str, shown: object, request: Callable[[], Awaitable[T]]
+    ) -> T:
         """Make a request until it succeeds, or fails for a reason that will not pass."""
         pauses = iter(PAUSES)
         while True:

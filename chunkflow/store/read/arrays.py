@@ -31,7 +31,7 @@ from chunkflow.plans.row_sizes import RowSizes
 from chunkflow.store.read.folder import Folder
 from chunkflow.store.read.watch import Watch
 from chunkflow.store.spec.format import METADATA_NAMES
-from chunkflow.store.spec.stamps import History
+from chunkflow.store.spec.stamps import CommitHistory
 
 # zarr-python decodes all the chunks of a call at once.
 _FALLBACK_CALL_NBYTES = MiB
@@ -49,7 +49,7 @@ class ZarrArray(Array):
     recorded_sizes: RowSizes | None = None
     written: Sequence[Sequence[int]] | None = None
     """In a chunkflow store, the runs of shard numbers that have a file, unless all chunks do."""
-    history: History | None = None
+    history: CommitHistory | None = None
     """What the stamps of its shards have to agree with, if they have any."""
     checksum: int | None = None
     """That of a scalar's file, if its record tells it."""

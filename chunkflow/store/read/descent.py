@@ -16,7 +16,7 @@ from chunkflow.store.spec import shards
 from chunkflow.store.spec.attributes import FORMAT_1_RECORD, RECORD
 from chunkflow.store.spec.codecs import DamagedChunkError
 from chunkflow.store.spec.format import record_in
-from chunkflow.store.spec.stamps import History
+from chunkflow.store.spec.stamps import CommitHistory
 
 _MOST_TRIES = 3
 
@@ -30,7 +30,7 @@ def was_ours(folder: Folder, member: Member) -> bool:
     if not member.shards or not (record := record_in(member.attrs, RECORD)):
         return False
     try:
-        history = History.from_json(record["stamps"])
+        history = CommitHistory.from_json(record["stamps"])
         if history.last[1] < min(member.shape[0], member.shards[0]):
             return True  # appending has rewritten the only shard that had a stamp
     except (LookupError, TypeError, ValueError, AttributeError):  # it may hold anything
@@ -45,7 +45,7 @@ def was_ours(folder: Folder, member: Member) -> bool:
     return False
 
 
-def _is_stamped(tail: bytes, grid: Shape, history: History) -> bool:
+def _is_stamped(tail: bytes, grid: Shape, history: CommitHistory) -> bool:
     try:
         stamp = shards.parse_tail(tail, grid, is_stamped=True).stamp
     except DamagedChunkError:

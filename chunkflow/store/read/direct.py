@@ -34,7 +34,7 @@ from chunkflow.store.spec import records, shards
 from chunkflow.store.spec.attributes import RECORD
 from chunkflow.store.spec.codecs import Codec, DamagedChunkError, verified
 from chunkflow.store.spec.format import record_in
-from chunkflow.store.spec.stamps import History, Stamp
+from chunkflow.store.spec.stamps import CommitHistory, Stamp
 
 _MOST_INDEX_NBYTES = 4 * MiB
 _INDEX_OVERHEAD_NBYTES = 512
@@ -159,7 +159,7 @@ class DirectArray(ChunkedArray, ZarrArray):
         with suppress(LookupError, TypeError, ValueError):
             document = (root or {})["consolidated_metadata"]["metadata"][self.key.rstrip("/")]
             records.check(record := record_in(document["attributes"], RECORD) or {}, records.Record)
-            if history.leads_to(later := History.from_json(record["stamps"])):
+            if history.leads_to(later := CommitHistory.from_json(record["stamps"])):
                 history = later
         history.require(file, self._end_of(file), stamp)
 

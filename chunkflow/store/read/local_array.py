@@ -58,7 +58,7 @@ class LocalArray(DirectArray):
         self._check_not_rewritten()
         return chunks
 
-    def expect(self, indices: Sequence[Index]) -> None:
+    def prefetch(self, indices: Sequence[Index]) -> None:
         """Have the system read them while the threads decode others."""
         if not hasattr(os, "posix_fadvise"):
             return

@@ -19,7 +19,7 @@ from chunkflow.store.read.remote_array import RemoteArray
 from chunkflow.store.read.remote_folder import RemoteFolder
 from chunkflow.store.read.watch import Watch
 from chunkflow.store.spec.codecs import Codec
-from chunkflow.store.spec.stamps import History
+from chunkflow.store.spec.stamps import CommitHistory
 
 _MOST_FILES = 2**32
 
@@ -58,7 +58,7 @@ def open_array(folder: Folder, path: str, array: "zarr.Array[Any]", record: Json
         "opened": array,
         "recorded_sizes": sizes and RowSizes(np.array(sizes["rows"]), np.array(sizes["totals"])),
         "written": record.get("written"),
-        "history": History.from_json(record["stamps"]) if "stamps" in record else None,
+        "history": CommitHistory.from_json(record["stamps"]) if "stamps" in record else None,
         "checksum": record.get("crc32c"),
         "watch": None if folder.store_id else Watch(folder, key, array),
     }
@@ -94,7 +94,7 @@ def _check_record(array: "zarr.Array[Any]", form: Form, shape: Shape, record: Js
     if marks != sorted(marks) or max(marks, default=0) > shards or files > _MOST_FILES:
         raise ValueError("it lists shards that the array cannot have")
     if "stamps" in record:
-        length = History.from_json(record["stamps"]).last[1]
+        length = CommitHistory.from_json(record["stamps"]).last[1]
         if not array.shards or shape[:1] != (length,):
             raise ValueError("its stamps are not those of the array's rows")
     if "crc32c" in record and shape:

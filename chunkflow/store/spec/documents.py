@@ -22,7 +22,7 @@ from chunkflow.store.spec.shards import INDEX_CODECS
 
 
 @dataclass(frozen=True)
-class Storage:
+class ArrayStorage:
     """How an array has been written."""
 
     separator: str
@@ -36,7 +36,7 @@ class Storage:
 
 
 def documents(
-    source: Source, keys: Mapping[str, str], storage: Mapping[str, Storage]
+    source: Source, keys: Mapping[str, str], storage: Mapping[str, ArrayStorage]
 ) -> dict[str, Json]:
     """Return the document of each group and array, by its key."""
     is_netcdf = netcdf.has_dimensions(source.nodes)
@@ -98,7 +98,7 @@ def _group_record(source: Source, path: str, group: Group, is_netcdf: bool) -> J
     return record
 
 
-def _array_record(array: Array, storage: Storage) -> Json:
+def _array_record(array: Array, storage: ArrayStorage) -> Json:
     record = dict(storage.proof)
     is_implied = type(array.form) is Form and not byte_axis(array)
     if not is_implied and array.form != (Text() if storage.is_utf8 else Bytes()):
@@ -112,12 +112,12 @@ def _array_record(array: Array, storage: Storage) -> Json:
     return record
 
 
-def _is_boxed(array: Array, storage: Storage) -> bool:
+def _is_boxed(array: Array, storage: ArrayStorage) -> bool:
     """zarr-python cannot read a scalar of variable bytes, so that is stored as one row."""
     return not array.shape and array.dtype.hasobject and not storage.is_utf8
 
 
-def _array_document(array: Array, storage: Storage, dimensions: Sequence[str]) -> Json:
+def _array_document(array: Array, storage: ArrayStorage, dimensions: Sequence[str]) -> Json:
     shape, chunks, shards = ((*own, *byte_axis(array)) for own in (array.shape, *storage.layout))
     codecs = storage.codec.chain(array.dtype, is_utf8=storage.is_utf8)
     keys: Json = {"name": "default", "configuration": {"separator": storage.separator}}

@@ -36,7 +36,7 @@ Places = NDArray[np.void]
 """The `offset`, `size` and, if a stamp tells it, `checksum` of each chunk of a file."""
 
 
-class Tail(NamedTuple):
+class ShardTail(NamedTuple):
     """What follows the chunks of a shard."""
 
     places: Places
@@ -51,13 +51,13 @@ def tail_nbytes(grid: Shape, is_stamped: bool) -> int:
     return index_nbytes(grid) + is_stamped * (STAMP_NBYTES + CHECKSUM.size * (math.prod(grid) + 1))
 
 
-def read_tail(descriptor: int, grid: Shape, is_stamped: bool) -> Tail:
+def read_tail(descriptor: int, grid: Shape, is_stamped: bool) -> ShardTail:
     size = tail_nbytes(grid, is_stamped)
     start = os.fstat(descriptor).st_size - size
     return parse_tail(read_part(descriptor, start, size), grid, is_stamped, start)
 
 
-def parse_tail(stored: Buffer, grid: Shape, is_stamped: bool, start: int = 2**62) -> Tail:
+def parse_tail(stored: Buffer, grid: Shape, is_stamped: bool, start: int = 2**62) -> ShardTail:
     """`start` is where the tail lies in its file, if that is known."""
     if len(stored) != tail_nbytes(grid, is_stamped):
         raise DamagedChunkError("it is truncated")
@@ -69,7 +69,7 @@ def parse_tail(stored: Buffer, grid: Shape, is_stamped: bool, start: int = 2**62
         raise DamagedChunkError("its index names bytes that it does not have")
     places = _no_places(len(sizes), int((sizes := sizes * is_held).max()))
     places["offset"], places["size"], places["checksum"] = offsets, sizes, checksums
-    return Tail(places.reshape(grid), stamp)
+    return ShardTail(places.reshape(grid), stamp)
 
 
 def _parse_stamp(stored: memoryview) -> tuple[Stamp, NDArray[np.uint32]]:

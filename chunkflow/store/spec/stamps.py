@@ -39,7 +39,7 @@ StampCheck = Callable[[Stamp], None]
 """Raises a `DamagedChunkError` for a stamp that does not belong."""
 
 
-class History(NamedTuple):
+class CommitHistory(NamedTuple):
     """What an array's record says of its shards."""
 
     array: int
@@ -60,7 +60,7 @@ class History(NamedTuple):
         """The token and the rows of the last commit."""
         return max(self.rows.items(), key=lambda commit: commit[1], default=(0, 0))
 
-    def leads_to(self, later: "History") -> bool:
+    def leads_to(self, later: "CommitHistory") -> bool:
         """Two copies of a store may each have taken other rows."""
         token, rows = self.last
         return later.array == self.array and later.rows.get(token, 0) >= rows
@@ -82,13 +82,13 @@ class History(NamedTuple):
 class Stamper(NamedTuple):
     """Stamps the shards that one opening writes for one array."""
 
-    base: History
+    base: CommitHistory
     token: int
 
-    def history(self, rows: int) -> History:
+    def history(self, rows: int) -> CommitHistory:
         """Return the array's, once it has so many rows."""
         added = {self.token: rows} if rows > self.base.last[1] else {}
-        return History(self.base.array, {**self.base.rows, **added})
+        return CommitHistory(self.base.array, {**self.base.rows, **added})
 
     def stamp(self, position: Index, rows: int) -> Stamp:
         return Stamp(self.base.array, _position(position), self.token, rows, *self.base.last)
@@ -97,15 +97,17 @@ class Stamper(NamedTuple):
         return partial(self.history(rows).require, position, rows)
 
 
-class Opening(NamedTuple):
+class WriterOpening(NamedTuple):
     """A conversion with its resumptions, or the life of one writer."""
 
     store_id: str
     name: str
 
-    def stamper(self, key: str, base: History | None = None) -> Stamper:
+    def stamper(self, key: str, base: CommitHistory | None = None) -> Stamper:
         """`base` is the history of an array that is there already."""
-        return Stamper(base or History(_hashed(f"{self.store_id}/{key}"), {}), _hashed(self.name))
+        return Stamper(
+            base or CommitHistory(_hashed(f"{self.store_id}/{key}"), {}), _hashed(self.name)
+        )
 
 
 def _position(index: Index) -> int:

@@ -24,7 +24,7 @@ from chunkflow.model.forms import Json
 from chunkflow.store.spec import format
 from chunkflow.store.spec.attributes import RECORD_NAMES
 from chunkflow.store.spec.shards import PARTIAL_SUFFIX
-from chunkflow.store.spec.stamps import Opening
+from chunkflow.store.spec.stamps import WriterOpening
 from chunkflow.store.write import remote_guards
 from chunkflow.store.write.destinations import Destination, LocalDestination, RemoteDestination
 from chunkflow.store.write.remote_target import delete_keys
@@ -56,7 +56,7 @@ class Amendment:
         self._begun: list[str] = mark.pop(format.BEGUN, [])
         mark.pop("editor", None)
         # A store keeps its format, so that whoever could read it still can.
-        self.opening = Opening(mark["id"], uuid.uuid4().hex) if mark["version"] > 1 else None
+        self.opening = WriterOpening(mark["id"], uuid.uuid4().hex) if mark["version"] > 1 else None
         self._record_name = format.record_name(root)
         self.documents = format.documents_in(root)
         self._published = self._serialized(self.documents)

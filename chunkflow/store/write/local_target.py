@@ -16,7 +16,7 @@ from chunkflow.store.spec.names import quoted
 from chunkflow.store.spec.shards import WholeFile
 from chunkflow.store.write import guards
 from chunkflow.store.write.destinations import LocalDestination
-from chunkflow.store.write.target import Job, Target
+from chunkflow.store.write.target import ConversionIdentity, Target
 
 
 class LocalTarget(Target):
@@ -56,7 +56,7 @@ class LocalTarget(Target):
         _remove(scratch)
 
     @contextmanager
-    def building(self, job: Job) -> Iterator[None]:
+    def building(self, job: ConversionIdentity) -> Iterator[None]:
         with explaining_errors(self.path), ExitStack() as locks:
             undo_broken_swap(self.path)
             is_new = not self.path.exists()

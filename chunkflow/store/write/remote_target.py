@@ -19,7 +19,7 @@ from chunkflow.store.spec import format
 from chunkflow.store.spec.names import quoted
 from chunkflow.store.write import guards, remote_guards
 from chunkflow.store.write.destinations import RemoteDestination
-from chunkflow.store.write.target import Job, Target
+from chunkflow.store.write.target import ConversionIdentity, Target
 
 _REQUESTS_AT_ONCE = 1024
 _PROBE = f"{guards.SCRATCH_NAME}.probe"
@@ -57,7 +57,7 @@ class RemoteTarget(Target):
         return Path(self._scratch.enter_context(TemporaryDirectory(prefix="chunkflow-")))
 
     @contextmanager
-    def building(self, job: Job) -> Iterator[None]:
+    def building(self, job: ConversionIdentity) -> Iterator[None]:
         with explaining_errors(self.path), self._scratch:
             self._take_over(job)
             self._write_root(self.folder, self._mark)

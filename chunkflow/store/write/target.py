@@ -10,12 +10,12 @@ from typing import NamedTuple
 from chunkflow.base.errors import TargetError
 from chunkflow.io.remote.paths import AnyPath
 from chunkflow.model.forms import Json
-from chunkflow.store.spec.stamps import Opening
+from chunkflow.store.spec.stamps import WriterOpening
 from chunkflow.store.write import guards
 from chunkflow.store.write.destinations import Destination
 
 
-class Job(NamedTuple):
+class ConversionIdentity(NamedTuple):
     """Digests of all that decides what is in the shards."""
 
     sources: str
@@ -41,11 +41,11 @@ class Target(ABC):
         """Whether the work of an earlier run was there, and of no use."""
 
     @property
-    def opening(self) -> Opening:
-        return Opening(self._mark["id"], self._mark["id"])
+    def opening(self) -> WriterOpening:
+        return WriterOpening(self._mark["id"], self._mark["id"])
 
     @abstractmethod
-    def building(self, job: Job) -> AbstractContextManager[None]:
+    def building(self, job: ConversionIdentity) -> AbstractContextManager[None]:
         """Make an unfinished store in `folder`. If the job stops, its whole shards stay there."""
 
     @abstractmethod
@@ -73,7 +73,7 @@ class Target(ABC):
     def _empty(self) -> None:
         """Delete the root's document last, so that what a kill leaves is known for a store."""
 
-    def _take_over(self, job: Job) -> None:
+    def _take_over(self, job: ConversionIdentity) -> None:
         """Keep what an earlier run of this very job has written, and nothing else."""
         self._mark["job"] = job._asdict()
         mark = guards.mark_of(self.folder) or {}

@@ -19,7 +19,7 @@ class MismatchError(Exception):
     """A node cannot be joined. The message is a clause about "it"."""
 
 
-class Checks:
+class JoinChecks:
     """Compares the sources with the first, one path at a time."""
 
     def __init__(self, sources: Sequence[Source], relations: Relations) -> None:

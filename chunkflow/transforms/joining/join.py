@@ -27,7 +27,7 @@ from chunkflow.model.tree import (
     parent_of,
 )
 from chunkflow.transforms.episodes import group_names_of, numbered_through
-from chunkflow.transforms.joining.checks import Checks, MismatchError
+from chunkflow.transforms.joining.checks import JoinChecks, MismatchError
 from chunkflow.transforms.joining.dimensions import SharedAxes
 from chunkflow.transforms.joining.scalars import for_each_row, with_one_origin
 from chunkflow.transforms.joining.stacking import as_one_row, without_scales
@@ -42,7 +42,7 @@ class Unjoined(Unreadable):
     is_scalar: bool
 
 
-class Seam(NamedTuple):
+class JoinPlan(NamedTuple):
     """Sources that are ready to be joined, and how."""
 
     sources: Sequence[Source]
@@ -55,28 +55,28 @@ class Seam(NamedTuple):
     """The scalar coordinates that now have a value for each row."""
 
 
-def end_to_end(sources: Sequence[Source]) -> Seam:
+def end_to_end(sources: Sequence[Source]) -> JoinPlan:
     axes = SharedAxes(sources)
     return _along(sources, axes, axes.rows, f"; {_STACK}")
 
 
-def as_episodes(groups: Sequence[Source]) -> Seam:
+def as_episodes(groups: Sequence[Source]) -> JoinPlan:
     """The user has said that they go on along their first axis, whatever they have in common."""
     axes = SharedAxes(groups)
     return _along(groups, axes, axes.rows or axes.first.rows, "; gather the groups as rows")
 
 
-def _along(sources: Sequence[Source], axes: SharedAxes, rows: set[str], remedy: str) -> Seam:
+def _along(sources: Sequence[Source], axes: SharedAxes, rows: set[str], remedy: str) -> JoinPlan:
     relations = relations_of(sources, rows)
     repeated = [p for p in axes.scalar_coordinates if p in axes.first.coordinates if len(rows) == 1]
     if repeated:
         sources = [
             for_each_row(each, repeated, *rows) for each in with_one_origin(sources, repeated)
         ]
-    return Seam(sources, rows, relations, remedy, repeated)
+    return JoinPlan(sources, rows, relations, remedy, repeated)
 
 
-def as_rows(sources: Sequence[Source], *, shares_coordinates: bool) -> Seam:
+def as_rows(sources: Sequence[Source], *, shares_coordinates: bool) -> JoinPlan:
     """Each row then has its own offsets and tables. Codes must still mean the same in all."""
     axes, found = SharedAxes(sources), Relations()
     for source in sources:
@@ -100,12 +100,12 @@ def as_rows(sources: Sequence[Source], *, shares_coordinates: bool) -> Seam:
         sources = with_one_origin(sources, filter(axes.is_time, singles))
     rows = [as_one_row(source, relations.tables, dimension) for source in sources]
     rows = list(map(without_scales, rows)) if shares_coordinates else rows
-    return Seam(rows, {dimension} if dimension else set(), relations)
+    return JoinPlan(rows, {dimension} if dimension else set(), relations)
 
 
-def join(seam: Seam) -> Source:
-    sources, first = seam.sources, seam.sources[0]
-    joiner, optional = _Joiner(seam), {path for source in sources for path in _optional(source)}
+def join(plan: JoinPlan) -> Source:
+    sources, first = plan.sources, plan.sources[0]
+    joiner, optional = _Joiner(plan), {path for source in sources for path in _optional(source)}
     unlinked = {path for source in sources for path in source.unlinked_groups}
     nodes: dict[str, Node] = {}
     for path in dict.fromkeys(path for source in sources for path in source.nodes):
@@ -138,7 +138,7 @@ def join(seam: Seam) -> Source:
         files=[file for source in sources for file in source.files],
         outer_episodes=_outer_episodes(sources),
         handles=[handle for source in sources for handle in source.handles],
-        record=_record(seam, nodes),
+        record=_record(plan, nodes),
     )
 
 
@@ -148,16 +148,16 @@ def _optional(source: Source) -> list[str]:
     return [*bare, *source.source_rows]
 
 
-def _record(seam: Seam, nodes: dict[str, Node]) -> Json:
-    sources = seam.sources
+def _record(plan: JoinPlan, nodes: dict[str, Node]) -> Json:
+    sources = plan.sources
     arrays = (node.array for node in nodes.values() if isinstance(node, Leaf))
     starts = {tuple(a.starts): None for a in arrays if isinstance(a, StackedArray) and a.origins}
     names = names_apart([source.location for source in sources])
     skipped = {key: why for s in sources for key, why in s.record.get("skipped", {}).items()}
     own = {
         "sources": [{"name": name, **s.record} for name, s in zip(names, sources, strict=True)],
-        "join": {"dimensions": sorted(seam.rows), "starts": list(map(list, starts))}
-        | ({"repeated": list(seam.repeated)} if seam.repeated else {}),
+        "join": {"dimensions": sorted(plan.rows), "starts": list(map(list, starts))}
+        | ({"repeated": list(plan.repeated)} if plan.repeated else {}),
     }
     # The old rows of shuffled stores are those of several sources, so they are plain columns.
     inherited = {key: value for key, value in sources[0].record.items() if key != "shuffled"}
@@ -182,15 +182,15 @@ def _outer_episodes(sources: Sequence[Source]) -> list[Leaf]:
 class _Joiner:
     """Makes one node of those that the sources have at a path."""
 
-    def __init__(self, seam: Seam) -> None:
-        self._seam, self._sources = seam, seam.sources
-        self._checks, self._axes = Checks(seam.sources, seam.relations), Axes(seam.sources[0])
+    def __init__(self, plan: JoinPlan) -> None:
+        self._plan, self._sources = plan, plan.sources
+        self._checks, self._axes = JoinChecks(plan.sources, plan.relations), Axes(plan.sources[0])
         self._has_rows = any(map(self._runs_along, self._axes.dimensions))
 
     def _runs_along(self, path: str) -> bool:
-        is_along_rows = self._axes.first(path) in {None, *self._seam.rows}
+        is_along_rows = self._axes.first(path) in {None, *self._plan.rows}
         has_axes = bool(self._axes.dimensions[path])
-        return has_axes and is_along_rows and path not in self._seam.relations.tables
+        return has_axes and is_along_rows and path not in self._plan.relations.tables
 
     def node(self, path: str) -> Node:
         nodes = self._checks.nodes_at(path)
@@ -221,7 +221,7 @@ class _Joiner:
 
     def _grows(self, path: str, node: Node) -> bool:
         if not isinstance(node, Leaf | Compound):
-            return name_of(path) in self._seam.rows
+            return name_of(path) in self._plan.rows
         arrays = (own for own in self._sources[0].below(path) if own in self._axes.dimensions)
         return any(map(self._runs_along, arrays))
 
@@ -242,11 +242,11 @@ class _Joiner:
         first = arrays[0]
         if not first.shape:
             self._keep_scalar(path, joined, arrays)
-        elif growing := self._seam.rows.intersection(self._axes.dimensions[path][1:]):
+        elif growing := self._plan.rows.intersection(self._axes.dimensions[path][1:]):
             raise MismatchError(f"the dimension {listing(growing)} grows, and is not its first")
         elif not self._runs_along(path):
             self._keep_once(path, arrays)
-        elif tie := self._seam.relations.ties.get(path) or joined.context.get("tie"):
+        elif tie := self._plan.relations.ties.get(path) or joined.context.get("tie"):
             raise MismatchError(
                 f"it is {tie}, which a join would break; open each source by itself"
             )
@@ -270,16 +270,16 @@ class _Joiner:
             if "value" in part or "units" in part["attributes"]:
                 raise MismatchError(
                     "it is a coordinate with one value for a whole source, and has another in "
-                    f"{self._sources[int(key)].location}{self._seam.remedy}"
+                    f"{self._sources[int(key)].location}{self._plan.remedy}"
                 )
 
     def _keep_once(self, path: str, arrays: list[Array]) -> None:
         if not self._has_rows:
             raise MismatchError(
                 f"the sources share the dimension {self._axes.first(path)}, so one does not go on "
-                f"where another ends{self._seam.remedy}"
+                f"where another ends{self._plan.remedy}"
             )
-        remedy = "" if path in self._seam.relations.tables else self._seam.remedy
+        remedy = "" if path in self._plan.relations.tables else self._plan.remedy
         for source, array in zip(self._sources[1:], arrays[1:], strict=True):
             if not are_equal(arrays[0], array):
                 raise MismatchError(

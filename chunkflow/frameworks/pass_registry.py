@@ -19,7 +19,7 @@ from chunkflow.plans.epoch import Position
 _PARENT = "parent"
 
 
-class Note(NamedTuple):
+class PassEntry(NamedTuple):
     number: int
     """Passes, and the parent's choices, count up together."""
     crew: str | None
@@ -32,42 +32,42 @@ class Note(NamedTuple):
         return position if self.crew is None else position.at_epoch(position.epoch + 1)
 
 
-class Board:
+class PassRegistry:
     """The folder lasts as long as this object does in the process that made it."""
 
     def __init__(self, position: Position) -> None:
         self._folder = Path(tempfile.mkdtemp(prefix="chunkflow-workers-"))
         Finalize(self, shutil.rmtree, (self._folder, True), exitpriority=0)
-        self._write(_PARENT, Note(0, None, Bookmark(position)))
+        self._write(_PARENT, PassEntry(0, None, Bookmark(position)))
 
-    def latest(self) -> Note:
+    def latest(self) -> PassEntry:
         return max(self._notes().values(), key=lambda note: note.number)
 
     def choose(self, position: Position) -> int:
         """Say where the next pass starts, and return the number of that note."""
-        self._write(_PARENT, note := Note(self.latest().number + 1, None, Bookmark(position)))
+        self._write(_PARENT, note := PassEntry(self.latest().number + 1, None, Bookmark(position)))
         return note.number
 
-    def find_pass(self, worker: int, crew: str) -> Note:
+    def find_pass(self, worker: int, crew: str) -> PassEntry:
         """Return the pass that others of the crew have begun without this worker, or a new one."""
         notes = self._notes()
         seen = notes[str(worker)].number if str(worker) in notes else 0
         begun = [note for note in notes.values() if note.crew == crew and note.number > seen]
         latest = max(begun or notes.values(), key=lambda note: note.number)
-        return latest if begun else Note(latest.number + 1, crew, Bookmark(latest.following))
+        return latest if begun else PassEntry(latest.number + 1, crew, Bookmark(latest.following))
 
-    def join(self, worker: int, note: Note) -> None:
+    def join(self, worker: int, note: PassEntry) -> None:
         self._write(str(worker), note)
 
-    def starts_of(self, own: Note) -> list[Bookmark]:
+    def starts_of(self, own: PassEntry) -> list[Bookmark]:
         """Return where each worker that has joined a pass began it."""
         return [note.start for note in self._notes().values() if note[:2] == own[:2]]
 
-    def _notes(self) -> dict[str, Note]:
+    def _notes(self) -> dict[str, PassEntry]:
         notes = {}
         for file in self._folder.glob("*.json"):
             number, crew, start = json.loads(file.read_text())
-            notes[file.stem] = Note(number, crew, Bookmark.from_json(start))
+            notes[file.stem] = PassEntry(number, crew, Bookmark.from_json(start))
         if not notes:
             raise ChunkflowError(
                 f"{self._folder}, where a DataLoader's workers keep count of epochs, was deleted. "
@@ -75,7 +75,7 @@ class Board:
             )
         return notes
 
-    def _write(self, name: str, note: Note) -> None:
+    def _write(self, name: str, note: PassEntry) -> None:
         draft = self._folder / name
         draft.write_text(json.dumps([note.number, note.crew, note.start.to_json()]))
         draft.replace(draft.with_suffix(".json"))

@@ -14,7 +14,7 @@ from chunkflow.plans.working_set import ReadCosts, fit_reads
 
 
 @dataclass(frozen=True)
-class Means:
+class Resources:
     ledger: Ledger
     progress: bool | None
     connection: Connection | None

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from chunkflow.io.locations import Access
+from chunkflow.io.locations import AccessOptions
 from chunkflow.model.tree import UNLINKED, Link, Source
 from chunkflow.sources import open_source
 from chunkflow.store.packs import Pack
@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from chunkflow.formats.hdf5.unlinked import Unlinked
 
 
-class Parts:
-    def __init__(self, location: object, access: Access) -> None:
+class LazySource:
+    def __init__(self, location: object, access: AccessOptions) -> None:
         self._top = open_source(location, access, lazy=True)
         self._allows_outside = access.allows_outside
         self._pack = Pack(self._top) if "pack" in self._top.record else None
@@ -46,7 +46,7 @@ class Parts:
 
     def _hdf5_part(self, path: str, deep: bool) -> Source:
         from chunkflow.formats.hdf5.file import Hdf5File
-        from chunkflow.formats.hdf5.links import Scope
+        from chunkflow.formats.hdf5.links import ListingScope
         from chunkflow.formats.hdf5.source import open_hdf5, unlinked_of_parts
 
         file = self._top.handles[0]
@@ -54,4 +54,6 @@ class Parts:
         file.check_unchanged()
         outside = self._allows_outside
         self._unlinked = self._unlinked or unlinked_of_parts(file, outside)
-        return open_hdf5(file, Scope(path, deep), allows_outside=outside, unlinked=self._unlinked)
+        return open_hdf5(
+            file, ListingScope(path, deep), allows_outside=outside, unlinked=self._unlinked
+        )

@@ -30,13 +30,13 @@ _RETRY_SECONDS, _TIDY_SECONDS = 0.005, 5
 
 
 @dataclass(frozen=True)
-class Parcel:
+class SharedObject:
     """A pickled function that makes an object. Its key is that of the task which gave it."""
 
     key: str
     content: bytes = field(repr=False)  # Dask logs what a task fails on, and it holds credentials
 
-    def __call__(self) -> "Parcel":
+    def __call__(self) -> "SharedObject":
         return self
 
 
@@ -55,7 +55,7 @@ class _WorkerLedger(Ledger):
         return demand
 
 
-class Resident:
+class WorkerState:
     def __init__(self, worker: Worker) -> None:
         self.objects: dict[str, object] = {}
         self.ledger = _WorkerLedger(0)
@@ -75,11 +75,11 @@ class Resident:
     def _fit_ledger(self) -> None:
         self.ledger.resize(min(max(self._budgets.values(), default=0), self.most_nbytes))
 
-    def open(self, parcel: Parcel) -> object:
+    def open(self, shared_object: SharedObject) -> object:
         with self._lock:
-            if (found := self.objects.get(parcel.key)) is None:
+            if (found := self.objects.get(shared_object.key)) is None:
                 sync(self._loop, self._drop_released)
-                found = self.objects[parcel.key] = pickle.loads(parcel.content)()
+                found = self.objects[shared_object.key] = pickle.loads(shared_object.content)()
             return found
 
     async def _tidy(self) -> None:
@@ -106,22 +106,22 @@ def _room(worker: Worker) -> int:
     return int(max(free * _SHARE_OF_ROOM, _MARGIN * limit))
 
 
-_residents: WeakKeyDictionary[Worker, Resident] = WeakKeyDictionary()
+_residents: WeakKeyDictionary[Worker, WorkerState] = WeakKeyDictionary()
 _residents_lock = threading.Lock()
 
 
-def resident(worker: Worker | None = None) -> Resident:
+def worker_state(worker: Worker | None = None) -> WorkerState:
     worker = worker or get_worker()
     with _residents_lock:
         if worker not in _residents:
-            _residents[worker] = Resident(worker)
+            _residents[worker] = WorkerState(worker)
         return _residents[worker]
 
 
-def call(function: Callable[..., Any], item: bytes, *parcels: Parcel) -> Any:
+def call(function: Callable[..., Any], item: bytes, *shared: SharedObject) -> Any:
     """Run a task. `item` is pickled, as Dask would search it for keys and tasks of its own."""
     try:
-        return function(*map(resident().open, parcels), pickle.loads(item))
+        return function(*map(worker_state().open, shared), pickle.loads(item))
     except (SourceError, RemoteError) as error:
         raise type(error)(f"On worker {get_worker().name}: {error}") from error.__cause__
 
@@ -133,7 +133,7 @@ def forget(key: str, dask_worker: Worker) -> None:
 
 def inspect_worker(paths: Iterable[AnyPath], dask_worker: Worker) -> tuple[int, list[str]]:
     """Return the most memory that chunkflow may have here, and the paths that cannot be seen."""
-    room = resident(dask_worker).most_nbytes
+    room = worker_state(dask_worker).most_nbytes
     return room, [fault for path in paths if (fault := _fault_of(path))]
 
 
