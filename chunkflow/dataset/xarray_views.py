@@ -89,7 +89,10 @@ def _as_in_netcdf(attributes: Attributes, is_netcdf: bool) -> Attributes:
 
 def _as_text(value: Any, is_netcdf: bool) -> Any:
     if isinstance(value, np.ndarray) and value.dtype.kind in "SUO" and value.ndim:
-        return [_as_text(item, is_netcdf) for item in value]
+        items = [_as_text(item, is_netcdf) for item in value.flat]
+        if all(isinstance(item, str) for item in items):
+            texts = np.array(items, str).reshape(value.shape)
+            return texts.tolist() if is_netcdf else texts
     if isinstance(value, bytes):
         with suppress(UnicodeDecodeError):  # outside netCDF, that is binary data
             return value.decode(errors="replace" if is_netcdf else "strict")

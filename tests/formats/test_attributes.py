@@ -49,7 +49,7 @@ def assert_attributes_come_back(store):
     for name, value in expected.items():
         assert_same(ds.attrs[name], value)
         if name in ("bytes", "labels", "names"):
-            assert in_view[name] == ATTRIBUTES[name][1]
+            assert np.asarray(in_view[name]).tolist() == ATTRIBUTES[name][1]
         else:
             is_single = name in ("_FillValue", "scale_factor")
             assert_same(in_view[name], np.squeeze(value) if is_single else value)
