@@ -16,10 +16,10 @@ from chunkflow.base.patterns import natural_order
 from chunkflow.formats.meaning.context import with_context
 from chunkflow.io.files import SourceFile
 from chunkflow.io.locations import AccessOptions, Location
-from chunkflow.io.remote.files import open_file
 from chunkflow.io.remote.loops import run
 from chunkflow.io.remote.paths import AnyPath, RemotePath
 from chunkflow.io.remote.service import Answer, Status
+from chunkflow.io.remote_files import open_file
 from chunkflow.model.tree import Source, child
 from chunkflow.store.spec.format import METADATA, is_zarr_node, stand_ins
 from chunkflow.transforms.joining.join import as_rows, end_to_end, join

@@ -8,9 +8,9 @@ from tempfile import TemporaryDirectory
 
 from chunkflow.base.errors import TargetError
 from chunkflow.io.durability import explaining_errors, flush, locked
-from chunkflow.io.remote.files import open_file
 from chunkflow.io.remote.loops import run
 from chunkflow.io.remote.paths import AnyPath, RemotePath
+from chunkflow.io.remote_files import open_file
 from chunkflow.sources import has_hdf5_signature
 from chunkflow.store.write.guards import inside_a_store, is_in_a_store
 from chunkflow.store.write.remote_guards import no_bucket, require_writable
