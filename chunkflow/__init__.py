@@ -3,24 +3,60 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from chunkflow.base.errors import ChunkflowError, ChunkflowWarning
+from chunkflow.base.errors import (
+    BudgetError,
+    ChunkflowError,
+    ChunkflowWarning,
+    ClusterError,
+    DamageError,
+    DeniedError,
+    MissingPackageError,
+    RemoteError,
+    RowError,
+    SourceError,
+    TargetError,
+    UnknownNameError,
+    UsageError,
+)
 
 if TYPE_CHECKING:
     from chunkflow.conversion.convert import convert
-    from chunkflow.conversion.export import export
+    from chunkflow.conversion.export import ExportReport, export
+    from chunkflow.conversion.report import ArrayReport, ConversionReport
+    from chunkflow.dataset.dataset import Dataset
+    from chunkflow.dataset.loader import Loader
     from chunkflow.dataset.opening import open_dataset, open_datatree
+    from chunkflow.dataset.partitions import Partition
     from chunkflow.memory.budget import MemoryBudget
     from chunkflow.objects.loading import load
     from chunkflow.objects.mapping import open_mapping
     from chunkflow.objects.saving import save
-    from chunkflow.verification.verify import verify
+    from chunkflow.verification.verify import VerificationReport, verify
     from chunkflow.writing.attributes import set_attrs
     from chunkflow.writing.writer import Writer
 
 __all__ = [
+    "ArrayReport",
+    "BudgetError",
     "ChunkflowError",
     "ChunkflowWarning",
+    "ClusterError",
+    "ConversionReport",
+    "DamageError",
+    "Dataset",
+    "DeniedError",
+    "ExportReport",
+    "Loader",
     "MemoryBudget",
+    "MissingPackageError",
+    "Partition",
+    "RemoteError",
+    "RowError",
+    "SourceError",
+    "TargetError",
+    "UnknownNameError",
+    "UsageError",
+    "VerificationReport",
     "Writer",
     "convert",
     "export",
@@ -36,24 +72,32 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that `import chunkflow` and `chunkflow --help` wait for no library.
 _HOMES = {
+    "ArrayReport": "chunkflow.conversion.report",
+    "ConversionReport": "chunkflow.conversion.report",
+    "Dataset": "chunkflow.dataset.dataset",
+    "ExportReport": "chunkflow.conversion.export",
+    "Loader": "chunkflow.dataset.loader",
     "MemoryBudget": "chunkflow.memory.budget",
+    "Partition": "chunkflow.dataset.partitions",
+    "VerificationReport": "chunkflow.verification.verify",
+    "Writer": "chunkflow.writing.writer",
     "convert": "chunkflow.conversion.convert",
     "export": "chunkflow.conversion.export",
+    "load": "chunkflow.objects.loading",
     "open_dataset": "chunkflow.dataset.opening",
     "open_datatree": "chunkflow.dataset.opening",
-    "verify": "chunkflow.verification.verify",
-    "Writer": "chunkflow.writing.writer",
-    "load": "chunkflow.objects.loading",
     "open_mapping": "chunkflow.objects.mapping",
     "save": "chunkflow.objects.saving",
     "set_attrs": "chunkflow.writing.attributes",
+    "verify": "chunkflow.verification.verify",
 }
 
+if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
 
-def __getattr__(name: str) -> object:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'chunkflow' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'chunkflow' has no attribute {name!r}")
+        return getattr(import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -11,6 +11,7 @@ import pytest
 
 import chunkflow
 from chunkflow import ChunkflowError
+from chunkflow.base import errors
 from chunkflow.cli.main import main
 from chunkflow.store.spec.format import FORMAT_VERSION, record_name
 from tests.formats.kinds import BATCH, CONVERTED, SAVED, loader_of, unpack
@@ -116,9 +117,15 @@ def members(value):
             yield signature(label, member) if inspect.isroutine(member) else label
 
 
+# The other classes are for annotations and `except`, and their constructors are private.
+MADE_BY_USERS = {"MemoryBudget", "Writer"}
+
+
 def public_names(store, folder):
     for name in chunkflow.__all__:
-        yield name if name.startswith("Chunkflow") else signature(name, getattr(chunkflow, name))
+        value = getattr(chunkflow, name)
+        is_called = inspect.isfunction(value) or name in MADE_BY_USERS
+        yield signature(name, value) if is_called else name
     ds, report = chunkflow.open_dataset(store), chunkflow.convert(store, folder / "a", dry_run=True)
     loader, parts = ds.batches(1), ds.partitions()
     values = [ds, ds.stats, loader, loader.explain(), parts, parts[0], chunkflow.MemoryBudget()]
@@ -145,6 +152,18 @@ def test_so_are_those_for_pytorch(ds):
     needs("torch")
     found = [*members(ds.batches(1).to_torch()), *members(ds.to_torch())]
     assert found == [line for line in PINNED if line.startswith("Torch")]
+
+
+def test_every_kind_of_error_can_be_imported():
+    kinds = {name for name in vars(errors) if name.endswith(("Error", "Warning"))}
+    assert kinds == {name for name in chunkflow.__all__ if name.endswith(("Error", "Warning"))}
+
+
+def test_what_the_functions_give_has_the_public_types(store, ds):
+    assert isinstance(ds, chunkflow.Dataset)
+    assert isinstance(ds.batches(1), chunkflow.Loader)
+    assert isinstance(ds.partitions()[0], chunkflow.Partition)
+    assert isinstance(chunkflow.verify(store), chunkflow.VerificationReport)
 
 
 def test_the_manual_has_every_public_name():
