@@ -9,6 +9,7 @@ from typing import NamedTuple
 from chunkflow.base.errors import counted
 from chunkflow.base.sizes import format_size
 from chunkflow.base.text import aligned
+from chunkflow.model.arrays import nbytes_on_disk
 from chunkflow.plans.regions import ceil_div
 from chunkflow.plans.rows import moves_by_block
 from chunkflow.plans.windows import PassPlan
@@ -143,7 +144,7 @@ def _demands(table: Table, plan: PassPlan, all_fits: bool) -> Iterator[_Demand]:
     scale = max(1, plan.given.row_count / max(1, rows))
     for column in table.columns.values():
         block_count = max(1, ceil_div(table.length, column.block_rows))
-        stored = column.array.measure_stored() / block_count
+        stored = nbytes_on_disk(column.array) / block_count
         is_decoded = table.keeps_decoded(column, all_fits=all_fits)
         held = column.array.nbytes / block_count if is_decoded else stored
         held += ENTRY_OVERHEAD_NBYTES * (1 if is_decoded else column.chunks_per_block)

@@ -7,6 +7,7 @@ from chunkflow.base.sizes import format_size
 from chunkflow.base.text import aligned, as_lines, format_shape
 from chunkflow.conversion.selection import dataset_of, find_unreadable
 from chunkflow.io.locations import AccessOptions, StorageOptions
+from chunkflow.model.arrays import nbytes_on_disk
 from chunkflow.model.tree import Bare, Leaf, Link, Node, name_of
 from chunkflow.sources import open_source
 
@@ -49,7 +50,7 @@ def _describe_array(node: Leaf) -> Facts:
         "compression": array.compression,
         "dimension_names": array.dimension_names,
         "nbytes": array.nbytes,
-        "stored_bytes": array.measure_stored(),
+        "stored_bytes": nbytes_on_disk(array),
         "attrs": _attributes(node),
     } | ({"enum": node.hdf5["enum"]} if "enum" in node.hdf5 else {})
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from chunkflow.base.workers import core_count
-from chunkflow.model.arrays import Array
+from chunkflow.model.arrays import Array, allocated_boxes, footprint
 from chunkflow.model.raw import SCRATCH_NBYTES
 from chunkflow.plans.copying import CopyPlan, plan_copy
 from chunkflow.plans.coverage import occupied
@@ -50,9 +50,9 @@ class ArrayPlan:
     @cached_property
     def _sparse_shards(self) -> Shards | None:
         array, (chunks, shards) = self.array, self.layout
-        if array.allocated is None or not has_zarr_fill(array):
+        if allocated_boxes(array) is None or not has_zarr_fill(array):
             return None
-        return dict(occupied(array.shape, shards, array.allocated, chunks))
+        return dict(occupied(array.shape, shards, allocated_boxes(array), chunks))
 
     @property
     def file_count(self) -> int:
@@ -78,7 +78,7 @@ class ArrayPlan:
         return (self.nbytes + 8 * length) * (length + twice) // length
 
     def nbytes_of(self, regions: list[Region]) -> int:
-        return self.array.item_nbytes * sum(math.prod(shape_of(region)) for region in regions)
+        return self.array.sizes.item_nbytes * sum(math.prod(shape_of(region)) for region in regions)
 
     @property
     def written(self) -> list[tuple[int, int]] | None:
@@ -115,7 +115,7 @@ def plan_array(
         assert array.plan
         # A band is a bucket here, in which the longest items weigh less than in their chunk.
         copy = plan_copy(_densest(array, array.grain), layout, room)
-        longest = 4 * array.box_nbytes(layout.chunks) if array.dtype.hasobject else 0
+        longest = 4 * array.sizes.box_nbytes(layout.chunks) if array.dtype.hasobject else 0
         nbytes = max(copy.task_nbytes + longest + array.scratch_nbytes, array.spill_nbytes)
         return planned(array, copy=copy, tile=array.plan.tile, task_nbytes=nbytes)
     copy = plan_copy(_densest(array, layout.chunks), layout, room)
@@ -126,10 +126,10 @@ def plan_array(
         return direct
     if direct.task_nbytes <= room and not copy.is_wasteful:
         return direct
-    unchunked = Footprint(array.shape, array.item_nbytes, (1,) * len(array.shape))
+    unchunked = Footprint(array.shape, array.sizes.item_nbytes, (1,) * len(array.shape))
     copy = plan_copy(unchunked, layout, room)
     tile = tile_for(array, min(TILE_NBYTES, (room - array.scratch_nbytes) // core_count()))
-    staging_nbytes = array.box_nbytes(tile) + array.scratch_nbytes
+    staging_nbytes = array.sizes.box_nbytes(tile) + array.scratch_nbytes
     nbytes = max(staging_nbytes, copy.task_nbytes + SCRATCH_NBYTES)
     staged = replace(direct, copy=copy, tile=tile, task_nbytes=nbytes)
     return staged if staged.task_nbytes <= max(room, direct.task_nbytes - 1) else direct
@@ -138,9 +138,9 @@ def plan_array(
 def _densest(array: Array, box: Shape) -> Footprint:
     """Count items of variable size as they are in the fullest box."""
     if not array.dtype.hasobject:
-        return array.footprint
-    item_nbytes = ceil_div(array.box_nbytes(box), math.prod(box))
-    return replace(array.footprint, item_nbytes=_COPIES_OF_VARIABLE_ITEMS * item_nbytes)
+        return footprint(array)
+    item_nbytes = ceil_div(array.sizes.box_nbytes(box), math.prod(box))
+    return replace(footprint(array), item_nbytes=_COPIES_OF_VARIABLE_ITEMS * item_nbytes)
 
 
 def _in_buckets(array: ReorderedArray, layout: Layout, room: int) -> ReorderedArray:

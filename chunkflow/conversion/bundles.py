@@ -10,6 +10,7 @@ from operator import itemgetter
 
 from chunkflow.base.workers import core_count
 from chunkflow.conversion.array_plan import ArrayPlan, Shards
+from chunkflow.model.arrays import footprint
 from chunkflow.model.fields import first_field
 from chunkflow.plans.copying import plan_copy
 from chunkflow.plans.regions import (
@@ -60,7 +61,9 @@ class Bundle:
     @property
     def upload_nbytes(self) -> int:
         """A shard of each array, and the client's copy of one."""
-        sizes = [e.array.box_nbytes(clip(e.layout.shards, e.array.shape)) for e in self.arrays]
+        sizes = [
+            e.array.sizes.box_nbytes(clip(e.layout.shards, e.array.shape)) for e in self.arrays
+        ]
         return sum(sizes) + max(sizes)
 
 
@@ -91,6 +94,6 @@ def _in_shared_bands(plan: ArrayPlan, room: int) -> ArrayPlan | None:
         return None
     if cell_count(array.shape[1:], plan.layout.shards[1:]) > 1:
         return None
-    copy = plan_copy(array.footprint, plan.layout, room, band_rows=field.band[0])
+    copy = plan_copy(footprint(array), plan.layout, room, band_rows=field.band[0])
     shared = replace(plan, copy=copy, task_nbytes=copy.task_nbytes + array.scratch_nbytes)
     return shared if shared.task_nbytes <= room else None

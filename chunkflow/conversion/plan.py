@@ -11,7 +11,7 @@ from chunkflow.conversion.compression import choose_codec
 from chunkflow.io.files import fingerprint
 from chunkflow.io.remote.paths import RemotePath
 from chunkflow.memory.ledger import Ledger
-from chunkflow.model.arrays import Array
+from chunkflow.model.arrays import Array, allocated_boxes, footprint
 from chunkflow.model.fields import families, sharing
 from chunkflow.model.tree import Source
 from chunkflow.plans.coverage import is_scattered
@@ -97,6 +97,6 @@ def _as_stored(array: Array) -> Array:
 
 
 def _for_layout(array: Array) -> Footprint:
-    if not is_scattered(array.allocated, array.shape):
-        return array.footprint
-    return replace(array.footprint, grain=array.chunks or array.grain, is_scattered=True)
+    if not is_scattered(allocated_boxes(array), array.shape):
+        return footprint(array)
+    return replace(footprint(array), grain=array.chunks or array.grain, is_scattered=True)

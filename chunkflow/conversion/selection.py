@@ -10,6 +10,7 @@ from chunkflow.base.patterns import as_patterns, lineage, select
 from chunkflow.base.text import as_lines
 from chunkflow.conversion.gathering import gathered
 from chunkflow.formats.meaning.context import with_context
+from chunkflow.model.arrays import allocated_boxes, check_whole
 from chunkflow.model.tree import Compound, Link, Source, Unreadable, parent_of
 from chunkflow.plans.regions import whole
 from chunkflow.store.packs import small_arrays
@@ -90,7 +91,7 @@ def find_unreadable(source: Source, *, packs: bool = False) -> dict[str, str]:
             reasons[f"/{path}"] = reason
     for path, array in source.arrays.items():
         try:
-            array.survey()
+            _ = allocated_boxes(array), array.sizes  # finding them may show damage
         except DamageError as error:
             reasons[f"/{dataset_of(source, path)}"] = str(error)
     return reasons | (_damage_in_small_arrays(source, reasons) if packs else {})
@@ -101,7 +102,7 @@ def _damage_in_small_arrays(source: Source, known: Mapping[str, str]) -> dict[st
     readable, reasons = without(source, known), {}
     for path in small_arrays(readable):
         try:
-            (array := readable.arrays[path]).check()
+            check_whole(array := readable.arrays[path])
             array.values(whole(array.shape))
         except DamageError as error:
             reasons[f"/{dataset_of(source, path)}"] = str(error)

@@ -16,7 +16,7 @@ from chunkflow.base.progress import Advance
 from chunkflow.base.sizes import MiB
 from chunkflow.conversion.array_plan import ArrayPlan, Shards
 from chunkflow.conversion.bundles import Bundle
-from chunkflow.model.arrays import Array
+from chunkflow.model.arrays import Array, check_whole
 from chunkflow.model.fields import sharing
 from chunkflow.model.forms import Values
 from chunkflow.plans.coverage import join_rows
@@ -66,7 +66,7 @@ class ShardJob:
             bundle = self.bundles[number]
             try:
                 if shards is None:
-                    bundle.arrays[0].array.check()
+                    check_whole(bundle.arrays[0].array)
                 else:
                     self._write(bundle, shards, outcome)
             except DamageError as error:
@@ -137,7 +137,7 @@ def _write_shards(
                     starts = (start + axis.start for start, axis in zip(corner, part, strict=True))
                     index = tuple(map(mod, map(floordiv, starts, chunks), grid))
                     writer.add(index, plan.codec.encode(padded(values[part], chunks, array)))
-                advance(values.size * array.item_nbytes)
+                advance(values.size * array.sizes.item_nbytes)
                 yield corner[0] + len(values)
             writer.finish(_stamp(plan, shard, job.opening))
 

@@ -137,7 +137,7 @@ def _scan_column(table: Table, rows: Rows, argument: str) -> Iterator[Strip]:
     ((name, column),) = table.columns.items()
     plain, span = replace(table, span=None), table.span
     # Beside its values, a row that is being read has its position and its number.
-    wanted = max(span or 1, _READ_NBYTES // (column.array.row_nbytes + 16))
+    wanted = max(span or 1, _READ_NBYTES // (column.array.sizes.row_nbytes + 16))
     for places, stored in _along_storage(rows, round_up(wanted, column.block_rows)):
         if span:
             stored, firsts = cover(stored, span)

@@ -90,7 +90,9 @@ def to_dask(view: DaskSource, block_rows: int | None = None) -> "dask.array.Arra
     import dask.array
 
     array = view.array
-    block = grow(clip(array.grain, array.shape), array.shape, BLOCK_NBYTES // array.item_nbytes)
+    block = grow(
+        clip(array.grain, array.shape), array.shape, BLOCK_NBYTES // array.sizes.item_nbytes
+    )
     chunks: list[int | Shape] = list(block)
     if view.rows is not None:
         most_rows = max(1, (block_rows or block[0]) // math.prod(view.span))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from chunkflow.model.arrays import Array
+from chunkflow.model.arrays import Array, allocated_boxes
 from chunkflow.model.attributes import Attribute
 from chunkflow.model.stacked import StackedArray
 from chunkflow.model.tree import Bare, Compound, Leaf, Node, name_of, parent_of
@@ -127,7 +127,7 @@ def _is_blank(array: Array) -> bool:
     """netCDF writes nothing to a dimension, but parallel writers allocate it."""
     if len(array.shape) != 1 or array.dtype.kind not in "iuf":
         return False
-    if not array.shape[0] or array.allocated == []:
+    if not array.shape[0] or allocated_boxes(array) == []:
         return True
     if array.shape[0] > _LARGEST_CHECKED_DIMENSION:
         return False

@@ -22,7 +22,7 @@ from chunkflow.base.patterns import lineage
 from chunkflow.base.workers import stop_if_closed
 from chunkflow.io.files import ByteSource, SourceFile
 from chunkflow.io.remote.paths import AnyPath
-from chunkflow.model.arrays import Array, view
+from chunkflow.model.arrays import Array, Checksummed, KnowsStoredSize, Shortcut, view
 from chunkflow.model.fields import field_names, field_type, numpy_nodes
 from chunkflow.model.forms import Values, form_of
 from chunkflow.model.raw import SCRATCH_NBYTES, raw_grain, read_raw
@@ -35,7 +35,7 @@ _MOST_HEADER_CHARACTERS = 10_000  # as in NumPy
 
 
 @dataclass(eq=False, kw_only=True)
-class NumpyArray(Array):
+class NumpyArray(Checksummed, Shortcut, KnowsStoredSize):
     file: SourceFile
     content: ByteSource
     offset: int
@@ -76,7 +76,7 @@ class NumpyArray(Array):
             return clip(self.shape, self.shape)
         ones = (1,) * len(self.shape)
         if self.fortran_order and len(self.shape) > 1:
-            return raw_grain((max(1, self.shape[0]), *ones[1:]), self.item_nbytes)
+            return raw_grain((max(1, self.shape[0]), *ones[1:]), self.sizes.item_nbytes)
         return ones
 
     @property

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from chunkflow.base.sizes import MiB
-from chunkflow.model.arrays import Array
+from chunkflow.model.arrays import Array, allocated_boxes
 from chunkflow.plans.coverage import Boxes
 from chunkflow.plans.regions import Shape, clip, grow, round_up
 
@@ -15,7 +15,7 @@ BLOCK_COPIES = 4
 
 def records_nbytes(fields: Sequence[Array], block: Shape) -> int:
     """Return the most that a block takes, with all of any further axes that fields have."""
-    return sum(field.box_nbytes((*block, *field.shape[len(block) :])) for field in fields)
+    return sum(field.sizes.box_nbytes((*block, *field.shape[len(block) :])) for field in fields)
 
 
 def fitting_block(fields: Sequence[Array], grains: Sequence[Shape], most_nbytes: int) -> Shape:
@@ -33,5 +33,5 @@ def fitting_block(fields: Sequence[Array], grains: Sequence[Shape], most_nbytes:
 
 def allocated_records(fields: Sequence[Array], rank: int) -> Boxes:
     """Return the parts in which any field has data."""
-    found = [field.allocated for field in fields]
+    found = [allocated_boxes(field) for field in fields]
     return None if None in found else [box[:rank] for boxes in found for box in boxes or ()]

@@ -81,7 +81,7 @@ class ChunkedArray(Array):
 
     @property
     def scratch_nbytes(self) -> int:
-        return (self._chunks_per_fetch + 2) * self.box_nbytes(self.chunks)
+        return (self._chunks_per_fetch + 2) * self.sizes.box_nbytes(self.chunks)
 
     @cached_property
     def _chunks_per_fetch(self) -> int:
@@ -91,7 +91,7 @@ class ChunkedArray(Array):
 
     @cached_property
     def _chunk_nbytes(self) -> int:
-        return math.prod(self.chunks) * self.item_nbytes
+        return math.prod(self.chunks) * self.sizes.item_nbytes
 
     def _place(self, index: Index, stored: Buffer | None, part: Region, out: Values) -> None:
         if stored is None:

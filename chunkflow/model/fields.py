@@ -1,7 +1,7 @@
 """Arrays of records, as one array for each field."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -9,9 +9,20 @@ from typing import Any
 import numpy as np
 
 from chunkflow.base.sizes import MiB
-from chunkflow.model.arrays import Array, view, view_of_last_axes
+from chunkflow.model.arrays import (
+    Array,
+    Composite,
+    KnowsStoredSize,
+    PartlyAllocated,
+    allocated_boxes,
+    independent,
+    nbytes_on_disk,
+    view,
+    view_of_last_axes,
+)
 from chunkflow.model.attributes import Names
 from chunkflow.model.forms import Form, Values, form_of
+from chunkflow.model.stacked import pieces, with_pieces
 from chunkflow.model.tree import Compound, Group, Leaf, Node, Unreadable
 from chunkflow.plans.coverage import Boxes
 from chunkflow.plans.regions import (
@@ -33,7 +44,7 @@ _SHARED_BANDS = 2
 
 
 @dataclass(eq=False, kw_only=True)
-class FieldArray(Array):
+class FieldArray(Composite, PartlyAllocated, KnowsStoredSize):
     """One field of `records`. A field that is an array adds its axes to theirs."""
 
     records: Array
@@ -67,7 +78,11 @@ class FieldArray(Array):
         """The box of records that is decoded at once."""
         records = self.records
         grain = clip(records.grain, (1,) * len(records.shape) if self.is_stream else records.shape)
-        return grow(grain, records.shape, _BAND_NBYTES // records.item_nbytes)
+        return grow(grain, records.shape, _BAND_NBYTES // records.sizes.item_nbytes)
+
+    @property
+    def inputs(self) -> Sequence[Array]:
+        return [self.records]
 
     @property
     def grain(self) -> Shape:
@@ -75,38 +90,31 @@ class FieldArray(Array):
 
     @property
     def scratch_nbytes(self) -> int:
-        band = self.records.box_nbytes(self.band)
+        band = self.records.sizes.box_nbytes(self.band)
         return self.records.scratch_nbytes + (_SHARED_BANDS + 1) * band
 
     @property
     def index_nbytes(self) -> int:
         return self._share_of(self.records.index_nbytes)
 
-    @property
-    def is_remote(self) -> bool:
-        return self.records.is_remote
-
     def measure_stored(self) -> int:
-        return self._share_of(self.records.measure_stored())
+        return self._share_of(nbytes_on_disk(self.records))
 
     def _share_of(self, nbytes: int) -> int:
         return nbytes * self.nbytes // max(1, self.records.nbytes)
 
     def find_allocated(self) -> Boxes:
-        if not self.has_one_fill or (boxes := self.records.allocated) is None:
+        if not self.has_one_fill or (boxes := allocated_boxes(self.records)) is None:
             return None
         return [(*box, *whole(self.shape[len(box) :])) for box in boxes]
 
-    def check(self) -> None:
-        self.records.check()
-
     def through_library(self) -> Array:
-        return replace(self, records=self.records.independent)
+        return replace(self, records=independent(self.records))
 
 
 def first_field(array: Array) -> FieldArray | None:
     """Return the field that an array is, or begins with."""
-    return next((part for part in array.pieces() if isinstance(part, FieldArray)), None)
+    return next((part for part in pieces(array) if isinstance(part, FieldArray)), None)
 
 
 def families(arrays: Mapping[str, Array]) -> list[list[str]]:
@@ -128,7 +136,7 @@ def sharing(arrays: Iterable[Array], band: Shape | None = None) -> list[Array]:
             piece.band = band or piece.band
         return piece
 
-    return [array.with_pieces(share) if first_field(array) else array for array in arrays]
+    return [with_pieces(array, share) if first_field(array) else array for array in arrays]
 
 
 def field_array(

@@ -50,6 +50,15 @@ class Form:
     def to_json(self) -> str | Json:
         return self.dtype.newbyteorder("<").str
 
+    @property
+    def fixed_nbytes(self) -> int:
+        return self.overhead_nbytes or max(1, self.dtype.itemsize)
+
+    def true_nbytes(self, values: Values) -> int:
+        """Return the memory that some values take, with the content of their items."""
+        content = sum(map(len, values.flat)) if values.dtype.hasobject else 0
+        return self.fixed_nbytes * values.size + content
+
     def blank(self, shape: Shape) -> Values:
         return np.full(shape, b"", _OBJECT) if self.dtype.hasobject else np.zeros(shape, self.dtype)
 

@@ -10,7 +10,16 @@ from typing import TypeGuard
 
 import numpy as np
 
-from chunkflow.model.arrays import Array
+from chunkflow.model.arrays import (
+    Array,
+    Composite,
+    KnowsRowSizes,
+    KnowsStoredSize,
+    PartlyAllocated,
+    allocated_boxes,
+    independent,
+    nbytes_on_disk,
+)
 from chunkflow.model.chunked import ChunkedArray, StoredRegion
 from chunkflow.model.forms import Values
 from chunkflow.plans.coverage import Boxes
@@ -19,7 +28,7 @@ from chunkflow.plans.row_sizes import RowSizes
 
 
 @dataclass(eq=False, kw_only=True)
-class StackedArray(Array):
+class StackedArray(Composite, PartlyAllocated, KnowsStoredSize, KnowsRowSizes):
     """Parts, one after another along the rows.
 
     Where the whole is larger than they are, as netCDF has it, the rest is the fill value.
@@ -91,43 +100,32 @@ class StackedArray(Array):
             if common := intersection(region, extent):
                 yield part, seen_from(extent, common), seen_from(region, common)
 
-    def pieces(self) -> Sequence[Array]:
-        return [piece for part in self.parts for piece in part.pieces()]
+    @property
+    def inputs(self) -> Sequence[Array]:
+        return self.parts
 
-    def with_pieces(self, change: Callable[[Array], Array]) -> Array:
-        return replace(self, parts=[part.with_pieces(change) for part in self.parts])
-
-    def check(self) -> None:
-        for part in self.parts:
-            part.check()
+    def through_library(self) -> Array:
+        return replace(self, parts=list(map(independent, self.parts)))
 
     @cached_property
     def grain(self) -> Shape:
         return tuple(map(max, zip(*(part.grain for part in self.parts), strict=True)))
 
-    @property
-    def scratch_nbytes(self) -> int:
-        return max(part.scratch_nbytes for part in self.parts)
-
-    @property
-    def index_nbytes(self) -> int:
-        return sum(part.index_nbytes for part in self.parts)
-
     def measure_stored(self) -> int:
-        return sum(part.measure_stored() for part in self.parts)
+        return sum(map(nbytes_on_disk, self.parts))
 
     def find_allocated(self) -> Boxes:
         boxes: list[Region] = []
         is_sparse = False
         for part, start in zip(self.parts, self.starts, strict=False):
-            own = part.allocated if _same_fill(part, self) else None
+            own = allocated_boxes(part) if _same_fill(part, self) else None
             is_sparse |= own is not None
             for rows, *across in [whole(part.shape)] if own is None else own:
                 boxes.append((slice(start + rows.start, start + rows.stop), *across))
         return [box for box in boxes if all(shape_of(box))] if is_sparse else None
 
     def find_row_sizes(self) -> RowSizes:
-        sizes = (part.row_sizes for part in self.parts if part.row_sizes)
+        sizes = (part.sizes.by_row for part in self.parts if part.sizes.by_row)
         return reduce(RowSizes.followed_by, sizes).lengthened(self.shape[0])
 
 
@@ -164,6 +162,19 @@ class _Decoded:
 Stored = StoredRegion | StoredParts | _Decoded
 
 
+def pieces(array: Array) -> list[Array]:
+    """Return the arrays that one is stacked from, or else itself."""
+    if isinstance(array, StackedArray):
+        return [piece for part in array.parts for piece in pieces(part)]
+    return [array]
+
+
+def with_pieces(array: Array, change: Callable[[Array], Array]) -> Array:
+    if isinstance(array, StackedArray):
+        return replace(array, parts=[with_pieces(part, change) for part in array.parts])
+    return change(array)
+
+
 def has_compressed_chunks(array: Array) -> TypeGuard[ChunkedArray | StackedArray]:
     """Whether `fetch` gives something smaller than the values."""
     if isinstance(array, StackedArray):
@@ -174,7 +185,9 @@ def has_compressed_chunks(array: Array) -> TypeGuard[ChunkedArray | StackedArray
 def _fetch(array: Array, regions: Sequence[Region]) -> Sequence[Stored]:
     if has_compressed_chunks(array):
         return array.fetch(regions)
-    return [_Decoded(values, array.true_nbytes(values)) for values in map(array.values, regions)]
+    return [
+        _Decoded(values, array.form.true_nbytes(values)) for values in map(array.values, regions)
+    ]
 
 
 def _same_fill(part: Array, array: Array) -> bool:

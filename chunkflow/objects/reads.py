@@ -71,7 +71,9 @@ class RecordReads:
         else:
             self._counts["bytes_read"] += self._read_on_threads(array, values)
         self._counts["decodes"] += 1
-        is_kept = self._priority is not None and self.keep(key, values, array.true_nbytes(values))
+        is_kept = self._priority is not None and self.keep(
+            key, values, array.form.true_nbytes(values)
+        )
         return values.copy() if is_kept else values
 
     def _read_on_threads(self, array: Array, out: Values) -> int:

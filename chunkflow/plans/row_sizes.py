@@ -1,7 +1,9 @@
-"""How the bytes of strings or ragged items are spread over an array's rows."""
+"""The memory that arrays take, and how strings or ragged items spread it over their rows."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -9,7 +11,7 @@ from numpy.typing import NDArray
 
 from chunkflow.base.sizes import KiB
 from chunkflow.plans.permutation import Integers
-from chunkflow.plans.regions import ceil_div
+from chunkflow.plans.regions import Shape, ceil_div
 
 _LEAST_STEP_NBYTES = 64 * KiB
 _MOST_STEPS = 512
@@ -78,3 +80,43 @@ class RowSizes:
 
     def _before(self, rows: int | Integers) -> NDArray[Any]:
         return np.asarray(np.interp(rows, self.rows, self.totals))
+
+
+@dataclass(frozen=True, eq=False)
+class Sizes:
+    """The memory that an array's values take, in all and in parts."""
+
+    shape: Shape
+    fixed_nbytes: int
+    """What each item takes beside its content."""
+    by_row: RowSizes | None
+    """The size of the content, if items vary."""
+
+    @cached_property
+    def nbytes(self) -> int:
+        content = self.by_row.total if self.by_row else 0
+        return self.fixed_nbytes * math.prod(self.shape) + content
+
+    @cached_property
+    def item_nbytes(self) -> int:
+        """The memory that one item takes, on average."""
+        return max(self.fixed_nbytes, ceil_div(self.nbytes, max(1, math.prod(self.shape))))
+
+    @property
+    def row_nbytes(self) -> int:
+        return self.item_nbytes * math.prod(self.shape[1:])
+
+    def rows_nbytes(self, start: int, stop: int) -> int:
+        content = self.by_row.between(start, stop) if self.by_row else 0
+        return self.fixed_nbytes * (stop - start) * math.prod(self.shape[1:]) + content
+
+    def box_nbytes(self, box: Shape) -> int:
+        """Return the most that a box of this shape takes, wherever it lies."""
+        content = self.by_row.most(box[0] if box else 1) if self.by_row else 0
+        share = min(1, math.prod(box[1:]) / max(1, math.prod(self.shape[1:])))
+        return self.fixed_nbytes * math.prod(box) + math.ceil(content * share)
+
+    def chunks_nbytes(self, rows: int) -> tuple[int, int]:
+        """Bound the size of any n chunks of some rows by n times one number, plus another."""
+        typical, excess = self.by_row.typical_and_excess(rows) if self.by_row else (0, 0)
+        return self.fixed_nbytes * rows * math.prod(self.shape[1:]) + typical, excess

@@ -202,7 +202,7 @@ class ColumnReader:
         return [self._entry(block, part.copy()) for block, part in zip(blocks, parts, strict=True)]
 
     def _entry(self, block: int, values: Values) -> Entry:
-        return block, values, self.column.array.true_nbytes(values) + ENTRY_OVERHEAD_NBYTES
+        return block, values, self.column.array.form.true_nbytes(values) + ENTRY_OVERHEAD_NBYTES
 
     def _decode_apart(self, block: int, stored: Any, counts: Counts) -> Values:
         values = self.column.empty(self.column.rows_in(block))

@@ -14,7 +14,7 @@ from chunkflow.base.sizes import MiB
 from chunkflow.base.workers import core_count
 from chunkflow.io.remote.paths import AnyPath
 from chunkflow.memory.ledger import Ledger
-from chunkflow.model.arrays import Array
+from chunkflow.model.arrays import Array, footprint
 from chunkflow.model.chunked import ChunkedArray
 from chunkflow.model.forms import Values
 from chunkflow.model.stacked import has_compressed_chunks
@@ -57,7 +57,7 @@ class Column:
 
     @cached_property
     def block_nbytes(self) -> int:
-        return self.block_rows * self.array.row_nbytes
+        return self.block_rows * self.array.sizes.row_nbytes
 
     @cached_property
     def chunks_per_block(self) -> int:
@@ -66,7 +66,7 @@ class Column:
 
     @property
     def most_block_nbytes(self) -> int:
-        return self.array.box_nbytes((self.block_rows, *self.array.shape[1:]))
+        return self.array.sizes.box_nbytes((self.block_rows, *self.array.shape[1:]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +93,7 @@ class Table:
     ) -> "Table":
         length = next(iter(arrays.values())).shape[0]
         chunk_rows = choose_chunk_rows(length, list(map(_grain, arrays.values())))
-        row_nbytes = sum(array.row_nbytes for array in arrays.values())
+        row_nbytes = sum(array.sizes.row_nbytes for array in arrays.values())
         columns = {n: _column(n, arrays[n], chunk_rows, row_nbytes, ledger) for n in arrays}
         return cls(location, columns, chunk_rows, ledger, ReadCounter(), span, files)
 
@@ -111,7 +111,7 @@ class Table:
     @cached_property
     def row_nbytes(self) -> int:
         """The size of a row as it is stored."""
-        return sum(array.row_nbytes for array in self.arrays.values())
+        return sum(array.sizes.row_nbytes for array in self.arrays.values())
 
     def is_shared(self, column: Column) -> bool:
         """Whether a block of the column has rows for several windows."""
@@ -143,11 +143,15 @@ class Table:
         if self.span or not is_run(rows):
             return len(rows) * (self.span or 1) * self.row_nbytes
         stop = rows.start + len(rows)
-        return sum(column.array.rows_nbytes(rows.start, stop) for column in self.columns.values())
+        return sum(
+            column.array.sizes.rows_nbytes(rows.start, stop) for column in self.columns.values()
+        )
 
     @cached_property
     def _chunk_bounds(self) -> list[tuple[int, int]]:
-        return [column.array.chunks_nbytes(self.chunk_rows) for column in self.columns.values()]
+        return [
+            column.array.sizes.chunks_nbytes(self.chunk_rows) for column in self.columns.values()
+        ]
 
     @cached_property
     def reserved_row_nbytes(self) -> int:
@@ -187,7 +191,7 @@ def _column(name: str, array: Array, chunk_rows: int, row_nbytes: int, ledger: L
     if not isinstance(array, ChunkedArray) and not array.is_remote:
         # A call of a library costs more than reading a narrow column for several chunks.
         chunk_rows *= max(
-            1, min(row_nbytes // (_NARROW_SHARE * max(1, array.row_nbytes)), _MOST_MULTIPLE)
+            1, min(row_nbytes // (_NARROW_SHARE * max(1, array.sizes.row_nbytes)), _MOST_MULTIPLE)
         )
     column = Column(name, array, grain_rows * max(1, chunk_rows // grain_rows))
     overhead = ENTRY_OVERHEAD_NBYTES * ceil_div(array.shape[0], column.block_rows)
@@ -199,5 +203,5 @@ def _column(name: str, array: Array, chunk_rows: int, row_nbytes: int, ledger: L
 def _grain(array: Array) -> ColumnGrain:
     is_free = array.grain[0] == 1 and array.grain != array.chunks
     return ColumnGrain(
-        array.footprint.allowing_for_skew().row_nbytes, None if is_free else array.grain[0]
+        footprint(array).allowing_for_skew().row_nbytes, None if is_free else array.grain[0]
     )

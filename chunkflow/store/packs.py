@@ -18,7 +18,7 @@ import numpy as np
 from chunkflow.base.errors import ChunkflowError, DamageError
 from chunkflow.base.patterns import free_name, lineage
 from chunkflow.base.sizes import KiB, MiB
-from chunkflow.model.arrays import Array, view
+from chunkflow.model.arrays import Array, KnowsRowSizes, Shortcut, independent, view
 from chunkflow.model.attributes import Attribute
 from chunkflow.model.forms import Bytes, Json, Ragged, Text, Values, form_from_json, objects
 from chunkflow.model.in_memory import MemoryArray
@@ -121,7 +121,7 @@ def _blob(array: Array, values: Values) -> bytes:
 
 
 @dataclass(eq=False, kw_only=True)
-class _Values(Array):
+class _Values(KnowsRowSizes):
     rows: list[list[Array]]
 
     def read(self, region: Region, out: Values) -> int:
@@ -215,7 +215,7 @@ class Pack:
 
 
 @dataclass(eq=False, kw_only=True)
-class PackedArray(Array):
+class PackedArray(Shortcut):
     location: str
     pack: Array
     row: int
@@ -229,7 +229,7 @@ class PackedArray(Array):
         return len(blob)
 
     def through_library(self) -> Array:
-        return replace(self, pack=self.pack.independent)
+        return replace(self, pack=independent(self.pack))
 
 
 @lru_cache(2)

@@ -74,7 +74,7 @@ class Heaps(Buckets):
 
     def __init__(self, array: Array, folder: Path, rows: int) -> None:
         super().__init__(array, folder, rows)
-        self._nbytes_of = array.true_nbytes
+        self._nbytes_of = array.form.true_nbytes
         self._filled: set[Index] = set()
 
     def add(self, bucket: Index, piece: Piece) -> None:

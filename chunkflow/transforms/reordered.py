@@ -1,6 +1,6 @@
 """An array with its rows in another order, which is read from buckets on disk."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,7 +12,16 @@ import numpy as np
 from chunkflow.base.errors import DamageError
 from chunkflow.base.progress import Advance
 from chunkflow.base.workers import Workers
-from chunkflow.model.arrays import MEASURED_ITEMS, Array
+from chunkflow.model.arrays import (
+    MEASURED_ITEMS,
+    Array,
+    Composite,
+    KnowsRowSizes,
+    allocated_boxes,
+    footprint,
+    independent,
+    item_sizes,
+)
 from chunkflow.model.forms import Values
 from chunkflow.plans.coverage import blocks
 from chunkflow.plans.permutation import Integers
@@ -39,7 +48,7 @@ _MOST_SIZE_BINS = 2**18
 
 
 @dataclass(eq=False, kw_only=True)
-class ReorderedArray(Array):
+class ReorderedArray(Composite, KnowsRowSizes):
     """It has to be `planned`, and to `spill`, before it can be read."""
 
     source: Array
@@ -65,31 +74,24 @@ class ReorderedArray(Array):
         nbytes = box_nbytes(self.nbytes, room - self._reading_nbytes)
         tile = tile_for(self.source, nbytes)
         # A bucket has a flag for each row.
-        items = int(nbytes * share) // (self.footprint.allowing_for_skew().item_nbytes + 1)
+        items = int(nbytes * share) // (footprint(self).allowing_for_skew().item_nbytes + 1)
         bucket = grow(clip(unit, self.shape), self.shape, items)
         strip_rows = max(1, min(tile[0], nbytes // SORTING_NBYTES))
         heaps = heap_rows(self.shape[0], bucket[0], strip_rows, nbytes)
         plan = ReorderPlan(tile, strip_rows, bucket, heaps)
         return self._changed(plan=plan, chunks=bucket)
 
+    @property
+    def inputs(self) -> Sequence[Array]:
+        return [self.source]
+
     def through_library(self) -> Array:
-        return self._changed(source=self.source.independent, places=self.places.independent)
+        return self._changed(source=independent(self.source), places=independent(self.places))
 
     def _changed(self, **changes: Any) -> "ReorderedArray":
         copy = replace(self, **changes)
-        copy.row_sizes = self.row_sizes  # they took a pass to find
+        copy.sizes = self.sizes  # they took a pass to find
         return copy
-
-    @property
-    def is_remote(self) -> bool:
-        return self.source.is_remote
-
-    def check(self) -> None:
-        self.source.check()
-
-    @property
-    def index_nbytes(self) -> int:
-        return self.source.index_nbytes
 
     @property
     def _reading_nbytes(self) -> int:
@@ -100,7 +102,7 @@ class ReorderedArray(Array):
         """The most that a thread holds as it deals rows: a tile, and a piece of it."""
         assert self.plan
         sorting = self.plan.strip_rows * SORTING_NBYTES
-        return self._reading_nbytes + 2 * self.source.box_nbytes(self.plan.tile) + sorting
+        return self._reading_nbytes + 2 * self.source.sizes.box_nbytes(self.plan.tile) + sorting
 
     @property
     def scratch_nbytes(self) -> int:
@@ -109,15 +111,15 @@ class ReorderedArray(Array):
             return self._reading_nbytes
         rows, *across = self.plan.bucket
         piece_rows = min(rows, self.plan.strip_rows)
-        return 2 * self.box_nbytes((piece_rows, *across)) + piece_rows * SORTING_NBYTES + rows
+        return 2 * self.sizes.box_nbytes((piece_rows, *across)) + piece_rows * SORTING_NBYTES + rows
 
     def find_row_sizes(self) -> RowSizes:
         length, source = self.shape[0], self.source
         bin_rows = ceil_div(length, _MOST_SIZE_BINS)
         bins = np.zeros(ceil_div(length, bin_rows), np.int64)
         block = grow(clip(source.grain, self.shape), self.shape, MEASURED_ITEMS)
-        for region in blocks(self.shape, block, source.allocated):
-            sizes = source.measure(region).sum(tuple(range(1, len(block))))
+        for region in blocks(self.shape, block, allocated_boxes(source)):
+            sizes = item_sizes(source, region).sum(tuple(range(1, len(block))))
             np.add.at(bins, self._places_of(region[0]) // bin_rows, sizes)
         rows = np.append(np.arange(0, length, bin_rows), length)
         return RowSizes.of_bands(0, []).followed_by(RowSizes(rows, np.append(0, np.cumsum(bins))))
@@ -140,11 +142,11 @@ class ReorderedArray(Array):
         for _, _, (strip,) in overlaps(tile[:1], (self.plan.strip_rows,)):
             places = self._places_of(*within(tile[:1], (strip,)))
             self._deal(Piece(places, tile[1:], values[strip]), target)
-        advance(values.size * self.item_nbytes)
+        advance(values.size * self.sizes.item_nbytes)
 
     def _deal_heap(self, heaps: Heaps, index: Index, target: Buckets, advance: Advance) -> None:
         assert self.plan
-        nbytes = self.source.box_nbytes(self.plan.tile)
+        nbytes = self.source.sizes.box_nbytes(self.plan.tile)
         for strip in heaps.strips(index, self.plan.strip_rows, nbytes):
             self._deal(strip, target)
             del strip  # before the next is put together

@@ -15,7 +15,7 @@ from chunkflow.base.progress import Advance
 from chunkflow.base.sizes import MiB
 from chunkflow.base.workers import Workers
 from chunkflow.io.files import read_at
-from chunkflow.model.arrays import Array
+from chunkflow.model.arrays import Array, PartlyAllocated, allocated_boxes, footprint
 from chunkflow.model.forms import Values
 from chunkflow.model.raw import SCRATCH_NBYTES, as_bytes, read_raw
 from chunkflow.plans.coverage import Boxes, occupied
@@ -36,7 +36,7 @@ TILE_NBYTES = 32 * MiB
 
 
 @dataclass(eq=False, kw_only=True)
-class ScratchArray(Array):
+class ScratchArray(PartlyAllocated):
     """Tiles, one after another in a file. Any part of a tile can be read without the rest."""
 
     tile: Shape
@@ -67,7 +67,7 @@ class ScratchArray(Array):
 def tile_for(array: Array, most_nbytes: int) -> Shape:
     """Return the box of whole chunks in which to go through an array."""
     grain = (1,) * len(array.shape) if array.is_stream else clip(array.grain, array.shape)
-    items = most_nbytes // array.footprint.allowing_for_skew().item_nbytes
+    items = most_nbytes // footprint(array).allowing_for_skew().item_nbytes
     axes = slice(None, None, -1 if array.fortran_order else 1)
     return clip(grow(grain[axes], array.shape[axes], items)[axes], array.shape)
 
@@ -98,7 +98,7 @@ def read_tiles(
 
 def stage(array: Array, tile: Shape, folder: Path, workers: Workers, advance: Advance) -> Array:
     """Decode an array into a file in an empty folder, each of its chunks once."""
-    tiles = (index for index, _ in occupied(array.shape, tile, array.allocated))
+    tiles = (index for index, _ in occupied(array.shape, tile, allocated_boxes(array)))
     tile_nbytes = math.prod(tile) * array.dtype.itemsize
     offsets = {index: number * tile_nbytes for number, index in enumerate(tiles)}
     (file := folder / "tiles").touch()
@@ -117,7 +117,7 @@ def stage(array: Array, tile: Shape, folder: Path, workers: Workers, advance: Ad
         fill_value=array.fill_value,
         tile=tile,
         offsets=offsets,
-        boxes=array.allocated,
+        boxes=allocated_boxes(array),
         location=file,
     )
 

@@ -55,7 +55,9 @@ def check_files(store: Source, resources: Resources) -> dict[str, list[str]]:
         sum(array.index_nbytes for array in arrays.values()),
         max((array.check_nbytes for array in arrays.values()), default=0),
     )
-    work = sum(array.file_count * array.box_nbytes(array.shards or ()) for array in arrays.values())
+    work = sum(
+        array.file_count * array.sizes.box_nbytes(array.shards or ()) for array in arrays.values()
+    )
     files = [(path, file) for path, array in arrays.items() for file in array.files()]
     with (
         resources.running(f"verifying {store.location}", costs, store.files, "Checking", work) as (
@@ -70,7 +72,7 @@ def check_files(store: Source, resources: Resources) -> dict[str, list[str]]:
                 fault = _check_file(arrays, (path, file))
             if fault:
                 problems[path].append((file, fault))
-            advance(arrays[path].box_nbytes(arrays[path].shards or ()))
+            advance(arrays[path].sizes.box_nbytes(arrays[path].shards or ()))
     return {path: [text for _, text in sorted(problems[path])] for path in sorted(problems)}
 
 

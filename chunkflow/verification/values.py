@@ -12,7 +12,7 @@ from chunkflow.base.errors import DamageError, counted, listing
 from chunkflow.base.progress import Advance
 from chunkflow.base.sizes import MiB
 from chunkflow.base.workers import Executor, Workers, core_count
-from chunkflow.model.arrays import Array, same_values
+from chunkflow.model.arrays import Array, independent, same_values
 from chunkflow.model.blocks import (
     BLOCK_COPIES,
     BLOCK_NBYTES,
@@ -55,7 +55,7 @@ class _Pair:
     def compare(self, expected: Array, region: Region) -> _Difference:
         region = (*region, *whole(expected.shape[len(region) :]))
         try:
-            same = same_values(expected.values(region), self.found.independent.values(region))
+            same = same_values(expected.values(region), independent(self.found).values(region))
         except DamageError as error:
             return _Difference(failure=str(error))
         if same.all():
@@ -99,7 +99,7 @@ class _Pass:
 
     @property
     def arrays(self) -> list[Array]:
-        return [side.independent for pair in self.pairs for side in (pair.expected, pair.found)]
+        return [independent(side) for pair in self.pairs for side in (pair.expected, pair.found)]
 
     @property
     def needs_scratch(self) -> bool:
@@ -111,9 +111,9 @@ class _Pass:
 
     @property
     def task_nbytes(self) -> int:
-        expected = max(pair.expected.independent.scratch_nbytes for pair in self.pairs)
-        found = max(pair.found.independent.scratch_nbytes for pair in self.pairs)
-        staging = self.pairs[0].expected.box_nbytes(self.tile) if self.tile else 0
+        expected = max(independent(pair.expected).scratch_nbytes for pair in self.pairs)
+        found = max(independent(pair.found).scratch_nbytes for pair in self.pairs)
+        staging = self.pairs[0].expected.sizes.box_nbytes(self.tile) if self.tile else 0
         comparing = max(expected, found) + max(staging, BLOCK_COPIES * self.block_nbytes)
         return max(comparing, spill_nbytes(self.arrays))
 
@@ -127,7 +127,7 @@ class _Pass:
         return list(blocks(self.shape, self.block, boxes))
 
     def compare(self, region: Region) -> list[_Difference]:
-        arrays = [self.scratch] if self.scratch else [p.expected.independent for p in self.pairs]
+        arrays = [self.scratch] if self.scratch else [independent(p.expected) for p in self.pairs]
         shared = sharing(arrays, self.block) if arrays[1:] else arrays
         return [pair.compare(array, region) for pair, array in zip(self.pairs, shared, strict=True)]
 
@@ -172,7 +172,7 @@ def _plan(pairs: list[_Pair], room: int) -> list[_Pass]:
     expected, found = widest.expected, widest.found
     records = first_field(expected) if pairs[1:] else None
     rank = len((records.records if records else expected).shape)
-    spare = room - max(array.independent.scratch_nbytes for array in (expected, found))
+    spare = room - max(independent(array).scratch_nbytes for array in (expected, found))
     most = max(0, min(BLOCK_NBYTES, spare // (2 * BLOCK_COPIES * core_count())))
     arrays = [pair.expected for pair in pairs]
     direct = _Pass(pairs, fitting_block(arrays, (expected.grain[:rank], found.grain[:rank]), most))
@@ -193,7 +193,7 @@ def _compare_through_scratch(
         with ExitStack() as folders:
             folders.enter_context(readable(each.arrays, workers))
             if each.tile:
-                array, path = each.pairs[0].expected.independent, each.pairs[0].path
+                array, path = independent(each.pairs[0].expected), each.pairs[0].path
                 write = partial(stage, array, each.tile, workers=workers, advance=lambda _: None)
                 each = replace(
                     each, scratch=folders.enter_context(temporary_copy(path, write, None))

@@ -109,7 +109,9 @@ class Appender:
         samples: dict[str, Array] = {n: MemoryArray.of(n, sample[n], kinds[n].form) for n in kinds}
         footprints = {
             name: Footprint(
-                (_ENDLESS, *(max(1, n) for n in array.shape[1:])), array.item_nbytes, array.grain
+                (_ENDLESS, *(max(1, n) for n in array.shape[1:])),
+                array.sizes.item_nbytes,
+                array.grain,
             )
             for name, array in samples.items()
         }

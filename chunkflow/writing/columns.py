@@ -49,7 +49,7 @@ class GrowingColumn:
     ) -> None:
         """`codec` may be the name of a compression, for the first band to choose by."""
         self.array, self.separator, self.layout, self.codec = array, separator, layout, codec
-        self.length, self.sizes = array.shape[0], array.row_sizes
+        self.length, self.sizes = array.shape[0], array.sizes.by_row
         self._stored_length, self._band_rows = self.length, layout.chunks[0]
         self.stamper, self._store, self._key = stamper, store, key
         self._shards = _Shards(array, store, key, separator, layout, stamper)
@@ -126,7 +126,7 @@ class GrowingColumn:
         length = self.length
         write = lambda: self._shards.write(encoded.result(), length, destination)  # noqa: E731
         self._last = workers.submit(write, after=after, urgent=True)
-        return self._last, 2 * self.array.true_nbytes(band)
+        return self._last, 2 * self.array.form.true_nbytes(band)
 
     def _encode(self, codec: Codec, number: int, band: Values) -> Encoded:
         chunks = self.layout.chunks

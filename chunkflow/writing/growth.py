@@ -29,7 +29,9 @@ class RunSizes(NamedTuple):
     def of(cls, rows: int, array: Array, sample: Array) -> Self:
         length = array.shape[0]
         return cls(
-            rows, array.rows_nbytes(length - length % rows, length), rows * sample.row_nbytes
+            rows,
+            array.sizes.rows_nbytes(length - length % rows, length),
+            rows * sample.sizes.row_nbytes,
         )
 
     def after(self, length: int, sizes: Integers) -> "RunSizes":

@@ -7,6 +7,7 @@ from chunkflow.base.sizes import MiB, format_size
 from chunkflow.batches.forecast import Forecast
 from chunkflow.cli.bench.trials import Epoch, Setup
 from chunkflow.memory.budget import MemoryBudget, ledger_of
+from chunkflow.model.stacked import pieces
 
 _NEGLIGIBLE_WAIT = 0.1
 _BUDGET_STEP = 1.1
@@ -44,7 +45,7 @@ def remedies(bottleneck: Bottleneck, setup: Setup, budget: int) -> Iterator[str]
         elif "zstd" not in compressions:
             yield 'Or convert it with compression="zstd", which may leave less to read.'
         return
-    if not all(array.shards for column in table.arrays.values() for array in column.pieces()):
+    if not all(array.shards for column in table.arrays.values() for array in pieces(column)):
         yield "Run `chunkflow convert` on it: a store decodes faster, and on all cores."
     elif compressions - {"lz4", "none"}:
         yield 'Convert it with compression="lz4", which decodes fastest.'

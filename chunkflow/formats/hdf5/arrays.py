@@ -16,7 +16,7 @@ from chunkflow.formats.hdf5.file import Hdf5File, RemoteHdf5File
 from chunkflow.formats.hdf5.library import CHUNKS_PER_CALL, H5PY_ERRORS, transfer
 from chunkflow.formats.hdf5.types import Hdf5Type, parse
 from chunkflow.io.files import ByteRange, ByteSource, SourceFile
-from chunkflow.model.arrays import Array, Buffer, view
+from chunkflow.model.arrays import Array, Buffer, KnowsStoredSize, PartlyAllocated, Shortcut, view
 from chunkflow.model.attributes import Names
 from chunkflow.model.chunked import REMOTE_FETCH_NBYTES, ChunkedArray
 from chunkflow.model.forms import Values
@@ -45,7 +45,7 @@ _NOT_GZIP = (deflate.DeflateError, ValueError)
 
 
 @dataclass(eq=False, kw_only=True)
-class Hdf5Array(Array):
+class Hdf5Array(PartlyAllocated, KnowsStoredSize):
     """Items of a fixed size, read by the HDF5 library, which serves one thread at a time."""
 
     file: Hdf5File
@@ -112,7 +112,7 @@ class Hdf5Array(Array):
     @property
     def grain(self) -> Shape:
         if self.chunks and self.compression == "none":
-            return raw_grain(self.chunks, self.item_nbytes)
+            return raw_grain(self.chunks, self.sizes.item_nbytes)
         return super().grain
 
     @property
@@ -137,7 +137,7 @@ class Hdf5Array(Array):
 
 
 @dataclass(eq=False, kw_only=True)
-class ShortcutArray(Hdf5Array):
+class ShortcutArray(Hdf5Array, Shortcut):
     """A dataset whose stored bytes are its values, so that any thread can read them."""
 
     def through_library(self) -> Array:
@@ -207,7 +207,7 @@ class IndexedArray(ShortcutArray):
 class UnfilteredArray(IndexedArray):
     def read(self, region: Region, out: Values) -> int:
         nbytes, parts, layout = 0, overlaps(region, self.chunks), (self.chunks, self.stored_dtype)
-        count = min(out.nbytes, REMOTE_FETCH_NBYTES) // self.box_nbytes(self.chunks)
+        count = min(out.nbytes, REMOTE_FETCH_NBYTES) // self.sizes.box_nbytes(self.chunks)
         while group := list(islice(parts, max(1, min(count, _MOST_PARTS_AT_ONCE)))):
             stored = []
             places = self.locate([index for index, _, _ in group])
@@ -276,4 +276,4 @@ class GzipArray(ChunkedArray, IndexedArray):
 
     @property
     def scratch_nbytes(self) -> int:
-        return 3 * self._chunks_per_fetch * self.box_nbytes(self.chunks)
+        return 3 * self._chunks_per_fetch * self.sizes.box_nbytes(self.chunks)

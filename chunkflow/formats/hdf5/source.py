@@ -26,6 +26,7 @@ from chunkflow.formats.hdf5.references import ReferenceReader
 from chunkflow.formats.hdf5.unlinked import Unlinked, UnlinkedOfPart
 from chunkflow.formats.hdf5.variable import VariableArray
 from chunkflow.formats.netcdf import apply_dimension_scales
+from chunkflow.model.arrays import allocated_boxes
 from chunkflow.model.tree import Bare, Leaf, Node, Source, Unreadable
 from chunkflow.plans.coverage import blocks
 from chunkflow.plans.regions import grow
@@ -107,7 +108,7 @@ def _follow_references(array: VariableArray, references: ReferenceReader) -> Non
     block = grow(array.grain, array.shape, _REFERENCES_AT_ONCE)
     opened, found = references.opened, len(references.paths)
     with suppress(DamageError):  # it is reported to whoever wants the values
-        for region in blocks(array.shape, block, array.allocated):
+        for region in blocks(array.shape, block, allocated_boxes(array)):
             array.values(region)
             # Millions of regions would take minutes. What is missed so is counted as lost.
             if references.opened - opened > _MOST_OPENED and len(references.paths) == found:

@@ -16,7 +16,7 @@ from chunkflow.formats.hdf5.file import CACHED_CHUNKS
 from chunkflow.formats.hdf5.library import H5PY_ERRORS, transfer
 from chunkflow.formats.hdf5.references import ReferenceReader
 from chunkflow.formats.hdf5.types import parse
-from chunkflow.model.arrays import view_of_last_axes
+from chunkflow.model.arrays import KnowsItemSizes, view_of_last_axes
 from chunkflow.model.forms import Ragged, Values
 from chunkflow.model.raw import read_raw
 from chunkflow.plans.permutation import Integers
@@ -27,7 +27,7 @@ _STORED_GROWTH = 2
 
 
 @dataclass(eq=False, kw_only=True)
-class VariableArray(Hdf5Array):
+class VariableArray(Hdf5Array, KnowsItemSizes):
     rank: int
     """That of the dataset. Array types add the other axes."""
     references: ReferenceReader | None
@@ -60,16 +60,14 @@ class VariableArray(Hdf5Array):
         return _STORED_GROWTH * parse(self.encoded_type).layout.itemsize
 
     def measure_stored(self) -> int:
-        return super().measure_stored() + (self.row_sizes.total if self.row_sizes else 0)
+        return super().measure_stored() + (self.sizes.by_row.total if self.sizes.by_row else 0)
 
-    def measure(self, region: Region) -> Integers:
+    def measure(self, region: Region) -> Integers | None:
         try:
             lengths = self._stored_lengths(region) if self.has_length_first else None
         except (*H5PY_ERRORS, deflate.DeflateError):
-            lengths = None  # HDF5 can read it, or say what is wrong
-        if lengths is None:
-            return super().measure(region)
-        if isinstance(self.form, Ragged):
+            return None  # HDF5 can read it, or say what is wrong
+        if lengths is not None and isinstance(self.form, Ragged):
             lengths *= self.form.element.dtype.itemsize * math.prod(self.form.shape)
         return lengths
 

@@ -59,7 +59,9 @@ def are_equal(first: Array, second: Array) -> bool:
 
 
 def _blocks(array: Array, grain: tuple[int, ...]) -> Iterator[Region]:
-    yield from cells(array.shape, grow(grain, array.shape, _BLOCK_NBYTES // array.item_nbytes))
+    yield from cells(
+        array.shape, grow(grain, array.shape, _BLOCK_NBYTES // array.sizes.item_nbytes)
+    )
 
 
 class Need(NamedTuple):

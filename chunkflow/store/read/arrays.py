@@ -14,7 +14,13 @@ import zarr
 from chunkflow.base.errors import DamageError, RemoteError
 from chunkflow.base.sizes import MiB
 from chunkflow.io.remote.paths import AnyPath, RemotePath
-from chunkflow.model.arrays import Array, view
+from chunkflow.model.arrays import (
+    KnowsRowSizes,
+    KnowsStoredSize,
+    PartlyAllocated,
+    measure_rows,
+    view,
+)
 from chunkflow.model.forms import Values, objects
 from chunkflow.plans.coverage import Boxes, boxes_of_cells
 from chunkflow.plans.regions import (
@@ -40,7 +46,7 @@ _CHUNK_KEY = re.compile(r"(?:c[./])?([0-9]+(?:[./][0-9]+)*)")
 
 
 @dataclass(eq=False, kw_only=True)
-class ZarrArray(Array):
+class ZarrArray(PartlyAllocated, KnowsStoredSize, KnowsRowSizes):
     chunks: Shape
     folder: Folder
     key: str
@@ -110,13 +116,13 @@ class ZarrArray(Array):
 
     @property
     def scratch_nbytes(self) -> int:
-        return 4 * self.box_nbytes(self._call_shape)
+        return 4 * self.sizes.box_nbytes(self._call_shape)
 
     def measure_stored(self) -> int:
         return self.folder.nbytes_below(self.key) if self.folder.can_list else self.nbytes
 
     def find_row_sizes(self) -> RowSizes:
-        return self.recorded_sizes or super().find_row_sizes()
+        return self.recorded_sizes or measure_rows(self)
 
     def find_allocated(self) -> Boxes:
         """Another program's store has the chunks that it has files for."""

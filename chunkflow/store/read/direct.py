@@ -14,7 +14,7 @@ import numpy as np
 from chunkflow.base.errors import DamageError, DeniedError
 from chunkflow.base.sizes import MiB
 from chunkflow.io.remote.paths import AnyPath
-from chunkflow.model.arrays import Array, Buffer, view
+from chunkflow.model.arrays import Array, Buffer, Shortcut, view
 from chunkflow.model.chunked import ChunkedArray
 from chunkflow.model.forms import Json, Values
 from chunkflow.plans.coverage import Boxes, boxes_of_cells
@@ -41,7 +41,7 @@ _INDEX_OVERHEAD_NBYTES = 512
 
 
 @dataclass(eq=False, kw_only=True)
-class DirectArray(ChunkedArray, ZarrArray):
+class DirectArray(ChunkedArray, ZarrArray, Shortcut):
     """What reading from a disk and from remote storage have in common."""
 
     codec: Codec
@@ -106,7 +106,7 @@ class DirectArray(ChunkedArray, ZarrArray):
 
     @property
     def check_nbytes(self) -> int:
-        return 2 * self._chunks_per_check * self.box_nbytes(self.chunks)
+        return 2 * self._chunks_per_check * self.sizes.box_nbytes(self.chunks)
 
     @property
     def _chunks_per_check(self) -> int:

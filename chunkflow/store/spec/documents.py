@@ -107,7 +107,7 @@ def _array_record(array: Array, storage: ArrayStorage) -> Json:
         record["scalar"] = True
     if storage.written is not None:
         record["written"] = storage.written
-    if sizes := array.row_sizes:
+    if sizes := array.sizes.by_row:
         record["sizes"] = {"rows": sizes.rows.tolist(), "totals": sizes.totals.tolist()}
     return record
 
