@@ -33,6 +33,8 @@ class Reader:
         reads_all: bool = False,
     ) -> None:
         self._table = table
+        if priority is CachePriority.EACH_PASS:  # and not for each row that is read at random
+            table.log_caching()
         decoding = threading.Semaphore(reads.decoders) if reads.decoders else nullcontext()
         # Those that fill a cached table keep no blocks beside it.
         self._columns, self._fillers = (

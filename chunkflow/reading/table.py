@@ -1,5 +1,6 @@
 """Columns that share their rows, with the budget and counters that their subsets share too."""
 
+import logging
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,6 +25,8 @@ from chunkflow.plans.regions import Region, Shape, ceil_div, cell_count, whole
 from chunkflow.plans.rows import Rows, is_run
 from chunkflow.plans.working_set import ReadCosts
 from chunkflow.reading.stats import ReadCounter
+
+_log = logging.getLogger(__name__)
 
 Batch = dict[str, Values]
 
@@ -120,6 +123,19 @@ class Table:
     def keeps_decoded(self, column: Column, *, all_fits: bool) -> bool:
         """Whether the cache has a column's values, or else its chunks as they are stored."""
         return all_fits or not has_compressed_chunks(column.array) or self.is_shared(column)
+
+    def log_caching(self) -> None:
+        all_fits = self.ledger.has_room_for_decoded
+        for name, column in self.columns.items():
+            if not self.keeps_decoded(column, all_fits=all_fits):
+                choice = "compressed: the budget has no room for all the values"
+            elif all_fits:
+                choice = "decoded: the budget has room for all the values"
+            elif self.is_shared(column):
+                choice = "decoded: each of its blocks serves several windows"
+            else:
+                choice = "decoded: it has no compressed chunks that can be fetched"
+            _log.debug("The cache keeps %r of %s %s.", name, self.location, choice)
 
     def column(self, name: object) -> Column:
         if not isinstance(name, str) or name not in self.columns:

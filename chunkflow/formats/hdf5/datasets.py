@@ -1,5 +1,6 @@
 """From an HDF5 dataset to its nodes: one array, or one for each field."""
 
+import logging
 import math
 from typing import Any
 
@@ -21,6 +22,8 @@ from chunkflow.model.fields import field_array, field_nodes, field_path
 from chunkflow.model.forms import Form, Json, Ragged, Reference
 from chunkflow.model.tree import Bare, Node
 from chunkflow.plans.regions import cell_count
+
+_log = logging.getLogger(__name__)
 
 # Below this size, HDF5's own loop over chunks is faster than one in Python.
 _SMALL_CHUNK_NBYTES = 4 * KiB
@@ -134,30 +137,48 @@ class Hdf5Dataset:
     def _fastest(self, form: Form, only: frozenset[Names] | None, fill_value: Any) -> Hdf5Array:
         """Choose the fastest way to read a dataset that is sure to give HDF5's values."""
         common: Json = self._common() | {"form": form, "only": only, "fill_value": fill_value}
-        item, pipeline = self._item, self._pipeline
-        if only or self._type.memory != self._stored or self.lies_elsewhere:
+        item = self._item
+        if reason := self._needs_library(form, only, fails_on_gaps=common["fails_on_gaps"]):
+            self._log_choice(self._path, "through the HDF5 library", reason)
             return Hdf5Array(**common)
-        if self._properties.get_layout() == h5d.CONTIGUOUS and item.get_storage_size():
+        if not self._chunks:
+            self._log_choice(self._path, "directly", "it is contiguous")
             return ContiguousArray(offset=item.get_offset(), **common)
-        is_indexable = (
-            self._chunks
-            and math.prod(self._chunks) * form.dtype.itemsize >= _SMALL_CHUNK_NBYTES
-            and 0 < cell_count(self._shape, self._chunks) <= _MOST_INDEXED_CHUNKS
-            and chunks.is_listed_truly(item)
-            # The shortcuts would ask HDF5 for a chunk that was never written.
-            and not (
-                common["fails_on_gaps"]
-                and item.get_num_chunks() < cell_count(self._shape, self._chunks)
-            )
-        )
-        if is_indexable and not pipeline:
+        if not self._pipeline:
+            self._log_choice(self._path, "directly", "its chunks are unfiltered")
             return UnfilteredArray(**common)
-        shuffled = filters.SHUFFLE in pipeline
-        if is_indexable and tuple(pipeline) in filters.FAST_PIPELINES:
-            unit = self._properties.get_filter(0)[2]
-            if not shuffled or unit == (form.dtype.itemsize,):
-                return GzipArray(shuffled=shuffled, **common)
-        return Hdf5Array(**common)
+        self._log_choice(self._path, "directly", "its gzip chunks can be found by their offsets")
+        return GzipArray(shuffled=filters.SHUFFLE in self._pipeline, **common)
+
+    def _needs_library(
+        self, form: Form, only: frozenset[Names] | None, *, fails_on_gaps: bool
+    ) -> str | None:
+        """Return the reason to take no shortcut, if there is one."""
+        item, itemsize = self._item, form.dtype.itemsize
+        if only or self._type.memory != self._stored:
+            return "its stored bytes have to be converted"
+        if self.lies_elsewhere:
+            return "it is virtual, or stored in other files"
+        if not self._chunks:
+            is_there = self._properties.get_layout() == h5d.CONTIGUOUS and item.get_storage_size()
+            return None if is_there else "it is compact, or was never written"
+        count = cell_count(self._shape, self._chunks)
+        if math.prod(self._chunks) * itemsize < _SMALL_CHUNK_NBYTES:
+            return "its chunks are small"
+        if not 0 < count <= _MOST_INDEXED_CHUNKS:
+            return f"it has {count} chunks"
+        if not chunks.is_listed_truly(item):
+            return "HDF5 does not tell where its chunks lie"
+        if fails_on_gaps and item.get_num_chunks() < count:
+            return "it has unwritten chunks, which HDF5 would refuse to read"
+        if self._pipeline and tuple(self._pipeline) not in filters.FAST_PIPELINES:
+            return f"its filters are {'+'.join(self._pipeline.values())}"
+        if filters.SHUFFLE in self._pipeline and self._properties.get_filter(0)[2] != (itemsize,):
+            return "its bytes are shuffled by another size than that of an item"
+        return None
+
+    def _log_choice(self, path: str, way: str, reason: str) -> None:
+        _log.debug("/%s in %s is read %s: %s.", path, self._references.file.path, way, reason)
 
     def _variable_array(self, names: Names, fill: Fields) -> Array:
         form, axes, _ = self._type.fields[names]
@@ -181,6 +202,7 @@ class Hdf5Dataset:
             and not (isinstance(form, Ragged) and form.element.dtype.hasobject),
             **common,
         )
+        self._log_choice(array.path, "through the HDF5 library", "its items vary in size")
         if len(fills) > 1:
             array.allocated = None
         return array

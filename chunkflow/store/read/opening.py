@@ -1,5 +1,6 @@
 """From an array's metadata to the fastest reader that is sure to give zarr-python's values."""
 
+import logging
 import sys
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,10 @@ from chunkflow.store.read.watch import Watch
 from chunkflow.store.spec.codecs import Codec
 from chunkflow.store.spec.stamps import CommitHistory
 
+_log = logging.getLogger(__name__)
+
 _MOST_FILES = 2**32
+_THROUGH_ZARR = "/%s in %s is read through zarr-python: %s."
 
 
 def open_array(folder: Folder, path: str, array: "zarr.Array[Any]", record: Json) -> Array:
@@ -66,9 +70,15 @@ def open_array(folder: Folder, path: str, array: "zarr.Array[Any]", record: Json
     if not array.dtype.names and (arguments := direct(document)):
         reader = LocalArray if isinstance(folder, LocalFolder) else RemoteArray
         opened = reader(**common, **arguments, key_suffix=("0",) * has_byte_axis)
-        return opened if sys.byteorder == "little" else opened.through_library()
+        if sys.byteorder != "little":
+            _log.debug(_THROUGH_ZARR, path, folder.path, "this machine is big-endian")
+            return opened.through_library()
+        _log.debug("/%s in %s is read directly: its codecs are common ones.", path, folder.path)
+        return opened
     if record.keys() & {"stamps", "crc32c"}:
         raise ValueError("the array has codecs that chunkflow does not write")
+    reason = "it has fields" if array.dtype.names else "its codecs or its layout are unusual"
+    _log.debug(_THROUGH_ZARR, path, folder.path, reason)
     return ZarrArray(**common)
 
 
