@@ -8,9 +8,8 @@ import numpy as np
 from chunkflow.base.sizes import KiB
 from chunkflow.model.arrays import Array
 from chunkflow.model.forms import Values
-from chunkflow.plans.regions import clip, grow
+from chunkflow.plans.regions import clip, grow, strips
 from chunkflow.plans.rows import Rows, as_array
-from chunkflow.plans.strips import strips
 from chunkflow.plans.weighting import Weights
 from chunkflow.reading.table import Table
 

@@ -10,8 +10,7 @@ from chunkflow.base.progress import progress_bar
 from chunkflow.batches.forecast import Forecast
 from chunkflow.batches.ranks import Rank, detect_rank
 from chunkflow.batches.schedule import Schedule
-from chunkflow.batches.state import Bookmark, State, load_state, save_state
-from chunkflow.batches.tracking import PositionTracker
+from chunkflow.batches.state import Bookmark, PositionTracker, State, load_state, save_state
 from chunkflow.plans.epoch import Position
 from chunkflow.plans.steps import rank_steps
 from chunkflow.plans.windows import PassPlan

@@ -9,8 +9,8 @@ from __future__ import annotations  # for Dask releases whose Future is not gene
 import pickle
 import threading
 import uuid
-from collections import deque
-from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -21,7 +21,6 @@ from distributed import Client, Future, KilledWorker
 
 from chunkflow.base.errors import ClusterError, UsageError
 from chunkflow.base.workers import end_threads, start_thread
-from chunkflow.cluster.homes import Homes, WorkerChooser
 from chunkflow.cluster.roster import POLL_SECONDS, Roster
 from chunkflow.cluster.worker_state import SharedObject, call
 from chunkflow.io.remote.paths import AnyPath
@@ -31,6 +30,9 @@ R = TypeVar("R")
 _MOST_DEATHS = 5
 # With a task in waiting, a thread need not sit idle while the client hears of the last.
 _TASKS_PER_THREAD = 2
+
+Homes = dict[Hashable, str]
+"""The worker that last had each key."""
 
 
 class TaskResult(NamedTuple):
@@ -196,3 +198,28 @@ class _Run:
             for task in self._tasks:
                 task.attempt.future.release()
             end_threads(watchers)
+
+
+class WorkerChooser:
+    """Deals out tasks by workers' threads, and a key to the cache that has it if that is fair."""
+
+    def __init__(self, homes: Homes) -> None:
+        self._homes = homes
+        self._dealt: Counter[str] = Counter()
+
+    def worker_for(self, key: Hashable | None, threads: Mapping[str, int]) -> str:
+        # One that joins takes its turn from now on, and has no backlog to make up.
+        rounds = min((self._dealt[w] // threads[w] for w in threads if w in self._dealt), default=0)
+        for worker in threads.keys() - self._dealt.keys():
+            self._dealt[worker] = rounds * threads[worker]
+
+        def load(worker: str) -> float:
+            return (self._dealt[worker] + 1) / threads[worker]
+
+        chosen, home = min(threads, key=load), self._homes.get(key, "")
+        if home in threads and load(home) <= load(chosen) + 1:
+            chosen = home
+        self._dealt[chosen] += 1
+        if key is not None:
+            self._homes[key] = chosen
+        return chosen

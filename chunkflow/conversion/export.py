@@ -27,7 +27,7 @@ from chunkflow.io.locations import AccessOptions, Location, StorageOptions
 from chunkflow.io.remote.paths import AnyPath
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.model.arrays import Array, same_values, view
-from chunkflow.model.blocks import BLOCK_COPIES
+from chunkflow.model.fields import BLOCK_COPIES
 from chunkflow.model.forms import Values
 from chunkflow.model.tree import Leaf, Link, Source
 from chunkflow.plans.coverage import occupied

@@ -16,10 +16,9 @@ from chunkflow.plans import labels
 from chunkflow.plans.chunking import Chunking
 from chunkflow.plans.labels import Scan, Strip
 from chunkflow.plans.permutation import Integers, Labels
-from chunkflow.plans.regions import round_up
+from chunkflow.plans.regions import STRIP_ROWS, round_up, strips
 from chunkflow.plans.rows import Rows, as_array, stored_order
 from chunkflow.plans.sequences import cover
-from chunkflow.plans.strips import STRIP_ROWS, strips
 from chunkflow.plans.weighting import Weights
 from chunkflow.reading.reader import read_rows
 from chunkflow.reading.table import Table

@@ -9,8 +9,7 @@ from torch.utils.data import get_worker_info
 
 from chunkflow.base.errors import ChunkflowError
 from chunkflow.batches.ranks import Rank, detect_rank
-from chunkflow.batches.state import Bookmark, furthest
-from chunkflow.batches.tracking import PositionTracker
+from chunkflow.batches.state import Bookmark, PositionTracker, furthest
 from chunkflow.frameworks.pass_registry import PassEntry, PassRegistry
 from chunkflow.plans.epoch import Position
 

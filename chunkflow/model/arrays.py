@@ -27,7 +27,7 @@ from chunkflow.plans.regions import (
     shape_of,
     within,
 )
-from chunkflow.plans.row_sizes import RowSizes, Sizes
+from chunkflow.plans.row_sizes import ArraySizes, RowSizes
 
 Buffer = bytes | bytearray | memoryview
 
@@ -80,10 +80,10 @@ class Array(ABC):
         return self.sizes.nbytes
 
     @cached_property
-    def sizes(self) -> Sizes:
+    def sizes(self) -> ArraySizes:
         """The memory that parts take. Where items vary, finding it may take a pass over them."""
         by_row = _row_sizes(self) if self.dtype.hasobject else None
-        return Sizes(self.shape, self.form.fixed_nbytes, by_row)
+        return ArraySizes(self.shape, self.form.fixed_nbytes, by_row)
 
     # What a read costs. The defaults suit whole chunks on a local disk.
 

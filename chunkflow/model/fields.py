@@ -1,5 +1,6 @@
-"""Arrays of records, as one array for each field."""
+"""Arrays of records, as one array for each field, and blocks in which to read those together."""
 
+import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -33,6 +34,7 @@ from chunkflow.plans.regions import (
     clip,
     grow,
     overlaps,
+    round_up,
     shape_of,
     whole,
     within,
@@ -41,6 +43,10 @@ from chunkflow.plans.regions import (
 _BAND_NBYTES = 2 * MiB
 # The bands of joined files do not line up, so one read may span two.
 _SHARED_BANDS = 2
+
+BLOCK_NBYTES = 16 * MiB
+BLOCK_COPIES = 4
+"""A block is held as read, as converted, and about twice more as it is compared or compressed."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -228,3 +234,27 @@ def numpy_nodes(path: str, array: Array, layout: np.dtype[Any]) -> dict[str, Nod
         return {path: Leaf(array=array)}
     arrays = {names: field_array(array, layout, names) for names in field_names(layout)}
     return field_nodes(path, array.shape, arrays)
+
+
+def records_nbytes(fields: Sequence[Array], block: Shape) -> int:
+    """Return the most that a block takes, with all of any further axes that fields have."""
+    return sum(field.sizes.box_nbytes((*block, *field.shape[len(block) :])) for field in fields)
+
+
+def fitting_block(fields: Sequence[Array], grains: Sequence[Shape], most_nbytes: int) -> Shape:
+    """Return whole cells of the first grain, as large as any other, and more up to a size."""
+    shape = fields[0].shape[: len(grains[0])]
+    axes = zip(*(clip(grain, shape) for grain in grains), strict=True)
+    least = clip(tuple(round_up(max(steps), steps[0]) for steps in axes), shape)
+    items = most_nbytes * math.prod(shape) // max(1, sum(field.nbytes for field in fields))
+    block = grow(least, shape, items)
+    while block != least and records_nbytes(fields, block) > 2 * most_nbytes:
+        items //= 2  # long strings lie together here
+        block = grow(least, shape, items)
+    return block
+
+
+def allocated_records(fields: Sequence[Array], rank: int) -> Boxes:
+    """Return the parts in which any field has data."""
+    found = [allocated_boxes(field) for field in fields]
+    return None if None in found else [box[:rank] for boxes in found for box in boxes or ()]

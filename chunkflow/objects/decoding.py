@@ -15,9 +15,8 @@ from chunkflow.model.forms import Values, objects
 from chunkflow.model.tree import Source, child
 from chunkflow.objects import scalars, sparse, tensors
 from chunkflow.objects.encoding import COLLECTIONS, FACTORIES, MAPPINGS
-from chunkflow.objects.grammar import check
+from chunkflow.objects.grammar import COLUMNS, check, from_row
 from chunkflow.objects.reads import RecordReads
-from chunkflow.objects.rows import COLUMNS, from_row
 from chunkflow.objects.scalars import Spec
 
 KEYED = {*MAPPINGS.values(), "defaultdict", "object"}

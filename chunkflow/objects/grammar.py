@@ -1,14 +1,23 @@
-"""The parts that each tag has. Python and its libraries would make some value of many others."""
+"""How a saved root is written down: its specs as the rows of two arrays, the root's own last.
 
+The parts of each tag are checked, as Python and its libraries would make a value of many others.
+"""
+
+import json
 from collections.abc import Callable, Iterable
 from operator import call
 from typing import Any, Protocol
 
 from chunkflow.model.arrays import Array
 from chunkflow.model.forms import Values
+from chunkflow.model.tree import OBJECTS
 from chunkflow.objects.scalars import Spec
+from chunkflow.store.packs import INDEX, VALUES, framed, unframed
 
 Rule = Callable[[Any], bool]
+
+COLUMNS = (f"{OBJECTS}/{INDEX}", f"{OBJECTS}/{VALUES}")
+DEFAULT_ROOT = "data"
 
 
 def _of_type(*kinds: type | None) -> Rule:
@@ -104,3 +113,27 @@ class MemberEncoder(Protocol):
     def member(self, key: Any, value: Any, encode: Callable[[Any], Spec] | None = None) -> Spec: ...
 
     def leave_out(self, value: Any, names: Iterable[str], remedy: str = "") -> None: ...
+
+
+def to_row(spec: Spec) -> tuple[bytes, bytes]:
+    blobs: list[bytes] = []
+
+    def numbered(blob: bytes) -> dict[str, int]:
+        blobs.append(blob)
+        return {"blob": len(blobs) - 1}
+
+    return json.dumps(spec, default=numbered, separators=(",", ":")).encode(), framed(blobs)
+
+
+def from_row(text: bytes, values: bytes) -> Spec:
+    # Each blob has four bytes for its length, and room for all would be made at once.
+    if 4 * int.from_bytes(values[:4], "little") > len(values):
+        raise ValueError("a row has fewer blobs than it counts")
+    blobs = dict(enumerate(unframed(values)))
+
+    def blob(mark: dict[str, Any]) -> bytes:
+        if len(mark) != 1 or type(mark["blob"]) is not int:
+            raise ValueError(f"{mark!r:.40} names no blob")
+        return blobs.pop(mark["blob"])
+
+    return json.loads(text, object_hook=blob)

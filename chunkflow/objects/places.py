@@ -11,9 +11,9 @@ from chunkflow.formats.pandas import is_of_pandas
 from chunkflow.model.attributes import values_of
 from chunkflow.model.tree import Group, Source, child, is_saved_root, name_of
 from chunkflow.objects.decoding import KEYED, Decoder
+from chunkflow.objects.grammar import DEFAULT_ROOT
 from chunkflow.objects.lazy_source import LazySource
 from chunkflow.objects.reads import RecordReads
-from chunkflow.objects.rows import DEFAULT_ROOT
 from chunkflow.objects.scalars import Spec
 from chunkflow.objects.trees import TreeReader
 

@@ -12,7 +12,7 @@ from chunkflow.base.workers import Workers, core_count
 from chunkflow.memory.cache import CachePriority
 from chunkflow.memory.ledger import Ledger
 from chunkflow.model.arrays import Array
-from chunkflow.model.blocks import fitting_block
+from chunkflow.model.fields import fitting_block
 from chunkflow.model.forms import Values
 from chunkflow.plans.regions import Region, cells, shape_of, whole
 from chunkflow.plans.working_set import ReadCosts, fit_reads

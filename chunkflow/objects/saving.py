@@ -16,7 +16,7 @@ from chunkflow.model.arrays import Array
 from chunkflow.model.forms import Bytes, Text, objects
 from chunkflow.model.tree import OBJECTS, Group, Leaf, Node, child, name_of, parent_of
 from chunkflow.objects.encoding import Encoder, Way
-from chunkflow.objects.rows import COLUMNS, DEFAULT_ROOT, to_row
+from chunkflow.objects.grammar import COLUMNS, DEFAULT_ROOT, to_row
 from chunkflow.objects.scalars import Spec
 from chunkflow.store.spec.names import quoted, unquoted
 from chunkflow.writing.appender import Appender

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkflow.plans.permutation import Integers, Labels
-from chunkflow.plans.strips import strips
+from chunkflow.plans.regions import strips
 
 Strip = tuple[slice | Integers, NDArray[Any]]
 """Some positions, and the values there."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkflow.plans.strips import strips
+from chunkflow.plans.regions import strips
 
 Integers = NDArray[np.int64]
 Keys = NDArray[np.uint64]

@@ -11,6 +11,8 @@ Region = tuple[slice, ...]
 Overlap = tuple[Index, Region, Region]
 """A cell, and what it shares with a region: seen from the cell, and from the region."""
 
+STRIP_ROWS = 2**16
+
 
 def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
@@ -134,3 +136,8 @@ def grow(cell: Shape, shape: Shape, most_items: int) -> Shape:
         across = max(1, ceil_div(shape[axis], cell[axis]))
         box[axis] *= max(1, min(across, most_items // math.prod(box)))
     return tuple(box)
+
+
+def strips(count: int) -> Iterator[slice]:
+    """Cut up work on very many rows, so that its temporary arrays stay small."""
+    return (slice(start, min(count, start + STRIP_ROWS)) for start in range(0, count, STRIP_ROWS))

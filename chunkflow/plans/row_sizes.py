@@ -83,7 +83,7 @@ class RowSizes:
 
 
 @dataclass(frozen=True, eq=False)
-class Sizes:
+class ArraySizes:
     """The memory that an array's values take, in all and in parts."""
 
     shape: Shape

@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from chunkflow.base.errors import RowError, UsageError, counted, listing
 from chunkflow.plans.permutation import Integers
+from chunkflow.plans.regions import strips
 from chunkflow.plans.selections import RowRuns, Selection, SplitPart, SteppedRows, rows_at
-from chunkflow.plans.strips import strips
 
 Rows = range | Selection | Integers
 """Row numbers in the order wanted. A range ascends."""

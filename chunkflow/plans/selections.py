@@ -13,8 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkflow.plans.permutation import Integers
-from chunkflow.plans.regions import ceil_div
-from chunkflow.plans.strips import strips
+from chunkflow.plans.regions import ceil_div, strips
 
 _LINE_ROWS = 1024
 _LINE_NBYTES = _LINE_ROWS // 8

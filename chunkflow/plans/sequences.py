@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from chunkflow.plans.permutation import Integers, Labels
+from chunkflow.plans.regions import strips
 from chunkflow.plans.rows import Rows, as_array, is_run, runs_of
-from chunkflow.plans.strips import strips
 
 
 def sequence_starts(rows: Rows, length: int, step: int, groups: Sequence[Labels] = ()) -> Rows:

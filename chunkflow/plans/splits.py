@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from chunkflow.plans.permutation import Labels, derive_key, permutation, shares_of_permutation
+from chunkflow.plans.regions import strips
 from chunkflow.plans.rows import Rows, block_starts, in_stored_order, parts_of, runs_of
-from chunkflow.plans.strips import strips
 from chunkflow.plans.weighting import label_totals
 
 

@@ -13,9 +13,8 @@ from numpy.typing import NDArray
 
 from chunkflow.plans.chunking import Chunking, Chunks
 from chunkflow.plans.permutation import Integers, Labels, derive_key, permutation, random_keys
-from chunkflow.plans.regions import ceil_div
+from chunkflow.plans.regions import ceil_div, strips
 from chunkflow.plans.rows import Rows, pick
-from chunkflow.plans.strips import strips
 
 Floats = NDArray[np.float64]
 

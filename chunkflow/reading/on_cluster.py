@@ -9,8 +9,7 @@ from typing import TypeVar
 
 from distributed import Client, get_worker
 
-from chunkflow.cluster.executor import Cluster, TaskResult
-from chunkflow.cluster.homes import Homes
+from chunkflow.cluster.executor import Cluster, Homes, TaskResult
 from chunkflow.cluster.worker_state import worker_state
 from chunkflow.model.arrays import Array
 from chunkflow.reading.stats import ReadCounter

@@ -13,14 +13,16 @@ from chunkflow.base.progress import Advance
 from chunkflow.base.sizes import MiB
 from chunkflow.base.workers import Executor, Workers, core_count
 from chunkflow.model.arrays import Array, independent, same_values
-from chunkflow.model.blocks import (
+from chunkflow.model.fields import (
     BLOCK_COPIES,
     BLOCK_NBYTES,
     allocated_records,
+    families,
+    first_field,
     fitting_block,
     records_nbytes,
+    sharing,
 )
-from chunkflow.model.fields import families, first_field, sharing
 from chunkflow.model.tree import Source
 from chunkflow.plans.coverage import blocks
 from chunkflow.plans.regions import Region, Shape, whole

@@ -21,7 +21,7 @@ from distributed import Client, LocalCluster, get_worker
 
 import chunkflow
 from chunkflow import ChunkflowError
-from chunkflow.cluster.homes import WorkerChooser
+from chunkflow.cluster.executor import WorkerChooser
 from chunkflow.dataset import mapping
 from chunkflow.store.spec.shards import ShardWriter
 from tests.forks import assert_a_fork_ends

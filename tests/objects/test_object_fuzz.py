@@ -24,8 +24,8 @@ from chunkflow.model.in_memory import MemoryArray
 from chunkflow.objects import grammar, saving
 from chunkflow.objects.decoding import Decoder
 from chunkflow.objects.encoding import Encoder
+from chunkflow.objects.grammar import COLUMNS, from_row, to_row
 from chunkflow.objects.reads import RecordReads
-from chunkflow.objects.rows import COLUMNS, from_row, to_row
 from chunkflow.objects.scalars import read_dtype
 from chunkflow.store.packs import framed
 from tests.helpers import needs

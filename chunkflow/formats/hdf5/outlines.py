@@ -14,8 +14,13 @@ from chunkflow.formats.hdf5.types import Fields, parse
 from chunkflow.formats.hdf5.usual_types import usual_type, with_axes
 from chunkflow.model.arrays import Array, same_values
 from chunkflow.model.attributes import Attribute, Names, TypedValues, by_first_name
-from chunkflow.model.blocks import BLOCK_NBYTES, allocated_records, fitting_block, records_nbytes
-from chunkflow.model.fields import field_path
+from chunkflow.model.fields import (
+    BLOCK_NBYTES,
+    allocated_records,
+    field_path,
+    fitting_block,
+    records_nbytes,
+)
 from chunkflow.model.forms import (
     Form,
     Json,
