@@ -20,6 +20,8 @@ from chunkflow.reading.table import Batch, Table, gather_sequences
 
 @dataclass(frozen=True)
 class BatchOptions:
+    """What the user has asked to be done to each batch, and whether its blocks are cached."""
+
     casts: Casts
     transform: Callable[[Batch], Any] | None
     row_index: str | None
@@ -46,6 +48,8 @@ class RawBatch:
 
 @dataclass(frozen=True)
 class Batcher:
+    """Fills windows with a table's rows, and makes batches of them."""
+
     table: Table
     options: BatchOptions
 

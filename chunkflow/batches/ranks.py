@@ -9,6 +9,8 @@ from chunkflow.base.errors import UsageError
 
 
 class Rank(NamedTuple):
+    """One process of a distributed run, and how many there are."""
+
     number: int = 0
     world_size: int = 1
 

@@ -16,6 +16,8 @@ _DAMAGED = "This state is damaged or was edited. Load another, or choose an epoc
 
 
 class Bookmark(NamedTuple):
+    """A place in an epoch from which a loader can go on."""
+
     position: Position
     next_worker: int = 0
     """The worker of a DataLoader whose turn it is."""

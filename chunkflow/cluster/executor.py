@@ -43,6 +43,8 @@ class TaskResult(NamedTuple):
 
 @dataclass(eq=False)
 class _Attempt:
+    """One submission of a task to one worker."""
+
     worker: str
     future: Future[Any]
     is_orphan: bool = False
@@ -50,6 +52,8 @@ class _Attempt:
 
 @dataclass(eq=False)
 class _Task:
+    """A pickled item, with the latest attempt to get its result."""
+
     item: bytes
     key: Hashable | None
     attempt: _Attempt = field(init=False)
@@ -104,6 +108,8 @@ class Cluster:
 
 
 class _Run:
+    """The tasks of one stream that are under way, which it moves if their workers fail."""
+
     def __init__(
         self,
         cluster: Cluster,

@@ -16,6 +16,8 @@ R = TypeVar("R")
 
 @dataclass(frozen=True)
 class ClusterExecutor:
+    """Maps a function over items on a cluster, as `Workers` does on threads."""
+
     cluster: Cluster
     budget: int
     task_nbytes: int
@@ -36,6 +38,8 @@ class ClusterExecutor:
 
 @dataclass(frozen=True, eq=False)
 class _Job:
+    """A function as a worker holds it, with the memory to reserve for each call."""
+
     function: Callable[[Any], Any]
     budget: int
     nbytes: int

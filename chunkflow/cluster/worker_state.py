@@ -41,6 +41,8 @@ class SharedObject:
 
 
 class _WorkerLedger(Ledger):
+    """A budget whose refusal points at the worker's memory limit."""
+
     def require(self, nbytes: int, job: str, remedy: str = "") -> None:
         if nbytes > self.limit:
             raise BudgetError(
@@ -56,6 +58,8 @@ class _WorkerLedger(Ledger):
 
 
 class WorkerState:
+    """The shared objects and the one budget of a Dask worker."""
+
     def __init__(self, worker: Worker) -> None:
         self.objects: dict[str, object] = {}
         self.ledger = _WorkerLedger(0)

@@ -35,6 +35,8 @@ _COPIES_OF_VARIABLE_ITEMS = 2
 
 @dataclass(frozen=True)
 class ArrayPlan:
+    """The layout and codec that an array gets in the store, and how it is copied there."""
+
     path: str
     key: str
     separator: str

@@ -115,6 +115,8 @@ def _joined(source: Source, groups: list[str], are_rows: bool) -> Source:
 
 @dataclass(eq=False, kw_only=True)
 class _Numbers(Array):
+    """For each row, the number of the group that it comes from."""
+
     starts: Integers
 
     def read(self, region: Region, out: Values) -> int:

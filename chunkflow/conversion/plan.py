@@ -25,6 +25,8 @@ from chunkflow.transforms.reordered import ReorderedArray
 
 @dataclass(frozen=True)
 class ConversionPlan:
+    """The arrays to write, in bundles, with the threads and memory that this takes."""
+
     source: Source
     keys: dict[str, str]
     bundles: list[Bundle]

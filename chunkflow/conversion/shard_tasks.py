@@ -29,6 +29,8 @@ _LARGE_NBYTES = 8 * MiB
 
 
 class ShardStep(NamedTuple):
+    """The work of one task: some shards of one bundle."""
+
     bundle: int
     shards: list[Shards] | None
     """Those of each of the bundle's arrays. None tests a checksum over the whole source array."""
@@ -36,6 +38,8 @@ class ShardStep(NamedTuple):
 
 @dataclass
 class ShardOutcome:
+    """What a task reports back: the shards that it reused, and the faults that it met."""
+
     reused: int = 0
     unreported_nbytes: int = 0
     damaged: dict[str, str] = field(default_factory=dict)

@@ -36,6 +36,8 @@ _MOST_HEADER_CHARACTERS = 10_000  # as in NumPy
 
 @dataclass(eq=False, kw_only=True)
 class NumpyArray(Checksummed, Shortcut, KnowsStoredSize):
+    """The values of an `.npy` file or of a member of an `.npz`, read by their offsets."""
+
     file: SourceFile
     content: ByteSource
     offset: int
@@ -85,6 +87,8 @@ class NumpyArray(Checksummed, Shortcut, KnowsStoredSize):
 
 
 class _MappedArray(NumpyArray):
+    """The same values through NumPy's own memory map, to verify against."""
+
     def read(self, region: Region, out: Values) -> int:
         if out.size:
             # A new map for each read, as the pages of one count as memory until it is closed.

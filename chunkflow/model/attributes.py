@@ -41,12 +41,16 @@ _MISFITS = (TypeError, ValueError, OverflowError, AttributeError, KeyError)
 
 
 class TypedValues(NamedTuple):
+    """Values as they are stored, with the form that says what they mean."""
+
     form: Form
     values: Values
 
 
 @dataclass(frozen=True)
 class Attribute:
+    """A value as plain JSON, and the note from which its exact type comes back."""
+
     plain: Any
     note: Json = field(default_factory=dict)
 

@@ -28,6 +28,8 @@ _MOST_CHUNKS_PER_FETCH = 16
 
 @dataclass(eq=False, kw_only=True)
 class ChunkedArray(Array):
+    """An array whose reads have two steps, so that the cache can keep its chunks compressed."""
+
     chunks: Shape
 
     @abstractmethod

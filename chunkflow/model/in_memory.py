@@ -14,6 +14,8 @@ from chunkflow.plans.regions import Region
 
 @dataclass(eq=False, kw_only=True)
 class MemoryArray(Array):
+    """Values that are already in memory, or on a tensor's device."""
+
     content: Any
     as_values: Callable[[Any], Values] = np.asarray
     """Applied to each part that is read, so that a tensor leaves its device a little at a time."""

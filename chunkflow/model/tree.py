@@ -23,6 +23,8 @@ UNLINKED = "#unlinked#"
 
 @dataclass(eq=False, kw_only=True)
 class Node:
+    """Whatever has a path in a source, with its attributes."""
+
     attributes: dict[str, Attribute] = field(default_factory=dict)
     lost_attributes: dict[str, str] = field(default_factory=dict)
     """The attributes that cannot be read, each with the reason."""
@@ -40,6 +42,8 @@ class Node:
 
 @dataclass(eq=False, kw_only=True)
 class Group(Node):
+    """A node that has other nodes as its members."""
+
     order: list[str] | None = None
     """The names of the members, unless their order is that of the alphabet."""
 
@@ -57,6 +61,8 @@ class Compound(Group):
 
 @dataclass(eq=False, kw_only=True)
 class Leaf(Node):
+    """A node that holds an array."""
+
     array: Array
     is_shuffled: bool = False
     """Whether a conversion has put its rows in a random order."""
@@ -76,6 +82,8 @@ class Bare(Node):
 
 @dataclass(eq=False, kw_only=True)
 class Link(Node):
+    """A node that is another name for some path, here or in another file."""
+
     kind: Literal["hard", "soft", "external"]
     target: str
     file: str | None = None
@@ -87,6 +95,8 @@ class Link(Node):
 
 @dataclass(eq=False, kw_only=True)
 class Unreadable(Node):
+    """A node that is known to be there, with the reason why it cannot be read."""
+
     reason: str
 
 
@@ -104,6 +114,8 @@ def name_of(path: str) -> str:
 
 @dataclass(eq=False, kw_only=True)
 class Source:
+    """An opened file or store, or a join of several, as a tree of nodes."""
+
     location: str
     kind: str
     nodes: dict[str, Node]

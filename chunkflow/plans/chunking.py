@@ -23,6 +23,8 @@ _MANY_CHUNKS = 1024
 
 
 class ColumnGrain(NamedTuple):
+    """What choosing the length of a dataset's chunks needs to know of a column."""
+
     row_nbytes: int
     rows: int | None
     """The rows that are decoded together, or None where any rows can be read alone."""

@@ -51,11 +51,15 @@ class Footprint:
 
 
 class Layout(NamedTuple):
+    """The shape of an array's chunks, and of the files that hold them."""
+
     chunks: Shape
     shards: Shape
 
 
 class Nbytes(NamedTuple):
+    """A wish for a size in bytes, where a plain number would mean rows."""
+
     value: int
 
 

@@ -11,6 +11,8 @@ from chunkflow.plans.regions import ceil_div
 
 @dataclass(frozen=True)
 class PartitionPlan:
+    """Which rows each partition has, and the order in which they come."""
+
     length: int
     count: int
     rows: int | None = None

@@ -24,6 +24,8 @@ _BOXES_IN_BUDGET = 8
 
 
 class ReorderPlan(NamedTuple):
+    """The boxes in which an array is read, dealt to files, and read back in its new order."""
+
     tile: Shape
     strip_rows: int
     """How many rows of a tile are sorted at once."""

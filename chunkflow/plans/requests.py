@@ -11,6 +11,8 @@ _MOST_REQUEST_NBYTES = 8 * MiB
 
 
 class Request(NamedTuple):
+    """One range of bytes to fetch, which covers some wanted spans and the gaps between them."""
+
     start: int
     stop: int
     spans: list[int]

@@ -35,6 +35,8 @@ _CALL_NBYTES = 32 * KiB  # what a block costs in Python, however small it is
 
 
 class ColumnReader:
+    """Serves one column in one pass, from the cache where it can and else from storage."""
+
     def __init__(
         self,
         table: Table,

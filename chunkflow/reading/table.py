@@ -74,6 +74,8 @@ class Column:
 
 @dataclass(frozen=True, eq=False)
 class Table:
+    """Columns of one length, with the chunks in which their rows are scheduled."""
+
     location: str
     columns: dict[str, Column]
     chunk_rows: int

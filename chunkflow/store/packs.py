@@ -122,6 +122,8 @@ def _blob(array: Array, values: Values) -> bytes:
 
 @dataclass(eq=False, kw_only=True)
 class _Values(KnowsRowSizes):
+    """The column of a pack that holds the values, made from the small arrays as it is read."""
+
     rows: list[list[Array]]
 
     def read(self, region: Region, out: Values) -> int:
@@ -216,6 +218,8 @@ class Pack:
 
 @dataclass(eq=False, kw_only=True)
 class PackedArray(Shortcut):
+    """A small array that lies in one row of a pack."""
+
     location: str
     pack: Array
     row: int

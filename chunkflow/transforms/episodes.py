@@ -75,6 +75,8 @@ def _last(column: Array) -> int:
 
 @dataclass(eq=False, kw_only=True)
 class _Raised(DerivedArray):
+    """Numbers of episodes, going on from those of the stores before."""
+
     by: int
 
     def read(self, region: Region, out: Values) -> int:

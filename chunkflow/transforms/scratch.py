@@ -142,6 +142,8 @@ def temporary_copy(path: str, write: Callable[[Path], T], parent: Path | None) -
 
 @dataclass(frozen=True)
 class _OpenScratch:
+    """A scratch file that is open for reading at offsets."""
+
     descriptor: int
 
     def read_into(self, offset: int, buffer: memoryview) -> None:

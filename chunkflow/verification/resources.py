@@ -15,6 +15,8 @@ from chunkflow.plans.working_set import ReadCosts, fit_reads
 
 @dataclass(frozen=True)
 class Resources:
+    """The budget, the choice of a progress bar and the cluster of one verification."""
+
     ledger: Ledger
     progress: bool | None
     connection: Connection | None

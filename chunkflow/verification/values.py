@@ -38,6 +38,8 @@ _ROWS_NAMED = 5
 
 
 class _Difference(NamedTuple):
+    """How many values of a block differ and where, or why it could not be read."""
+
     values: int = 0
     first_rows: Sequence[int] = ()
     failure: str | None = None
@@ -45,6 +47,8 @@ class _Difference(NamedTuple):
 
 @dataclass
 class _Pair:
+    """An array in the source and in the store, with the differences found so far."""
+
     path: str
     expected: Array
     found: Array

@@ -146,6 +146,8 @@ class ShortcutArray(Hdf5Array, Shortcut):
 
 @dataclass(eq=False, kw_only=True)
 class ContiguousArray(ShortcutArray):
+    """A dataset that lies in one piece, at an offset in the file."""
+
     offset: int
 
     def read(self, region: Region, out: Values) -> int:
@@ -205,6 +207,8 @@ class IndexedArray(ShortcutArray):
 
 @dataclass(eq=False, kw_only=True)
 class UnfilteredArray(IndexedArray):
+    """A dataset of uncompressed chunks, of which any part can be read alone."""
+
     def read(self, region: Region, out: Values) -> int:
         nbytes, parts, layout = 0, overlaps(region, self.chunks), (self.chunks, self.stored_dtype)
         count = min(out.nbytes, REMOTE_FETCH_NBYTES) // self.sizes.box_nbytes(self.chunks)
@@ -230,6 +234,8 @@ class UnfilteredArray(IndexedArray):
 
 @dataclass(eq=False, kw_only=True)
 class GzipArray(ChunkedArray, IndexedArray):
+    """A dataset of gzip chunks, which are fetched by their offsets and inflated without HDF5."""
+
     shuffled: bool
 
     def fetch_chunks(self, indices: Sequence[Index]) -> list[Buffer | None]:

@@ -27,7 +27,7 @@ _SCALE_LISTS = (b"DIMENSION_LIST", b"REFERENCE_LIST")
 
 
 class _TooLargeError(Exception):
-    pass
+    """An attribute is refused for its size, before it is read."""
 
 
 def read_attributes(node: Node, item: Any, references: ReferenceReader) -> None:

@@ -31,6 +31,8 @@ _MOST_INDEXED_CHUNKS = 2**19
 
 
 class Hdf5Dataset:
+    """Inspects an open dataset, and chooses how each of its arrays is read."""
+
     def __init__(self, path: str, name: str, item: Any, references: ReferenceReader) -> None:
         self._path, self._name, self._item, self._references = path, name, item, references
         self._shape = item.shape

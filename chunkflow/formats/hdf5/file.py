@@ -126,6 +126,8 @@ def hdf5_file(path: AnyPath) -> Hdf5File:
 
 
 class _Handle:
+    """An h5py file in this process, with the datasets that were last used in it."""
+
     def __init__(self, file: h5py.File, path: Path) -> None:
         self.file = file
         # Each open dataset takes tens of kilobytes, and a file may have a million.

@@ -27,6 +27,8 @@ CHUNKS_PER_CALL = 256
 
 
 class _ErrorEntry(ctypes.Structure):
+    """One frame of HDF5's error stack, as C lays it out."""
+
     _fields_ = (
         ("ids", ctypes.c_int64 * 3),
         ("line", ctypes.c_uint),

@@ -38,6 +38,8 @@ from chunkflow.plans.regions import Shape, clip
 
 @dataclass
 class DatasetOutline:
+    """A dataset that is yet to be written: its type, its shape and the arrays that fill it."""
+
     node: Node
     stored: Any
     shape: Shape | None

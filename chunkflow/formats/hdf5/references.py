@@ -29,6 +29,8 @@ def address_of(node: Any) -> int:
 
 @dataclass(eq=False)
 class ReferenceReader:
+    """Turns one file's references into text that names their targets by path."""
+
     file: Hdf5File
     unlinked: Unlinked = field(default_factory=Unlinked)
     paths: dict[int, str] = field(default_factory=dict)

@@ -34,6 +34,8 @@ _SEQUENCE = np.dtype([("length", _POINTER), ("pointer", _POINTER)])
 
 
 class Field(NamedTuple):
+    """A part of a type that becomes one array."""
+
     form: Form
     axes: Shape = ()
     """Those that array types add."""
@@ -41,10 +43,14 @@ class Field(NamedTuple):
 
 
 class ReadContext(Protocol):
+    """What reading items needs of their file: the text for a reference."""
+
     def spell(self, reference: bytes) -> bytes: ...
 
 
 class WriteContext(Protocol):
+    """What writing items needs of their file: references, and memory that stays alive."""
+
     def make(self, text: bytes, size: int) -> bytes: ...
 
     def hold(self, memory: object) -> None:
@@ -76,6 +82,8 @@ class Hdf5Type(ABC):
 
 
 class _Atom(Hdf5Type):
+    """Items of a fixed size that NumPy holds as they are."""
+
     def _read(self, items: Values, reading: ReadContext) -> Values:
         return items.astype(self.fields[()].form.dtype)
 
@@ -84,11 +92,15 @@ class _Atom(Hdf5Type):
 
 
 class _SpacePadded(_Atom):
+    """Strings of a fixed size that are filled up with spaces."""
+
     def join(self, fields: Fields, items: Values, writing: WriteContext) -> None:
         items[...] = np.strings.ljust(fields[()], items.itemsize)
 
 
 class _String(Hdf5Type):
+    """Strings of variable length, which HDF5 hands over as pointers."""
+
     def _read(self, items: Values, reading: ReadContext) -> Values:
         strings = (ctypes.c_char_p * items.size).from_buffer_copy(items.tobytes())
         return objects((string or b"" for string in strings[:]), items.shape)
@@ -103,6 +115,8 @@ class _String(Hdf5Type):
 
 
 class _Reference(Hdf5Type):
+    """Pointers to objects, regions or attributes, which are kept as text."""
+
     def _read(self, items: Values, reading: ReadContext) -> Values:
         references = items.reshape(-1).tolist()
         spelled = {each: reading.spell(each) for each in dict.fromkeys(references)}
@@ -128,6 +142,8 @@ class _Block(Hdf5Type):
 
 @dataclass
 class _Compound(Hdf5Type):
+    """Records, whose fields are those of their members."""
+
     members: dict[str, Hdf5Type] = field(default_factory=dict)
 
     def split(self, items: Values, reading: ReadContext) -> Fields:

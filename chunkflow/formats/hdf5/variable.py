@@ -28,6 +28,8 @@ _STORED_GROWTH = 2
 
 @dataclass(eq=False, kw_only=True)
 class VariableArray(Hdf5Array, KnowsItemSizes):
+    """One field of strings, ragged arrays or references, read by the HDF5 library."""
+
     rank: int
     """That of the dataset. Array types add the other axes."""
     references: ReferenceReader | None

@@ -34,6 +34,8 @@ _GZIP_LEVEL = 4
 
 
 class Hdf5Writer:
+    """Creates a source's groups, datasets, links and attributes in an open file."""
+
     def __init__(
         self, file: h5py.File, source: Source, outlines: Mapping[str, DatasetOutline]
     ) -> None:

@@ -81,6 +81,8 @@ class _Listed(Form):
 
 @dataclass(frozen=True, eq=False)
 class _Decoded(Form):
+    """Stored values that are shown as what they mean to pandas, such as dates or categories."""
+
     meaning: PandasType
 
     @cached_property
@@ -98,6 +100,8 @@ class _Decoded(Form):
 
 @dataclass(eq=False, kw_only=True)
 class _Column(DerivedArray):
+    """One column of a block, in which pandas keeps all those of one type."""
+
     place: int
 
     def read(self, region: Region, out: Values) -> int:

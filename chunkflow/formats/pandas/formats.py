@@ -85,6 +85,8 @@ class StoredFrame(ABC):
 
 
 class FixedFrame(StoredFrame):
+    """A frame or series of `format="fixed"`: a dataset for each axis and each block."""
+
     def labels(self) -> Any:
         if self._is_series:
             return pd.Index([label(self._group, "name")], dtype=object, tupleize_cols=False)
@@ -154,6 +156,8 @@ class FixedFrame(StoredFrame):
 
 
 class TableFrame(StoredFrame):
+    """A frame or series of `format="table"`: one dataset of records."""
+
     def __init__(self, source: Source, path: str, read: Read) -> None:
         super().__init__(source, path, read)
         self._table, self._info = (

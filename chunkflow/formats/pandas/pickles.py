@@ -38,6 +38,8 @@ class Refused:
 
 
 class _Dtype:
+    """Stands for `numpy.dtype` in a pickle, so that NumPy never sees the pickled state."""
+
     def __init__(self, name: str, *_: object) -> None:
         self.dtype = np.dtype(str(name))
 
@@ -50,6 +52,8 @@ class _Dtype:
 
 
 class _Array:
+    """Stands for `numpy.ndarray` in a pickle, so that NumPy never sees the pickled state."""
+
     def __init__(self, *_: object) -> None:
         self.values = np.empty(0)
 
@@ -129,6 +133,8 @@ _OLD_NAMES = {"__builtin__": "builtins", "numpy.core": "numpy._core"}
 
 
 class _Unpickler(pickle.Unpickler):
+    """Finds only the listed names, and notes the others that were asked for."""
+
     def __init__(self, content: bytes) -> None:
         super().__init__(io.BytesIO(content), encoding="latin-1")
         self.refused: list[str] = []

@@ -47,6 +47,8 @@ _CHUNK_KEY = re.compile(r"(?:c[./])?([0-9]+(?:[./][0-9]+)*)")
 
 @dataclass(eq=False, kw_only=True)
 class ZarrArray(PartlyAllocated, KnowsStoredSize, KnowsRowSizes):
+    """An array with any codecs, which zarr-python decodes."""
+
     chunks: Shape
     folder: Folder
     key: str

@@ -17,6 +17,8 @@ Patterns = Annotated[list[str], msgspec.Meta(min_length=1)]
 
 
 class Dtype(TypedDict, total=False):
+    """A type that NumPy has no string for."""
+
     ragged: "str | Dtype"
     shape: list[Count]
     terminated: str
@@ -25,6 +27,8 @@ class Dtype(TypedDict, total=False):
 
 
 class Note(TypedDict, total=False):
+    """What plain JSON would lose of a value: its exact type, shape or bytes."""
+
     dtype: str | Dtype
     shape: list[Count] | None
     fields: dict[str, "Note"]
@@ -37,10 +41,14 @@ class Note(TypedDict, total=False):
 
 
 class Spelled(Note):
+    """A value together with its note."""
+
     value: Any
 
 
 class Hdf5(Note, total=False):
+    """What `export` needs to make an HDF5 object as it was."""
+
     maxshape: list[Annotated[int, msgspec.Meta(ge=0)] | None]
     fill: Spelled
     chunks: list[Length]
@@ -49,16 +57,22 @@ class Hdf5(Note, total=False):
 
 
 class Part(TypedDict, total=False):
+    """What a later source of a join has at a path instead of the first one's."""
+
     attributes: dict[str, Spelled | None]
     value: Spelled
 
 
 class Context(TypedDict, total=False):
+    """The other nodes that give a node its meaning."""
+
     needs: dict[str, str]
     tie: str
 
 
 class Described(TypedDict, total=False):
+    """The keys that any node may have."""
+
     attributes: dict[str, Note]
     hdf5: Hdf5
     parts: dict[str, Part]
@@ -66,6 +80,8 @@ class Described(TypedDict, total=False):
 
 
 class Member(Described, total=False):
+    """A node that Zarr has no place for, such as a link, as its group records it."""
+
     link: Literal["hard", "soft", "external"]
     target: str
     file: str
@@ -74,16 +90,22 @@ class Member(Described, total=False):
 
 
 class Sizes(TypedDict):
+    """The bytes of strings or ragged items up to each of some rows."""
+
     rows: list[Count]
     totals: list[Count]
 
 
 class Stamps(TypedDict):
+    """The commits that an array's shards may come from, each with the rows that it had."""
+
     array: Token
     rows: dict[Token, Length]
 
 
 class Record(Described, total=False):
+    """What chunkflow keeps of an array or a group beside Zarr's own metadata."""
+
     name: Name
     dtype: str | Dtype
     written: list[tuple[Count, Count]]
@@ -95,6 +117,8 @@ class Record(Described, total=False):
 
 
 class Join(TypedDict, total=False):
+    """How several sources were joined into this store."""
+
     sort: bool | str | None
     stack: bool
     dimensions: list[str]
@@ -109,6 +133,8 @@ class Joined(TypedDict):
 
 
 class Mark(Record, total=False):
+    """The record of a store's root, which also says how the store was made."""
+
     id: Required[str]
     user_block: bytes
     skipped: dict[str, str]

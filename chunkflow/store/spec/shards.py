@@ -159,6 +159,8 @@ def read_values(
 
 
 class Writable(Protocol):
+    """Where a shard's bytes go, such as a file or an upload."""
+
     def write(self, data: Buffer, /) -> int: ...
 
 
