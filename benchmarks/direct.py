@@ -18,7 +18,7 @@ import chunkflow.writing.writer
 from benchmarks import trial, workloads
 from benchmarks.contenders import BUDGET
 from benchmarks.workloads import Columns
-from chunkflow.io.files import folder_nbytes
+from chunkflow.io.paths import folder_nbytes
 
 
 def _append_with_chunkflow(batches: Iterable[Columns], target: Path) -> None:

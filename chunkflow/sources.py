@@ -1,7 +1,6 @@
 """Recognising a source by its content, whatever its name."""
 
 import asyncio
-import glob
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
@@ -16,8 +15,9 @@ from chunkflow.base.patterns import natural_order
 from chunkflow.formats.meaning.context import with_context
 from chunkflow.io.files import SourceFile
 from chunkflow.io.locations import AccessOptions, Location
+from chunkflow.io.paths import AnyPath, glob_matches, is_store_object, looks_like_glob
 from chunkflow.io.remote.loops import run
-from chunkflow.io.remote.paths import AnyPath, RemotePath
+from chunkflow.io.remote.paths import RemotePath
 from chunkflow.io.remote.service import Answer, Status
 from chunkflow.io.remote_files import open_file
 from chunkflow.model.tree import Source, child
@@ -86,7 +86,7 @@ def expand(location: object, access: AccessOptions, sort: bool | str | None) -> 
     if repeated := [path for path, count in counts.items() if count > 1]:
         raise UsageError(f"{listing(repeated)} would be joined more than once. Name each once.")
     # The name of a store in memory is its address, which would give no steady order.
-    if any(isinstance(path, RemotePath) and not path.key for path in listed):
+    if any(map(is_store_object, listed)):
         return listed
     if sort is False and not isinstance(location, Set):
         return listed
@@ -116,16 +116,9 @@ def _in_context(source: Source, path: AnyPath, open_whole: Callable[[AnyPath], S
 
 def _matches(item: object, access: AccessOptions) -> Sequence[AnyPath]:
     path = access.locate(item)
-    name = path.key if isinstance(path, RemotePath) else str(item)
-    if not any(sign in name for sign in "*?[") or exists(path):
+    if not looks_like_glob(path, item) or exists(path):
         return [path]
-    if isinstance(path, RemotePath):
-        paths: Sequence[AnyPath] = run(path.matches())
-    else:
-        # Only the parts that name nothing are patterns: a folder may have brackets in its name.
-        folder = next(parent for parent in path.parents if parent.exists())
-        found = glob.glob(str(path.relative_to(folder)), root_dir=folder, recursive=True)  # noqa: PTH207
-        paths = [access.locate(folder / name) for name in found]
+    paths = [access.locate(found) for found in glob_matches(path)]
     if not paths:
         raise SourceError(f"{path} does not exist, and as a glob it matches nothing. Check it.")
     if (folders := [each for each in paths if not each.is_file()]) and len(folders) < len(paths):

@@ -12,7 +12,7 @@ from benchmarks import on_cluster, slow_server
 from benchmarks.cases import RACE, Case
 from benchmarks.tables import MiB, heading, row, say, with_range
 from benchmarks.trial import in_new_process
-from chunkflow.io.files import folder_nbytes
+from chunkflow.io.paths import folder_nbytes
 
 
 def cluster(cases: list[Case]) -> None:

@@ -18,7 +18,7 @@ from benchmarks.contenders import BUDGET, ORDERED, shuffling_loaders
 from benchmarks.suites.writing import convert_once
 from benchmarks.tables import MiB, heading, row, with_range
 from benchmarks.trial import Trial, in_new_process
-from chunkflow.io.files import folder_nbytes
+from chunkflow.io.paths import folder_nbytes
 
 LIMIT = "the limit"
 _FITTING_SCALE = 0.1

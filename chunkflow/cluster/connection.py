@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from chunkflow.base.errors import ClusterError, UsageError
 from chunkflow.base.workers import Executor
-from chunkflow.io.remote.paths import AnyPath
+from chunkflow.io.paths import AnyPath
 
 if TYPE_CHECKING:
     from distributed import Client, Security

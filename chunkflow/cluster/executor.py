@@ -23,7 +23,7 @@ from chunkflow.base.errors import ClusterError, UsageError
 from chunkflow.base.workers import end_threads, start_thread
 from chunkflow.cluster.roster import POLL_SECONDS, Roster
 from chunkflow.cluster.worker_state import SharedObject, call
-from chunkflow.io.remote.paths import AnyPath
+from chunkflow.io.paths import AnyPath
 
 R = TypeVar("R")
 

@@ -9,7 +9,7 @@ from distributed import Client
 
 from chunkflow.base.errors import ClusterError, counted, listing
 from chunkflow.cluster.worker_state import inspect_worker
-from chunkflow.io.remote.paths import AnyPath
+from chunkflow.io.paths import AnyPath
 
 POLL_SECONDS = 0.5
 _log = logging.getLogger("chunkflow")

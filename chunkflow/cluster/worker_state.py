@@ -18,7 +18,7 @@ from tornado.ioloop import PeriodicCallback
 
 from chunkflow.base.errors import BudgetError, ChunkflowError, RemoteError, SourceError
 from chunkflow.base.sizes import format_size
-from chunkflow.io.remote.paths import AnyPath
+from chunkflow.io.paths import AnyPath
 from chunkflow.memory.ledger import D, Ledger
 from chunkflow.sources import exists
 

@@ -26,15 +26,14 @@ from chunkflow.conversion.selection import (
 )
 from chunkflow.conversion.shuffling import shuffled
 from chunkflow.io.locations import AccessOptions, Location, StorageOptions
-from chunkflow.io.remote.paths import RemotePath
+from chunkflow.io.paths import is_remote
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.memory.ledger import Ledger
 from chunkflow.model.tree import Source
 from chunkflow.sources import Locations, open_source
 from chunkflow.store.packs import packed
 from chunkflow.store.spec.documents import documents
-from chunkflow.store.write.target import Target
-from chunkflow.store.write.targets import new_target
+from chunkflow.store.write.target import Target, new_target
 from chunkflow.transforms.joining.options import JoinOptions
 
 
@@ -134,7 +133,7 @@ def convert(
             shard_wishes,
             compression,
             ledger,
-            uploads=isinstance(store.path, RemotePath),
+            uploads=is_remote(store.path),
         )
         if dry_run:
             return report_of(plan, readable, chosen, store.path)

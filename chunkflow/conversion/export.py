@@ -15,7 +15,7 @@ from chunkflow.base.progress import Advance, progress_bar
 from chunkflow.base.sizes import format_size
 from chunkflow.base.text import as_lines
 from chunkflow.base.workers import Workers
-from chunkflow.conversion.export_target import check_target, scratch_of, whole_file
+from chunkflow.conversion.export_target import check_target
 from chunkflow.conversion.omissions import omissions
 from chunkflow.conversion.shuffling import unshuffled
 from chunkflow.formats.hdf5.binding import UnboundError
@@ -23,8 +23,9 @@ from chunkflow.formats.hdf5.library import CHUNKS_PER_CALL, H5PY_ERRORS
 from chunkflow.formats.hdf5.outlines import DatasetOutline, objects_of, outline_of
 from chunkflow.formats.hdf5.writing import Hdf5Writer, create_file, user_block
 from chunkflow.formats.labels import labelled
+from chunkflow.io.durability import scratch_of, whole_file
 from chunkflow.io.locations import AccessOptions, Location, StorageOptions
-from chunkflow.io.remote.paths import AnyPath
+from chunkflow.io.paths import AnyPath
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.model.arrays import Array, same_values, view
 from chunkflow.model.fields import BLOCK_COPIES

@@ -8,8 +8,7 @@ from chunkflow.base.workers import core_count
 from chunkflow.conversion.array_plan import ArrayPlan, plan_array
 from chunkflow.conversion.bundles import Bundle, bundles_of
 from chunkflow.conversion.compression import choose_codec
-from chunkflow.io.files import fingerprint
-from chunkflow.io.remote.paths import RemotePath
+from chunkflow.io.paths import canonical_name, fingerprint
 from chunkflow.memory.ledger import Ledger
 from chunkflow.model.arrays import Array, allocated_boxes, footprint
 from chunkflow.model.fields import families, sharing
@@ -47,9 +46,7 @@ class ConversionPlan:
             for each in self.arrays
         ]
         return ConversionIdentity(
-            sources=digest(
-                [f.identity if isinstance(f, RemotePath) else str(f.resolve()) for f in files]
-            ),
+            sources=digest(list(map(canonical_name, files))),
             contents=digest([FORMAT_VERSION, *map(fingerprint, files)]),
             options=digest([self.source.location, list(self.keys.values()), options, order]),
         )

@@ -7,7 +7,7 @@ from chunkflow.base.sizes import format_size
 from chunkflow.base.text import aligned, as_lines, format_shape
 from chunkflow.conversion.omissions import losses
 from chunkflow.conversion.plan import ConversionPlan
-from chunkflow.io.remote.paths import AnyPath
+from chunkflow.io.paths import AnyPath
 from chunkflow.model.tree import Source
 from chunkflow.plans.regions import Shape
 from chunkflow.store.packs import SMALL_NBYTES

@@ -10,7 +10,6 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from tokenize import TokenError
 from typing import IO, Any
 
@@ -21,7 +20,7 @@ from chunkflow.base.errors import DamageError, SourceError
 from chunkflow.base.patterns import lineage
 from chunkflow.base.workers import stop_if_closed
 from chunkflow.io.files import ByteSource, SourceFile
-from chunkflow.io.remote.paths import AnyPath
+from chunkflow.io.paths import AnyPath, is_remote
 from chunkflow.model.arrays import Array, Checksummed, KnowsStoredSize, Shortcut, view
 from chunkflow.model.fields import field_names, field_type, numpy_nodes
 from chunkflow.model.forms import Values, form_of
@@ -67,7 +66,7 @@ class NumpyArray(Checksummed, Shortcut, KnowsStoredSize):
 
     @property
     def is_remote(self) -> bool:
-        return not isinstance(self.file.path, Path)
+        return is_remote(self.file.path)
 
     def measure_stored(self) -> int:
         return self.stored_nbytes

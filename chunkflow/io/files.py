@@ -14,7 +14,7 @@ from typing import IO, Any, NamedTuple, Protocol
 
 from chunkflow.base.errors import DamageError, SourceError
 from chunkflow.base.sizes import KiB
-from chunkflow.io.remote.paths import AnyPath, RemotePath
+from chunkflow.io.paths import AnyPath
 from chunkflow.plans.requests import merge_spans
 
 # A dataset may join more files than a process can have open.
@@ -29,10 +29,6 @@ ByteRange = tuple[int, int]
 class ByteSource(Protocol):
     def read_into(self, offset: int, buffer: memoryview) -> None:
         """Fill the buffer, or raise."""
-
-
-def folder_nbytes(folder: Path) -> int:
-    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
 
 
 _seek_lock = threading.Lock()
@@ -213,14 +209,3 @@ _open_files: deque[weakref.ref[SourceFile]] = deque()
 def identity(status: os.stat_result) -> tuple[int, int]:
     """Return what changes when a file is written."""
     return status.st_size, status.st_mtime_ns
-
-
-def fingerprint(path: AnyPath) -> object:
-    """Return what any write to a file or folder changes, even one that puts its date back."""
-    if isinstance(path, RemotePath):
-        return path.fingerprint()
-    files = sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]
-    try:
-        return [(*identity(status), status.st_ctime_ns) for status in map(Path.stat, files)]
-    except OSError as error:
-        raise SourceError(f"Cannot read {error.filename}: {error.strerror}.") from error

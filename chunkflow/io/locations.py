@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from chunkflow.base.errors import MissingPackageError, SourceError, UsageError
 from chunkflow.base.sizes import parse_size
+from chunkflow.io.paths import AnyPath
 from chunkflow.io.remote.disk_cache import DiskCache
-from chunkflow.io.remote.paths import AnyPath, RemotePath
+from chunkflow.io.remote.paths import RemotePath
 from chunkflow.io.remote.redaction import without_credentials
 
 if TYPE_CHECKING:

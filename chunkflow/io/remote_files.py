@@ -8,8 +8,9 @@ from typing import IO, Any
 
 from chunkflow.base.sizes import KiB
 from chunkflow.io.files import ByteRange, ByteSource, SourceFile
+from chunkflow.io.paths import AnyPath
 from chunkflow.io.remote.loops import LockHolder, run
-from chunkflow.io.remote.paths import AnyPath, RemotePath
+from chunkflow.io.remote.paths import RemotePath
 from chunkflow.io.remote.spans import Snapshot, Span, fetch_spans, read_spans
 
 # Libraries read metadata a few bytes at a time.

@@ -8,7 +8,7 @@ from typing import Literal
 from chunkflow.base.errors import SourceError
 from chunkflow.base.limits import require_few_objects
 from chunkflow.io.files import SourceFile
-from chunkflow.io.remote.paths import AnyPath
+from chunkflow.io.paths import AnyPath
 from chunkflow.model.arrays import Array
 from chunkflow.model.attributes import Attribute
 from chunkflow.model.forms import Json, encode

@@ -13,7 +13,7 @@ from numpy.lib.stride_tricks import as_strided
 from chunkflow.base.patterns import unknown_name
 from chunkflow.base.sizes import MiB
 from chunkflow.base.workers import core_count
-from chunkflow.io.remote.paths import AnyPath
+from chunkflow.io.paths import AnyPath
 from chunkflow.memory.ledger import Ledger
 from chunkflow.model.arrays import Array, footprint
 from chunkflow.model.chunked import ChunkedArray

@@ -8,7 +8,7 @@ from functools import partial
 from chunkflow.base.progress import Advance, progress_bar
 from chunkflow.base.workers import Executor, Workers, core_count
 from chunkflow.cluster.connection import Connection
-from chunkflow.io.remote.paths import AnyPath, RemotePath
+from chunkflow.io.paths import AnyPath, is_remote
 from chunkflow.memory.ledger import Ledger
 from chunkflow.plans.working_set import ReadCosts, fit_reads
 
@@ -27,7 +27,7 @@ class Resources:
     ) -> Iterator[tuple[Workers, Executor, Advance]]:
         """Yield this machine's threads, the cluster or else those threads, and a progress bar."""
         ledger, cluster = self.ledger, self.connection
-        costs = costs._replace(is_remote=any(isinstance(file, RemotePath) for file in files))
+        costs = costs._replace(is_remote=any(map(is_remote, files)))
         ledger.require(costs.total(1), job)
         with (
             ledger.reserve(partial(fit_reads, costs, cores=core_count())) as reads,

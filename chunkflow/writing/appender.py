@@ -14,7 +14,7 @@ from chunkflow.base.sizes import MiB
 from chunkflow.base.workers import Workers, core_count
 from chunkflow.conversion.options import ExtentChoice, wishes
 from chunkflow.io.durability import explaining_errors
-from chunkflow.io.remote.paths import RemotePath
+from chunkflow.io.paths import is_remote
 from chunkflow.memory.ledger import Ledger
 from chunkflow.model.arrays import Array
 from chunkflow.model.forms import Text, Values
@@ -52,7 +52,7 @@ class _Reservation:
         self._hold(least)
 
     def least(self, loads: Mapping[str, ColumnMemory]) -> int:
-        return least_nbytes(loads.values(), uploads=isinstance(self._path, RemotePath))
+        return least_nbytes(loads.values(), uploads=is_remote(self._path))
 
     def change(self, loads: Mapping[str, ColumnMemory]) -> None:
         if (least := self.least(loads)) != (before := self.least(self.loads)):

@@ -14,7 +14,7 @@ from chunkflow.base.errors import DamageError
 from chunkflow.base.workers import Workers
 from chunkflow.conversion.compression import choose_codec
 from chunkflow.conversion.shard_tasks import padded
-from chunkflow.io.remote.paths import AnyPath
+from chunkflow.io.paths import AnyPath
 from chunkflow.model.arrays import Array, Buffer
 from chunkflow.model.forms import Values
 from chunkflow.model.in_memory import MemoryArray

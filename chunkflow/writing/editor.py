@@ -15,7 +15,7 @@ from chunkflow.base.workers import Workers
 from chunkflow.conversion.copy import Copier
 from chunkflow.conversion.plan import plan_conversion
 from chunkflow.io.durability import explaining_errors
-from chunkflow.io.remote.paths import AnyPath, RemotePath
+from chunkflow.io.paths import AnyPath, is_remote
 from chunkflow.memory.ledger import Ledger
 from chunkflow.model.forms import Json
 from chunkflow.model.tree import Group, Node, Source, child, name_of, parent_of
@@ -34,9 +34,7 @@ from chunkflow.store.spec.names import escape, folded, free_key, quoted, unquote
 from chunkflow.store.spec.stamps import CommitHistory, Stamper
 from chunkflow.store.write.amendment import Amendment, require_our_store
 from chunkflow.store.write.destinations import Destination
-from chunkflow.store.write.local_target import undo_broken_swap
-from chunkflow.store.write.target import ConversionIdentity, Target
-from chunkflow.store.write.targets import new_target
+from chunkflow.store.write.target import ConversionIdentity, Target, new_target, undo_broken_swap
 from chunkflow.writing.batches import checked_path
 
 _IS_IN = "But the commit has happened: its rows are in the store, so do not write them again."
@@ -56,7 +54,7 @@ class Editor:
         self._replaces: set[str] = set()
         self._site: Target | Amendment
         with explaining_errors(path), ExitStack() as self._held:
-            if extends and not isinstance(self.path, RemotePath):
+            if extends:
                 undo_broken_swap(self.path)
             self.is_new = not (extends and require_our_store(self.path))
             if self.is_new:
@@ -164,7 +162,7 @@ class Editor:
 
     def _copy(self, source: Source, compression: str, ledger: Ledger) -> dict[str, ArrayStorage]:
         free = Ledger(ledger.limit - ledger.reserved) if ledger.reserved else ledger
-        uploads = isinstance(self.path, RemotePath)
+        uploads = is_remote(self.path)
         plan = plan_conversion(source, {}, {}, compression, free, uploads=uploads, keys=self.keys)
         with (
             explaining_errors(self.path),
@@ -191,7 +189,7 @@ class Editor:
 
     def holds_only(self, path: str) -> bool:
         """Whether a local store has one member, and nothing that another program put beside it."""
-        if isinstance(self.path, RemotePath) or self.names[""] != {path}:
+        if is_remote(self.path) or self.names[""] != {path}:
             return False
         return self._entries() <= {METADATA, self.keys[path]}
 

@@ -363,6 +363,7 @@ def test_credentials_are_shown_and_stored_nowhere(bucket, hdf5, caplog):
     shown.append(CliRunner().invoke(main, ["info", "x", "--storage-options", SECRET]).output)
     text = repr([*shown, caplog.text])
     assert f"{bucket.http}/data.h5" in text
+    assert f"Trying again to read {bucket.http}/data.h5 (ClientResponseError: 503" in caplog.text
     assert [secret for secret in (KEY, SECRET) if secret in text] == []
 
 

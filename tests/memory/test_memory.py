@@ -10,7 +10,7 @@ import pytest
 import chunkflow
 from chunkflow import ChunkflowError, MemoryBudget
 from chunkflow.base.sizes import MiB, parse_size
-from chunkflow.io.files import folder_nbytes
+from chunkflow.io.paths import folder_nbytes
 from chunkflow.reading.cached_table import CachedTable
 from tests.helpers import (
     assert_rows,

@@ -15,6 +15,7 @@ import chunkflow
 from chunkflow import ChunkflowError
 from chunkflow.cli.main import main
 from tests.helpers import assert_same, smallest_budget, snapshot, stamp_alike, write_hdf5
+from tests.servers import KEY, SECRET
 
 LAYOUT = {"chunks": 50, "shards": 250}
 
@@ -107,7 +108,8 @@ def test_the_commands_take_storage_options(bucket, url, hdf5, tmp_path):
         assert CliRunner().invoke(main, [*map(str, words), *flag]).exit_code == 0
 
 
-def test_a_stopped_conversion_is_refused_by_readers_and_resumes(bucket, url, hdf5):
+def test_a_stopped_conversion_is_refused_by_readers_and_resumes(bucket, url, hdf5, caplog):
+    caplog.set_level("INFO", "chunkflow")
     source = bucket.upload(hdf5)
     fail_on(bucket, "PUT", "/x/c/4")
     with pytest.raises(ChunkflowError, match=r"Cannot write .*/x/c/4/0/0"):
@@ -120,6 +122,9 @@ def test_a_stopped_conversion_is_refused_by_readers_and_resumes(bucket, url, hdf
     bucket.proxy.fault = lambda request: next(failures, None) if request.method == "PUT" else None
     written = len(bucket.contents("out.zarr/")) - 1
     assert chunkflow.convert(source, url, **LAYOUT, **bucket.access).reused_shards == written > 9
+    assert caplog.messages.count(f"Resuming the unfinished conversion into {url}.") == 1
+    assert f"Trying again to write {url}/" in caplog.text
+    assert [secret for secret in (KEY, SECRET) if secret in caplog.text] == []
     assert chunkflow.verify(url, hdf5, **bucket.access).problems == []
 
 

@@ -20,7 +20,8 @@ from chunkflow.base.errors import SourceError
 from chunkflow.base.sizes import MiB
 from chunkflow.formats.hdf5.library import DEFAULT, H5PY_ERRORS, open_with
 from chunkflow.io.files import SourceFile
-from chunkflow.io.remote.paths import AnyPath, RemotePath
+from chunkflow.io.paths import AnyPath
+from chunkflow.io.remote.paths import RemotePath
 from chunkflow.io.remote_files import RemoteFile
 from chunkflow.model.forms import encode
 

@@ -15,7 +15,7 @@ from chunkflow.formats.hdf5.library import H5PY_ERRORS
 from chunkflow.formats.hdf5.references import ReferenceReader, address_of
 from chunkflow.formats.hdf5.unlinked import Unlinked
 from chunkflow.io.files import SourceFile
-from chunkflow.io.remote.paths import AnyPath, lies_in
+from chunkflow.io.paths import AnyPath, lies_in
 from chunkflow.model.forms import decode, encode
 from chunkflow.model.tree import (
     MOST_LINK_HOPS,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from chunkflow.formats.hdf5.file import Hdf5File
-from chunkflow.io.remote.paths import AnyPath
+from chunkflow.io.paths import AnyPath
 from chunkflow.model.tree import child
 
 Address = tuple[AnyPath, int]

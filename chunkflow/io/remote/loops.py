@@ -7,6 +7,7 @@ import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from itertools import islice
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -15,6 +16,7 @@ Loop = asyncio.AbstractEventLoop
 MOST_REQUESTS = 128
 """How many a process has under way with one service."""
 
+_GROUP_SIZE = 1024
 _PATIENCE_SECONDS = 1.0
 _THREAD_NAME = "chunkflow-requests"
 _loops: dict[tuple[int, int], Loop] = {}
@@ -81,6 +83,15 @@ async def together(requests: Iterable[Awaitable[T]]) -> list[T]:
         with suppress(Exception):
             await asyncio.gather(*tasks, return_exceptions=True)
         raise
+
+
+def run_in_groups(
+    requests: Iterable[Callable[[], Coroutine[Any, Any, None]]], size: int | None = None
+) -> None:
+    """Make any number of requests, with few of them in memory at a time."""
+    remaining = iter(requests)
+    while group := list(islice(remaining, size or _GROUP_SIZE)):
+        run(together(request() for request in group))
 
 
 class PerLoop(dict[Loop, T]):

@@ -198,9 +198,3 @@ class RemotePath:
 
 
 AnyPath = Path | RemotePath
-
-
-def lies_in(path: AnyPath, other: AnyPath) -> bool:
-    if isinstance(path, RemotePath):
-        return path.is_relative_to(other)
-    return isinstance(other, Path) and path.is_relative_to(other)

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import logging
 import random
 import uuid
 from abc import ABC, abstractmethod
@@ -28,6 +29,7 @@ _LASTING_ERRORS = (ValueError, TypeError, ImportError, NotImplementedError)
 _LASTING_CODES = (errno.EINVAL, errno.ENOSPC, errno.EROFS, errno.EDQUOT)
 # Not the shared generator, from which the user's seeded program draws.
 _jitter = random.SystemRandom()
+_log = logging.getLogger(__name__)
 
 
 class Status(NamedTuple):
@@ -107,27 +109,29 @@ class Service(ABC):
                 raise
             except Exception as error:
                 pause = None if _is_lasting(error) else next(pauses, None)
-                failure = self._explain(verb, str(shown), error)
+                cause = redact(f"{type(error).__name__}: {error}", self._secrets).rstrip(". :")
+                failure = _explain(verb, str(shown), cause, error)
             if pause is None:
                 raise failure  # outside the handler, as the client's error may show credentials
+            _log.info("Trying again to %s %s (%s).", verb, str(shown), cause)
             await asyncio.sleep(pause * _jitter.uniform(0.5, 1.5))
 
-    def _explain(self, verb: str, shown: str, error: Exception) -> Exception:
-        if _is_missing(error):
-            return FileNotFoundError(errno.ENOENT, "it does not exist", shown)
-        cause = redact(f"{type(error).__name__}: {error}", self._secrets).rstrip(". :")
-        failure = f"Cannot {verb} {shown} ({cause})."
-        if _is_denied(error):
-            return DeniedError(
-                f"{failure} Check the credentials, in storage_options or the environment, and "
-                "what they allow. Without the right to list, a file that does not exist is "
-                "denied too."
-            )
-        if _is_lasting(error):
-            return RemoteError(f"{failure} Check the URL and storage_options.")
-        return RemoteError(
-            f"{failure} It failed {len(PAUSES) + 1} times. Check the address and the network."
+
+def _explain(verb: str, shown: str, cause: str, error: Exception) -> Exception:
+    if _is_missing(error):
+        return FileNotFoundError(errno.ENOENT, "it does not exist", shown)
+    failure = f"Cannot {verb} {shown} ({cause})."
+    if _is_denied(error):
+        return DeniedError(
+            f"{failure} Check the credentials, in storage_options or the environment, and "
+            "what they allow. Without the right to list, a file that does not exist is "
+            "denied too."
         )
+    if _is_lasting(error):
+        return RemoteError(f"{failure} Check the URL and storage_options.")
+    return RemoteError(
+        f"{failure} It failed {len(PAUSES) + 1} times. Check the address and the network."
+    )
 
 
 def http_status(error: Exception) -> int:

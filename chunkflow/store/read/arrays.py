@@ -13,7 +13,7 @@ import zarr
 
 from chunkflow.base.errors import DamageError, RemoteError
 from chunkflow.base.sizes import MiB
-from chunkflow.io.remote.paths import AnyPath, RemotePath
+from chunkflow.io.paths import AnyPath, is_remote
 from chunkflow.model.arrays import (
     KnowsRowSizes,
     KnowsStoredSize,
@@ -69,7 +69,7 @@ class ZarrArray(PartlyAllocated, KnowsStoredSize, KnowsRowSizes):
 
     @property
     def is_remote(self) -> bool:
-        return isinstance(self.folder.path, RemotePath)
+        return is_remote(self.folder.path)
 
     def read(self, region: Region, out: Values) -> int:
         self.folder.pin()

@@ -13,7 +13,7 @@ import numpy as np
 
 from chunkflow.base.errors import DamageError, DeniedError
 from chunkflow.base.sizes import MiB
-from chunkflow.io.remote.paths import AnyPath
+from chunkflow.io.paths import AnyPath
 from chunkflow.model.arrays import Array, Buffer, Shortcut, view
 from chunkflow.model.chunked import ChunkedArray
 from chunkflow.model.forms import Json, Values

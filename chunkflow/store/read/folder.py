@@ -12,8 +12,8 @@ from zarr.abc.store import Store
 from zarr.storage import LocalStore
 
 from chunkflow.base.errors import SourceError
-from chunkflow.io.files import folder_nbytes, identity, open_for_reading
-from chunkflow.io.remote.paths import AnyPath
+from chunkflow.io.files import identity, open_for_reading
+from chunkflow.io.paths import AnyPath, end_of, folder_nbytes, folders_in
 from chunkflow.store.spec.format import METADATA, read_root_mark
 
 # A dataset may join more stores than a process can have open. The others are looked at more often.
@@ -22,6 +22,8 @@ _held_open: "weakref.WeakSet[LocalFolder]" = weakref.WeakSet()
 
 
 class Folder(ABC):
+    """The files of a store that is being read, which notices if another takes its place."""
+
     def __init__(self, path: AnyPath, store_id: str | None) -> None:
         self.path = path
         self.store_id = store_id
@@ -37,9 +39,8 @@ class Folder(ABC):
     @abstractmethod
     def for_zarr(self) -> Store: ...
 
-    @abstractmethod
-    def folders_in(self, key: str) -> Iterable[str]:
-        """Return the names of those just below a folder, and perhaps of files too."""
+    def folders_in(self, key: str) -> list[str]:
+        return folders_in(self.path / key)
 
     def version_of(self, key: str) -> object:
         """Return what changes when a file is written, if that is known without a request."""
@@ -49,12 +50,11 @@ class Folder(ABC):
     def keys_below(self, key: str) -> Iterable[str]:
         """Return the files below a folder of the store, by their paths from that."""
 
-    @abstractmethod
     def end_of(self, key: str, nbytes: int) -> bytes:
-        """Return the last bytes of a file, or all of a shorter one."""
+        return end_of(self.path / key, nbytes)
 
-    @abstractmethod
-    def nbytes_below(self, key: str) -> int: ...
+    def nbytes_below(self, key: str) -> int:
+        return folder_nbytes(self.path / key)
 
     @abstractmethod
     def check_still_there(self) -> None: ...
@@ -84,9 +84,6 @@ class LocalFolder(Folder):
     def for_zarr(self) -> Store:
         return LocalStore(self.path, read_only=True)  # a string would be cut at a "#"
 
-    def folders_in(self, key: str) -> list[str]:
-        return [entry.name for entry in (self.path / key).iterdir() if entry.is_dir()]
-
     def version_of(self, key: str) -> object:
         with suppress(OSError):
             return identity(os.stat(f"{self.path}/{key}"))  # noqa: PTH116 (a Path is slow to make)
@@ -95,14 +92,6 @@ class LocalFolder(Folder):
     def keys_below(self, key: str) -> Iterator[str]:
         for folder, _, names in os.walk(top := self.path / key, followlinks=True, onerror=_fail):
             yield from ((Path(folder) / name).relative_to(top).as_posix() for name in names)
-
-    def end_of(self, key: str, nbytes: int) -> bytes:
-        with (self.path / key).open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - nbytes))
-            return file.read()
-
-    def nbytes_below(self, key: str) -> int:
-        return folder_nbytes(self.path / key)
 
     def open(self, key: str) -> int | None:
         """Return a descriptor for the caller to close, or None if there is no such file."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import zarr
 
-from chunkflow.io.remote.paths import AnyPath
+from chunkflow.io.paths import AnyPath
 from chunkflow.model.arrays import Array
 from chunkflow.model.forms import Bytes, Form, Json, Text, form_from_json, form_of
 from chunkflow.plans.regions import Shape, cell_count

@@ -9,6 +9,7 @@ from functools import cached_property
 from zarr.abc.store import Store
 
 from chunkflow.base.errors import DeniedError, SourceError
+from chunkflow.io.paths import files_below
 from chunkflow.io.remote.loops import PerLoop, run, start
 from chunkflow.io.remote.paths import RemotePath
 from chunkflow.io.remote.service import Answer
@@ -20,6 +21,8 @@ from chunkflow.store.spec.format import METADATA, NODE_NAMES, parse_document, ro
 
 
 class RemoteFolder(Folder):
+    """Nothing can be held open, so the store is looked at again after reads."""
+
     path: RemotePath
 
     def __init__(self, path: RemotePath, store_id: str | None, root: Answer | None = None) -> None:
@@ -40,17 +43,8 @@ class RemoteFolder(Folder):
     def for_zarr(self) -> Store:
         return PathStore(self.path, self._known)
 
-    def folders_in(self, key: str) -> list[str]:
-        return run((self.path / key).names())
-
     def keys_below(self, key: str) -> Iterable[str]:
-        return run((self.path / key).files()) if self.can_list else ()
-
-    def end_of(self, key: str, nbytes: int) -> bytes:
-        return run((self.path / key).get(-nbytes)).content
-
-    def nbytes_below(self, key: str) -> int:
-        return sum(status.size for status in run((self.path / key).files()).values())
+        return files_below(self.path / key) if self.can_list else ()
 
     def check_still_there(self) -> None:
         run(self.confirm_store())

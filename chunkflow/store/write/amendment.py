@@ -7,27 +7,26 @@ are unseen, and a last shard that has grown still begins with the rows that it h
 import json
 import os
 import re
-import shutil
 import uuid
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from chunkflow.base.errors import TargetError
 from chunkflow.base.patterns import lineage
-from chunkflow.io.durability import flush, locked
+from chunkflow.io.durability import flush_folders, locked
+from chunkflow.io.paths import AnyPath, files_below
 from chunkflow.io.remote.loops import run
-from chunkflow.io.remote.paths import AnyPath, RemotePath
+from chunkflow.io.remote.paths import RemotePath
 from chunkflow.model.attributes import natural_json
 from chunkflow.model.forms import Json
 from chunkflow.store.spec import format
 from chunkflow.store.spec.attributes import RECORD_NAMES
 from chunkflow.store.spec.shards import PARTIAL_SUFFIX
 from chunkflow.store.spec.stamps import WriterOpening
-from chunkflow.store.write import remote_guards
+from chunkflow.store.write import guards
 from chunkflow.store.write.destinations import Destination, LocalDestination, RemoteDestination
-from chunkflow.store.write.remote_target import delete_keys
 
 SETTLING = "settling"
 """In a root's record: the other documents may lag behind its copies of them."""
@@ -44,11 +43,15 @@ class Amendment:
         self.path, self._held = path, held
         self._scratch = held.enter_context(ExitStack())
         self._claim: Json = {}
+        self._created: set[str] = set()
         if isinstance(path, RemotePath):
-            remote_guards.require_writable(path)
+            guards.require_writable(path)
             self._claim = {"editor": uuid.uuid4().hex}
+            self._files: Destination = RemoteDestination(path, False, self._claim)
         else:
             held.enter_context(locked(path, path))
+            # A shard may replace one that has committed rows, so it reaches the disk first.
+            self._files = LocalDestination(path, False, None, self._created)
         root = format.read_document(path) or {}
         if (mark := format.sound_mark(path, root)) is None:
             raise TargetError(f"{path} was replaced or removed just now. Try again.")
@@ -60,7 +63,6 @@ class Amendment:
         self._record_name = format.record_name(root)
         self.documents = format.documents_in(root)
         self._published = self._serialized(self.documents)
-        self._created: set[str] = set()
         self._lagging: list[str] = []
         if isinstance(path, RemotePath):
             run((path / format.METADATA).put(self._root()))
@@ -68,10 +70,7 @@ class Amendment:
             _refuse_symbolic_links(path)
 
     def destination(self, *, on_cluster: bool) -> Destination:
-        if isinstance(self.path, RemotePath):
-            return RemoteDestination(self.path, False, self._claim)
-        # A shard may replace one that has committed rows, so it reaches the disk first.
-        return LocalDestination(self.path, False, None, self._created)
+        return self._files
 
     def empty_scratch_folder(self) -> Path:
         self._scratch.close()
@@ -79,7 +78,7 @@ class Amendment:
 
     def begin(self, key: str) -> None:
         """Take a key that no other program has used, and note it for `sweep` after a crash."""
-        if (self.path / key).is_file() or self.keys_below(key):
+        if (self.path / key).is_file() or any(files_below(self.path / key)):
             raise TargetError(
                 f"{self.path / key} exists, and is no part of the store. Move it, or choose "
                 "another name."
@@ -97,8 +96,7 @@ class Amendment:
         ]
         for key in [] if self._is_settling else self._published.keys() & changed:
             self._adopt_attributes(key, documents[key]["attributes"])
-        if isinstance(self.path, Path):
-            self._flush_folders(self.path, changed)
+        self._flush_names(changed)
         self._published = self._serialized(documents)
         self._begun, self._is_settling = [*obsolete], True
         self._lagging = changed
@@ -138,42 +136,19 @@ class Amendment:
         )
 
     def _write(self, key: str, content: bytes) -> None:
-        with self.destination(on_cluster=False).create(
-            f"{key}/{format.METADATA}".lstrip("/")
-        ) as file:
+        with self._files.create(f"{key}/{format.METADATA}".lstrip("/")) as file:
             file.write(content)
-        if isinstance(self.path, Path):
-            flush(self.path / key)
+        flush_folders(self.path, [key])
 
-    def _flush_folders(self, top: Path, keys: Iterable[str]) -> None:
+    def _flush_names(self, keys: Iterable[str]) -> None:
         """The files are on disk, and their names have to be too."""
         folders = {above for key in keys for above in lineage(key)}
         folders |= {above for key in self._created for above in lineage(key)[:-1]}
         self._created.clear()
-        for folder in filter(Path.exists, map(top.joinpath, folders)):
-            flush(folder)
+        flush_folders(self.path, folders)
 
     def discard(self, key: str) -> None:
-        if isinstance(self.path, RemotePath):
-            self.delete([f"{key}/{name}" for name in self.keys_below(key)])
-        elif (self.path / key).exists():
-            shutil.rmtree(self.path / key)
-
-    def keys_below(self, key: str) -> list[str]:
-        if isinstance(top := self.path / key, RemotePath):
-            return list(run(top.files()))
-        return [file.relative_to(top).as_posix() for file in top.rglob("*") if file.is_file()]
-
-    def delete(self, keys: Collection[str]) -> None:
-        if isinstance(self.path, RemotePath):
-            RemoteDestination(self.path, False, self._claim).require_ownership()
-            delete_keys(self.path, keys)
-            return
-        for key in keys:
-            (self.path / key).unlink(missing_ok=True)
-        for folder in sorted({above for key in keys for above in lineage(key)[1:-1]}, reverse=True):
-            with suppress(OSError):  # it is not empty
-                (self.path / folder).rmdir()
+        self._files.discard(key)
 
     def sweep(self) -> None:
         """Delete what a writer has left without committing it."""
@@ -192,7 +167,8 @@ class Amendment:
             match = _SHARD_KEY.fullmatch(name)
             return bool(match and (match[2] or int(match[1]) * rows >= document["shape"][0]))
 
-        self.delete([f"{key}/{name}" for name in self.keys_below(key) if is_left_over(name)])
+        names = filter(is_left_over, files_below(self.path / key))
+        self._files.delete([f"{key}/{name}" for name in names])
 
 
 def require_our_store(path: AnyPath) -> bool:

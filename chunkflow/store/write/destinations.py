@@ -2,15 +2,16 @@
 
 import io
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Collection, Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from chunkflow.base.errors import TargetError
 from chunkflow.io.durability import flush
+from chunkflow.io.paths import AnyPath, delete_files, end_of, files_below, remove_folder
 from chunkflow.io.remote.loops import run
-from chunkflow.io.remote.paths import AnyPath, RemotePath
+from chunkflow.io.remote.paths import RemotePath
 from chunkflow.model.arrays import Buffer
 from chunkflow.model.forms import Json
 from chunkflow.plans.regions import Shape
@@ -21,6 +22,8 @@ from chunkflow.store.spec.stamps import StampCheck
 
 
 class Destination(Protocol):
+    """The files of a store, for the run that has the right to write them."""
+
     @property
     def folder(self) -> AnyPath: ...
 
@@ -37,8 +40,15 @@ class Destination(Protocol):
     def flush(self, key: str) -> None:
         """Wait for a file to reach the disk, if this machine has yet to see to that."""
 
+    def delete(self, keys: Collection[str]) -> None: ...
+
+    def discard(self, key: str) -> None:
+        """Delete a folder and all in it."""
+
 
 class LocalDestination(NamedTuple):
+    """A folder on a disk, which a lock keeps for this run."""
+
     folder: Path
     is_resumed: bool
     drafts: Path | None
@@ -71,8 +81,16 @@ class LocalDestination(NamedTuple):
         if self.created is None and not self.drafts:
             flush(self.folder / key)
 
+    def delete(self, keys: Collection[str]) -> None:
+        delete_files(self.folder, keys)
+
+    def discard(self, key: str) -> None:
+        remove_folder(self.folder / key)
+
 
 class RemoteDestination(NamedTuple):
+    """A folder with a service, which this run may lose to a later one."""
+
     folder: RemotePath
     is_resumed: bool
     claim: Json
@@ -89,8 +107,7 @@ class RemoteDestination(NamedTuple):
         if not self.is_resumed:
             return False
         try:
-            tail, _ = run((self.folder / key).get(-tail_nbytes(grid, bool(check))))
-            checked_tail(tail, grid, check)
+            checked_tail(end_of(self.folder / key, tail_nbytes(grid, bool(check))), grid, check)
         except (FileNotFoundError, DamagedChunkError):
             return False
         return True
@@ -102,6 +119,13 @@ class RemoteDestination(NamedTuple):
 
     def flush(self, key: str) -> None:
         return
+
+    def delete(self, keys: Collection[str]) -> None:
+        self.require_ownership()
+        delete_files(self.folder, keys)
+
+    def discard(self, key: str) -> None:
+        self.delete([f"{key}/{name}" for name in files_below(self.folder / key)])
 
     def require_ownership(self) -> None:
         """Object stores have no locks, so a later run takes over, and this one stops."""
