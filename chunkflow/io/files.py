@@ -27,6 +27,8 @@ ByteRange = tuple[int, int]
 
 
 class ByteSource(Protocol):
+    """Bytes that can be read by position: a file, or parts of one that were fetched early."""
+
     def read_into(self, offset: int, buffer: memoryview) -> None:
         """Fill the buffer, or raise."""
 
@@ -198,6 +200,8 @@ class SourceFile:
 
 
 class _Descriptor:
+    """An open file, which is closed when the last reader lets go of it."""
+
     def __init__(self, number: int) -> None:
         self.number = number
         weakref.finalize(self, os.close, number)

@@ -20,6 +20,8 @@ _lock_holder = LockHolder()
 
 
 class RemoteFile(SourceFile):
+    """A source with a service. Each read makes sure that it has the version that was opened."""
+
     path: RemotePath
 
     def __init__(self, path: RemotePath) -> None:
@@ -59,6 +61,8 @@ class RemoteFile(SourceFile):
 
 
 class _Parts:
+    """Ranges of a file that have been fetched, by their offsets in it."""
+
     def __init__(self, offsets: list[int], parts: list[bytes]) -> None:
         self._offsets, self._parts = offsets, parts
 
@@ -74,6 +78,8 @@ def _block(file: RemoteFile, start: int) -> bytes:
 
 
 class _Stream(io.RawIOBase):
+    """A file object for a library, whose small reads are served from cached blocks."""
+
     def __init__(self, file: RemoteFile) -> None:
         self._file, self._position = file, 0
 

@@ -30,7 +30,10 @@ _turns: dict[int, threading.Lock] = {}
 
 
 class DiskCache:
-    """A source and an entry are each named by a text, which tells its version too."""
+    """A folder of fetched bytes, within a size.
+
+    A source and an entry are each named by a text, which tells its version too.
+    """
 
     def __init__(self, folder: Path, limit: int) -> None:
         # Nothing is ever deleted outside this folder of its own.

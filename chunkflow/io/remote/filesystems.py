@@ -22,7 +22,7 @@ _clients: dict[tuple[Loop, str], asyncio.Future[Any]] = {}
 
 
 class FileSystem(Service):
-    """A key is a path as the file system spells it."""
+    """A service through fsspec. A key is a path as the file system spells it."""
 
     def __init__(self, url: str, kind: Any, options: Mapping[str, Any]) -> None:
         in_url = kind._get_kwargs_from_urls(url.split("::")[0])

@@ -37,7 +37,10 @@ _DEFAULTS = {
 
 
 class WebServer(FileSystem):
-    """A key is the host and path of a URL. Each request repeats the query and password."""
+    """A read-only service over HTTP.
+
+    A key is the host and path of a URL. Each request repeats the query and password.
+    """
 
     can_list = can_write = False
 

@@ -16,7 +16,10 @@ from chunkflow.io.remote.service import Answer, Status
 
 
 class Hub(FileSystem):
-    """A key names the repository, maybe with a revision, and then a path in it."""
+    """The Hub as a service.
+
+    A key names the repository, maybe with a revision, and then a path in it.
+    """
 
     async def get(self, key: str, start: int, stop: int | None) -> Answer:
         content, status = await asyncio.to_thread(_fetch, await self._client(), key, start, stop)

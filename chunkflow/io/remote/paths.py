@@ -30,7 +30,9 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, repr=False)
 class RemotePath:
-    """It prints without credentials, and has those of `Path`'s methods that make sense for it.
+    """A file or folder with a service.
+
+    It prints without credentials, and has those of `Path`'s methods that make sense for it.
 
     The others are requests, for `loops.run`.
     """

@@ -33,7 +33,7 @@ _sessions = PerLoop[aiohttp.ClientSession | None]()
 
 
 class S3(FileSystem):
-    """A key begins with its bucket."""
+    """A service that reads from signed URLs. A key begins with its bucket."""
 
     def __init__(self, url: str, kind: Any, options: Mapping[str, Any]) -> None:
         # `with_retries` does the retrying.

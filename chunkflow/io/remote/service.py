@@ -33,12 +33,16 @@ _log = logging.getLogger(__name__)
 
 
 class Status(NamedTuple):
+    """What a service tells of a file without sending it."""
+
     size: int
     version: str | None
     """What changes with each write of the file, if the service has such a thing."""
 
 
 class Answer(NamedTuple):
+    """The bytes that a read has brought."""
+
     content: bytes
     version: str | None = None
     """That of the file as it was read, or shortly before, if the service said."""

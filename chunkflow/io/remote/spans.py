@@ -30,6 +30,8 @@ class Snapshot(NamedTuple):
 
 
 class Span(NamedTuple):
+    """A range of bytes in one version of a remote file."""
+
     file: Snapshot
     offset: int
     size: int

@@ -38,7 +38,10 @@ def innermost(store: Store) -> Store:
 
 
 class StoreService(Service):
-    """A store tells no versions, so only a chunkflow store's mark can show that it has changed."""
+    """A user's zarr `Store`, asked as any service is.
+
+    A store tells no versions, so only a chunkflow store's mark can show that it has changed.
+    """
 
     def __init__(self, store: Store) -> None:
         super().__init__(getattr(getattr(innermost(store), "fs", None), "storage_options", None))

@@ -70,7 +70,7 @@ class Folder(ABC):
 
 
 class LocalFolder(Folder):
-    """Files are opened for each read, so any number of shards will do."""
+    """A store on a disk. Files are opened for each read, so any number of shards will do."""
 
     path: Path
 

@@ -29,6 +29,8 @@ _WORTH_EXPECTING_NBYTES = 128 * KiB
 
 @dataclass(eq=False, kw_only=True)
 class LocalArray(DirectArray):
+    """Chunks read by position from files on a disk, with the indexes of shards kept."""
+
     folder: LocalFolder
     _indexes: dict[Index, shards.Places] = field(default_factory=dict)
 

@@ -24,6 +24,8 @@ from chunkflow.store.spec.codecs import DamagedChunkError, verified
 
 
 class _Shard(NamedTuple):
+    """The index of a remote file, and the version that it was read from."""
+
     file: Snapshot
     places: shards.Places
     read_at: int
@@ -32,6 +34,8 @@ class _Shard(NamedTuple):
 
 @dataclass(eq=False, kw_only=True)
 class RemoteArray(DirectArray):
+    """Chunks fetched from a service many at a time, with neighbours in one request."""
+
     folder: RemoteFolder
     _shards: dict[Index, asyncio.Future[_Shard | None]] = field(default_factory=dict, repr=False)
 

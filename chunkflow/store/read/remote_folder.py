@@ -21,7 +21,10 @@ from chunkflow.store.spec.format import METADATA, NODE_NAMES, parse_document, ro
 
 
 class RemoteFolder(Folder):
-    """Nothing can be held open, so the store is looked at again after reads."""
+    """A store with a service.
+
+    Nothing can be held open, so the store is looked at again after reads.
+    """
 
     path: RemotePath
 
