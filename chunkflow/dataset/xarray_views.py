@@ -18,7 +18,7 @@ from chunkflow.plans.dimensions import name_dimensions
 from chunkflow.plans.regions import Shape
 from chunkflow.plans.rows import Rows, as_array, is_run
 from chunkflow.reading.table import Table
-from chunkflow.store.spec.attributes import SINGLE_NUMBERS, TEXT_ONLY
+from chunkflow.store.spec.attributes import RECORD, SINGLE_NUMBERS, TEXT_ONLY
 
 if TYPE_CHECKING:
     import xarray
@@ -75,7 +75,8 @@ def _attributes(node: Node, is_netcdf: bool) -> Attributes:
 def _as_in_netcdf(attributes: Attributes, is_netcdf: bool) -> Attributes:
     """netCDF shows text for bytes, and a number for an array of one. xarray counts on both."""
     shown = {}
-    for name in (name for name in attributes if name not in netcdf.FILE_MARKS):
+    hidden = {*netcdf.FILE_MARKS, RECORD}  # xarray copies the record of an array to netCDF
+    for name in (name for name in attributes if name not in hidden):
         value = attributes[name]
         if type(value).__name__ == "Empty":  # h5py's, which is imported only if there is one
             value = "" if value.dtype.kind in "SO" else np.empty(0, value.dtype)

@@ -10,6 +10,7 @@ from zarr.storage import LocalStore
 
 import chunkflow
 from chunkflow import ChunkflowError
+from chunkflow.base.errors import ChunkflowWarning
 from tests.helpers import assert_same
 
 VALUES = np.arange(40)
@@ -123,3 +124,61 @@ def test_one_that_gains_rows_or_attributes_is_still_read(target, rows):
     for change in (lambda: array.append(VALUES), lambda: array.attrs.update(unit="m")):
         change()
         assert_same(ds.take(slice(None), cache=False)["x"], VALUES[:rows])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "options"),
+    [
+        (VALUES // 10, VALUES // 10 * 2, {}),
+        (VALUES // 10, VALUES // 10 * 2, {"zarr_format": 2}),
+        (VALUES[:5], -VALUES, {}),
+        (VALUES[:25] // 10, VALUES // 10 * 2, {"shards": (100,)}),
+        (VALUES[:5], VALUES, {"attributes": {"scale_factor": 2}}),
+    ],
+)
+def test_one_without_a_first_chunk_or_within_one_file_is_written_anew(target, old, new, options):
+    write(target, old, **options | {"attributes": {}})
+    ds = chunkflow.open_dataset(target)
+    pickled = pickle.dumps(ds)
+    write(target, new, **options)
+    for reader in (ds, pickle.loads(pickled)):
+        with pytest.raises(ChunkflowError, match="replaced or removed"):
+            reader.take([len(old) - 1])
+
+
+def test_a_remote_one_of_another_scale_after_pickling(target):
+    write(target, VALUES, attributes={"scale_factor": 1})
+    pickled = pickle.dumps(chunkflow.open_dataset(LocalStore(target)))
+    write(target, VALUES * 2, attributes={"scale_factor": 0.5})
+    with pytest.raises(ChunkflowError, match="replaced or removed"):
+        pickle.loads(pickled).take([35])
+
+
+def test_one_that_is_resized_and_filled_later_is_still_read(target):
+    array = write(target, VALUES[:22], shards=(100,))
+    ds = chunkflow.open_dataset(target)
+    array.resize((100,))
+    assert ds.take([1], cache=False)["x"] == [1]
+    array[22:] = 3
+    array.append(VALUES)
+    assert_same(ds.take(slice(None), cache=False)["x"], VALUES[:22])
+
+
+@pytest.mark.parametrize("name", ["logs/1", "raw/2020", "notes/1.0"])
+def test_a_file_that_is_only_named_like_a_chunk(source, target, name):
+    zarr.create_array((source / name).with_name("y"), data=VALUES)
+    (source / name).write_text("no chunk")
+    with pytest.warns(ChunkflowWarning, match=name):
+        assert len(chunkflow.open_dataset(source).columns) == 2
+    with pytest.warns(ChunkflowWarning, match=name):
+        (omission,) = chunkflow.convert(source, target).omissions
+    assert name in omission
+    with pytest.warns(ChunkflowWarning, match=name):
+        assert chunkflow.verify(target, source)
+
+
+def test_an_array_of_format_2_that_lost_its_metadata(source):
+    zarr.create_array(source / "old", data=VALUES, zarr_format=2, attributes={"unit": "m"})
+    (source / "old/.zarray").unlink()
+    with pytest.raises(ChunkflowError, match="no metadata; restore it"):
+        chunkflow.open_dataset(source)

@@ -1,7 +1,8 @@
 """Finding every group and array of a store, also those that zarr-python passes over."""
 
+import re
 from collections.abc import Iterator
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import zarr
 
@@ -13,10 +14,22 @@ from chunkflow.store.read.folder import Folder
 from chunkflow.store.spec.format import METADATA, METADATA_NAMES, NODE_NAMES
 from chunkflow.store.write import guards
 
-Member: TypeAlias = "zarr.Group | zarr.Array[Any] | Group | Unreadable"
+
+class Doubt(NamedTuple):
+    """A file that may be a chunk of an array without metadata, or anything else."""
+
+    reason: str
+
+
+Member: TypeAlias = "zarr.Group | zarr.Array[Any] | Group | Unreadable | Doubt"
 """A `Group` stands for a plain folder that has others below it."""
 
 _NO_MEMBERS = {*METADATA_NAMES, *guards.LITTER, ".git"}
+_DOUBT = (
+    "it is named like a chunk, but belongs to no array. If an array there has lost its metadata, "
+    "restore that; if not, move such files out of the store"
+)
+_V3_CHUNK_KEY = re.compile(r".*/c([./][0-9]+)+")
 
 
 def find_members(folder: Folder) -> dict[str, Member]:
@@ -75,9 +88,14 @@ def _unlisted(folder: Folder, key: str) -> Iterator[tuple[str, Member]]:
     files = [child(key, name) for name in folder.keys_below(f"{key}/")]
     nodes = {parent_of(file) for file in files if name_of(file) in NODE_NAMES}
     loose = [file for file in files if nodes.isdisjoint(lineage(file))]
-    if chunk := next((file for file in loose if guards.CHUNK_NAME.fullmatch(name_of(file))), None):
-        yield key, Unreadable(reason=f"it has chunks, such as {chunk}, but no metadata; restore it")
-        return
+    chunks = sorted(file for file in loose if guards.CHUNK_NAME.fullmatch(name_of(file)))
+    described = {parent_of(file) for file in loose if name_of(file) == ".zattrs"}
+    for chunk in chunks:
+        if _V3_CHUNK_KEY.fullmatch(chunk) or not described.isdisjoint(lineage(chunk)):
+            reason = f"it has chunks, such as {chunk}, but no metadata; restore it"
+            yield key, Unreadable(reason=reason)
+            return
+    yield from ((chunk, Doubt(_DOUBT)) for chunk in chunks[:1])
     for node in sorted(node for node in nodes if nodes.isdisjoint(lineage(node)[:-1])):
         yield from ((above, Group()) for above in lineage(node)[:-1] if key in lineage(above))
         yield from _from(

@@ -10,7 +10,7 @@ import zarr
 
 from chunkflow.io.paths import AnyPath
 from chunkflow.model.arrays import Array
-from chunkflow.model.forms import Bytes, Form, Json, Text, form_from_json, form_of
+from chunkflow.model.forms import Bytes, Form, Json, Ragged, Text, form_from_json, form_of
 from chunkflow.plans.regions import Shape, cell_count
 from chunkflow.plans.row_sizes import RowSizes
 from chunkflow.store.read.arrays import ZarrArray
@@ -36,7 +36,7 @@ def open_array(folder: Folder, path: str, array: "zarr.Array[Any]", record: Json
     has_byte_axis = "dtype" in record and form.dtype.kind == "V"
     shape = array.shape[:-1] if has_byte_axis or record.get("scalar") else array.shape
     if folder.store_id:
-        _check_record(array, form, shape, record)
+        _check_record(array, shape, record)
     fill_value, sizes = array.fill_value, record.get("sizes")
     if fill_value is None and not form.dtype.hasobject:  # in format 2; for dates it is not zero
         fill_value = array.metadata.dtype.default_scalar()
@@ -90,13 +90,21 @@ def unrecorded_array(store: AnyPath, **fields: Any) -> Array:
     return RemoteArray(folder=RemoteFolder(store, None), **fields)
 
 
-def _check_record(array: "zarr.Array[Any]", form: Form, shape: Shape, record: Json) -> None:
-    own = _form(array.dtype).dtype
-    if "dtype" in record and form.dtype.kind == "V":
-        fits = own == np.uint8 and array.shape[-1:] == array.chunks[-1:] == (form.dtype.itemsize,)
-    else:
-        fits = own == form.dtype
-    if not fits or (record.get("scalar") and array.shape != (1,)):
+def has_recorded_type(array: "zarr.Array[Any]", record: Json) -> bool:
+    """Whether an array can hold what its record's `dtype` and `scalar` say."""
+    if record.get("scalar") and array.shape != (1,):
+        return False
+    if "dtype" not in record:
+        return True
+    own, form = _form(array.dtype), form_from_json(record["dtype"])
+    if form.dtype.kind == "V":
+        lengths = {each[-1:] for each in (array.shape, array.chunks, array.shards or array.chunks)}
+        return own.dtype == np.uint8 and lengths == {(form.dtype.itemsize,)}
+    return own == Bytes() if isinstance(form, Ragged) else own.dtype == form.dtype
+
+
+def _check_record(array: "zarr.Array[Any]", shape: Shape, record: Json) -> None:
+    if not has_recorded_type(array, record):
         raise ValueError("it gives another type than the array has")
     shards = cell_count(shape, (array.shards or array.chunks)[: len(shape)])
     marks = [mark for run in record.get("written", [(0, shards)]) for mark in run]

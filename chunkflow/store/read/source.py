@@ -34,13 +34,13 @@ from chunkflow.model.tree import (
     parent_of,
 )
 from chunkflow.store.packs import INDEX, Pack
-from chunkflow.store.read.descent import was_ours
+from chunkflow.store.read.descent import Descent, unmark_sorted
 from chunkflow.store.read.folder import Folder, LocalFolder
-from chunkflow.store.read.members import Member, find_members
+from chunkflow.store.read.members import Doubt, Member, find_members
 from chunkflow.store.read.opening import open_array
 from chunkflow.store.read.remote_folder import RemoteFolder
 from chunkflow.store.spec import records
-from chunkflow.store.spec.attributes import decode_attributes
+from chunkflow.store.spec.attributes import RECORD, decode_attributes
 from chunkflow.store.spec.format import (
     METADATA,
     damaged_document,
@@ -50,6 +50,7 @@ from chunkflow.store.spec.format import (
     record_in,
     record_name,
     sound_mark,
+    unmarking,
 )
 from chunkflow.store.spec.names import unquoted
 from chunkflow.transforms.episodes import episode_columns
@@ -59,6 +60,10 @@ OUR_KIND = "chunkflow store"
 _SOURCE_RECORD = (
     *("user_block", "selections", "skipped", "unlinked", "shuffled", "pack"),
     *("sources", "join"),
+)
+_GONE_WITH_THE_ROOT = (
+    "xarray drops this record as it adds to a store. Gone with it are the links in the root, the "
+    "exact HDF5 types, and the arrays of a pack, which shows as its raw index and values"
 )
 
 
@@ -85,8 +90,10 @@ def open_zarr(path: AnyPath, document: Answer | None = None, *, unpack: bool = T
             # zarr-python warns of types outside its specification and of stray files.
             warnings.simplefilter("ignore")
             members = find_members(folder)
-            is_amended = not mark and any(was_ours(folder, each) for each in members.values())
-            source = _list(folder, members, path, mark, unpack, is_amended)
+            doubts = {k: each.reason for k, each in members.items() if isinstance(each, Doubt)}
+            members = {key: each for key, each in members.items() if key not in doubts}
+            descent = None if mark else Descent(folder, members)
+            source = _list(folder, members, path, mark, unpack, descent)
     except ChunkflowError:
         raise
     except Exception as error:  # zarr-python has no one error for metadata that it cannot read
@@ -94,12 +101,19 @@ def open_zarr(path: AnyPath, document: Answer | None = None, *, unpack: bool = T
             f"zarr-python cannot read the metadata of {path} ({error!r}). It is damaged, or needs "
             "a codec or a release of zarr that is not installed."
         ) from error
-    if is_amended:
+    skipped = {f"/{key}": reason for key, reason in doubts.items()}
+    for label, reason in skipped.items():
+        warn(f"Left out {label} of {path}: {reason}.")
+    if descent and descent.is_amended:
+        skipped[f"/@{RECORD}"] = _GONE_WITH_THE_ROOT
         warn(
-            f"{path} has arrays that chunkflow wrote, but not the record of their store's root, "
-            "which xarray drops as it appends. It is read as ordinary Zarr, so a lost or misplaced "
-            "file goes unnoticed. Convert it to a new store to have those checks again."
+            f"{path} has arrays that chunkflow wrote, but not the record of their store's root: "
+            f"{_GONE_WITH_THE_ROOT}. It is read as ordinary Zarr, so a lost or misplaced file goes "
+            "unnoticed. Convert it to a new store to have those checks again."
         )
+    if descent:
+        unmark_sorted(source)
+        source.record |= {"skipped": skipped} if skipped else {}
     return source
 
 
@@ -120,17 +134,19 @@ def _list(
     path: AnyPath,
     mark: Json,
     unpack: bool,
-    is_amended: bool,
+    descent: Descent | None,
 ) -> Source:
     top: Any = members[""]
     nodes: dict[str, Node] = {"": Group()}
     members = members if isinstance(top, zarr.Group) else {NPY_COLUMN: top}
     paths, own_name = {"": ""}, record_name({"attributes": dict(top.attrs)})
+    remedy = unmarking(own_name) if mark and "checksum" not in mark else ""
     for key, member in sorted(members.items()):
         if isinstance(member, Node):
-            paths[key] = key
-            nodes[key] = member
+            paths[key] = child(paths[parent_of(key)], name_of(key))
+            nodes[paths[key]] = member
             continue
+        assert not isinstance(member, Doubt)
         shown = dict(member.attrs)
         name = own_name if mark else record_name({"attributes": shown})
         if (record := unquoted(record_in(shown, name))) is not None:
@@ -138,10 +154,9 @@ def _list(
         elif mark and name in shown:
             raise damaged_document(folder.path)
         record = record or {}
-        if not mark:  # another program may have changed any array, and in a copy its order too
-            lasting = {"attributes", "is_shuffled"} if is_amended else {"attributes"}
-            record = {kept: record[kept] for kept in lasting & record.keys()}
-        with records.refusing_malformed(folder.path, key):
+        with records.refusing_malformed(folder.path, key, remedy):
+            if descent and record:
+                record = descent.lasting(key, member, shown, record)
             if record:
                 records.check(record, records.Mark if mark and not key else records.Record)
             paths[key] = key and child(paths[parent_of(key)], record.get("name", name_of(key)))

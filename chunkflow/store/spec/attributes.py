@@ -1,6 +1,7 @@
 """Attributes in a Zarr document. Those on which xarray acts are shown in the form that it needs."""
 
 import base64
+import json
 import struct
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,7 +11,7 @@ import numpy as np
 
 from chunkflow.base.text import printable
 from chunkflow.formats import netcdf
-from chunkflow.model.attributes import Attribute
+from chunkflow.model.attributes import Attribute, natural_json
 from chunkflow.model.forms import Json, form_of
 from chunkflow.model.tree import Leaf, Node
 
@@ -35,10 +36,7 @@ def encode_attributes(node: Node, *, is_netcdf: bool) -> tuple[Json, Json]:
     notes: Json = {}
     hidden = {*RECORD_NAMES, *(netcdf.bookkeeping(node) if is_netcdf else ())}
     for name, attribute in node.attributes.items():
-        plain = attribute.plain
-        is_single = attribute.note.get("shape") == [1] and _is_list_of_one(plain)
-        if is_single and (is_netcdf or name in TEXT_ONLY or name in SINGLE_NUMBERS):
-            plain = plain[0]
+        plain = _unboxed(name, attribute, is_netcdf)
         if name in hidden or printable(name) != name:
             visible = _HIDDEN
         elif isinstance(node, Leaf):
@@ -52,6 +50,13 @@ def encode_attributes(node: Node, *, is_netcdf: bool) -> tuple[Json, Json]:
         elif attribute.note:
             notes[name] = attribute.note
     return shown, notes
+
+
+def _unboxed(name: str, attribute: Attribute, is_netcdf: bool) -> Any:
+    is_single = attribute.note.get("shape") == [1] and _is_list_of_one(attribute.plain)
+    if is_single and (is_netcdf or name in TEXT_ONLY or name in SINGLE_NUMBERS):
+        return attribute.plain[0]
+    return attribute.plain
 
 
 def _is_list_of_one(plain: Any) -> bool:
@@ -75,6 +80,23 @@ def decode_attributes(
             plain = attributes[name].plain
             attributes[name] = Attribute([plain] if is_single else plain, note)
     return attributes
+
+
+def note_agrees(name: str, note: Json, shown: Json, dtype: np.dtype[Any] | None) -> bool:
+    """Whether a note is still true of what is shown, which another program may have changed."""
+    if "value" in note:
+        attribute = Attribute.from_json(note)
+        plain = _unboxed(name, attribute, is_netcdf=False)
+        visible = plain if dtype is None else _for_xarray(name, attribute, plain, dtype, False)
+        if name in shown:
+            return bool(visible == shown[name])
+        return visible is _HIDDEN or name not in SINGLE_NUMBERS
+    if name not in shown:
+        return False
+    attribute = decode_attributes({name: shown[name]}, {name: note}, dtype)[name]
+    if "python_json" in note:
+        return bool(natural_json(json.loads(note["python_json"])) == attribute.plain)
+    return attribute.plain in ("", None) if attribute.is_null else attribute.fields() is not None
 
 
 def _for_xarray(

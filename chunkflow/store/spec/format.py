@@ -161,15 +161,24 @@ def sound_mark(folder: AnyPath, document: Json | None) -> Json | None:
             f"{folder} is unfinished: it is still being written, or that was stopped. "
             "Wait for it, or run it again."
         )
+    if not document.get("consolidated_metadata"):
+        raise SourceError(f"{damaged_document(folder)} {unmarking(record_name(document))}")
     if not _is_well_formed(document, mark):
         raise damaged_document(folder)
     if "checksum" in mark and mark["checksum"] != metadata_checksum(document):
         raise SourceError(
             f"{file} was damaged or edited after it was written. Restore it. If the edit is "
             f'yours, delete "checksum" from its {record_name(document)} attribute; or that whole '
-            "attribute, if another program has copied or written arrays."
+            "attribute, if another program has copied, lengthened or written arrays."
         )
     return mark
+
+
+def unmarking(name: str) -> str:
+    return (
+        f"If another program has copied, lengthened or written its arrays, delete {name} from the "
+        "store's own attributes."
+    )
 
 
 def require_our_format(folder: AnyPath, mark: Json) -> None:

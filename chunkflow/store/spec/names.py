@@ -49,6 +49,13 @@ def free_key(wanted: str, taken: Container[str]) -> str:
     return next(key for key in candidates if folded(key) not in taken)
 
 
+def could_be_key(key: str, name: str) -> bool:
+    """Whether `store_keys` may give a name this key."""
+    wishes = (escape(name, is_netcdf=is_netcdf) for is_netcdf in (False, True))
+    number = key.rpartition("~")[2]
+    return any(key in (wish, _ending_in(wish, number)) for wish in wishes)
+
+
 def escape(name: str, *, is_netcdf: bool) -> str:
     key = _IN_KEYS.sub(_percent, name.removeprefix(NON_COORDINATE_PREFIX) or name)
     key = _ON_WINDOWS.sub(_percent, key) if sys.platform == "win32" else key

@@ -169,12 +169,12 @@ def _notes(record: Json) -> Iterator[Json]:
 
 
 @contextmanager
-def refusing_malformed(location: object, path: str = "") -> Iterator[None]:
+def refusing_malformed(location: object, path: str = "", remedy: str = "") -> Iterator[None]:
     """For a block that works from a record, and fails if that contradicts itself."""
     try:
         yield
     except (ValueError, TypeError, LookupError, OverflowError) as error:
         raise SourceError(
             f"{location} is damaged: its record of /{path} is malformed ({error}). Restore it, or "
-            "convert the source again."
+            f"convert the source again. {remedy}".rstrip()
         ) from error
