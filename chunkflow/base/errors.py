@@ -17,7 +17,7 @@ class ChunkflowError(Exception):
 
 
 class UsageError(ChunkflowError, ValueError):
-    """An argument is wrong, whatever the data."""
+    """An argument is wrong, whatever the data; or a dataset is used after it was closed."""
 
 
 class UnknownNameError(ChunkflowError, KeyError):

@@ -1,38 +1,30 @@
 """A set of columns that share their rows."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
-from numbers import Real
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
-import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from chunkflow.base.arguments import whole_number
-from chunkflow.base.errors import UsageError, counted
-from chunkflow.base.sizes import MiB, parse_size
+from chunkflow.base.errors import UsageError
 from chunkflow.batches.batching import BatchOptions
 from chunkflow.batches.casts import resolve_casts
 from chunkflow.batches.ranks import given_rank
 from chunkflow.batches.schedule import Schedule
-from chunkflow.batches.source import BatchSource
 from chunkflow.cluster.connection import ClientChoice, connection_of
-from chunkflow.dataset import views, xarray_views
-from chunkflow.dataset.loader import Loader
+from chunkflow.dataset import dividing, views, xarray_views
+from chunkflow.dataset.lifetime import Lifetime
+from chunkflow.dataset.loader import ClosableBatchSource, Loader
 from chunkflow.dataset.mapping import map_partitions
 from chunkflow.dataset.origins import SourceRows
 from chunkflow.dataset.partitions import Partitions
-from chunkflow.dataset.row_values import RowValues, episodes_of, labels_of, weights_of
+from chunkflow.dataset.row_values import RowValues, weights_of
 from chunkflow.dataset.summary import Summary
 from chunkflow.memory.cache import CachePriority
 from chunkflow.model.arrays import Array
-from chunkflow.plans.partitions import PartitionPlan
-from chunkflow.plans.regions import ceil_div, round_up
 from chunkflow.plans.rows import Rows, pick, positions_of
-from chunkflow.plans.sequences import sequence_starts
-from chunkflow.plans.splits import split_by_chunk, split_by_group, split_by_row
-from chunkflow.plans.working_set import default_partition_nbytes
 from chunkflow.reading.reader import read_rows
 from chunkflow.reading.stats import Stats
 from chunkflow.reading.table import Batch, Table
@@ -44,9 +36,6 @@ if TYPE_CHECKING:
     from chunkflow.frameworks.pytorch import TorchRows
 
 R = TypeVar("R")
-
-# Enough to share among many workers, and small enough for any.
-_MAPPED_PARTS, _MAPPED_NBYTES = 32, 32 * MiB
 
 
 class Dataset:
@@ -71,9 +60,22 @@ class Dataset:
         sources: list[SourceRows],
         is_shuffled: bool,
         episodes: Sequence[Array],
+        lifetime: Lifetime,
     ) -> None:
+        self._lifetime = lifetime
         self._table, self._rows, self.attrs, self._labels = table, rows, attrs, labels
         self.sources, self._is_shuffled, self._episodes = sources, is_shuffled, episodes
+
+    def close(self) -> None:
+        """Free the source's files, and the dataset's share of the cache and the budget."""
+        self._lifetime.close(self._table)
+
+    def __enter__(self) -> Self:
+        self._lifetime.require_open()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -110,15 +112,20 @@ class Dataset:
                 f"A dataset is indexed by a column's name, not by {column!r}. For rows, use "
                 ".take(), .subset() or .to_torch(); for several columns, open_dataset(columns=...)."
             )
-        return views.column_array(self._table, column, self._rows)
+        with self._lifetime.in_use():
+            return views.column_array(self._table, column, self._rows)
 
     def to_xarray(self) -> "xarray.Dataset":
         """Return the columns and their coordinates, Dask-backed, with values as they are stored."""
-        return xarray_views.to_xarray(self._table, self._rows, self.attrs, self._labels)
+        with self._lifetime.in_use():
+            return xarray_views.to_xarray(self._table, self._rows, self.attrs, self._labels)
 
     def take(self, rows: ArrayLike | slice, *, cache: bool = True) -> Batch:
         """Read rows, given as for `subset`, into a dict of arrays. No chunk is decoded twice."""
-        return read_rows(self._table, self._select(rows), CachePriority.RECENT if cache else None)
+        with self._lifetime.in_use():
+            return read_rows(
+                self._table, self._select(rows), CachePriority.RECENT if cache else None
+            )
 
     def subset(self, rows: ArrayLike | slice) -> "Dataset":
         """Return some rows as a dataset. Give a slice, a mask, or numbers in any order."""
@@ -137,28 +144,8 @@ class Dataset:
         `by="chunk"` keeps chunks whole, so that each part reads only its own share of the data.
         `group`, a column or an array of a value for each row, keeps rows of equal value together.
         """
-        shares = list(fractions) if isinstance(fractions, Sequence | np.ndarray) else []
-        are_numbers = all(isinstance(share, Real) and share >= 0 for share in shares)
-        if not are_numbers or not math.isclose(sum(shares), 1, abs_tol=1e-6):
-            raise UsageError(
-                f"split takes fractions that add up to 1, like [0.8, 0.2], not {fractions!r}."
-            )
-        seed = whole_number("seed", seed, 0)
-        if by not in ("row", "chunk"):
-            raise UsageError(f"by must be 'row' or 'chunk', not {by!r}.")
-        if group is not None:
-            if by == "chunk":
-                raise UsageError("A split keeps either groups or chunks whole. Leave out by=.")
-            groups = labels_of(self._table, self._rows, group, "group")
-            parts = split_by_group(self._rows, groups, shares, seed)
-            too_few = "There are too few groups to give each part one. Ask for fewer parts."
-        elif by == "chunk":
-            parts = split_by_chunk(self._rows, self._table.chunk_rows, shares, seed)
-            too_few = "There are too few chunks to give each part one. Use by='row'."
-        else:
-            return list(map(self._with_rows, split_by_row(self._rows, shares, seed)))
-        if any(share and not len(part) for share, part in zip(shares, parts, strict=True)):
-            raise UsageError(too_few)
+        with self._lifetime.in_use():
+            parts = dividing.split_rows(self._table, self._rows, fractions, by, seed, group)
         return list(map(self._with_rows, parts))
 
     def sequences(self, length: int, step: int = 1, *, group: RowValues | None = None) -> "Dataset":
@@ -168,21 +155,10 @@ class Dataset:
         episode, or a change in `group`: a column, or an array of a value for each row.
         """
         length, step = whole_number("length", length, 1), whole_number("step", step, 1)
-        if self._table.span:
-            raise UsageError("These are sequences already. Make them from the dataset of rows.")
-        if self._is_shuffled:
-            raise UsageError(
-                f"The rows of {self._table.location} were shuffled as it was converted, so they "
-                "form no sequences. Convert the source without shuffle."
-            )
-        groups = [episodes_of(column, self._rows) for column in self._episodes]
-        if group is not None:
-            groups.append(labels_of(self._table, self._rows, group, "group"))
-        starts = sequence_starts(self._rows, length, step, groups)
-        if not len(starts):
-            raise UsageError(
-                f"No {length:,} of the dataset's {counted(len(self), 'row')} follow each other "
-                "without a gap or a change of group. Choose a smaller length."
+        dividing.require_rows_in_order(self._table, self._is_shuffled)
+        with self._lifetime.in_use():
+            starts = dividing.first_rows_of_sequences(
+                self._table, self._rows, length, step, self._episodes, group
             )
         return self._with_rows(starts, replace(self._table, span=length))
 
@@ -208,19 +184,11 @@ class Dataset:
         cache
             False adds nothing to the cache, for a pass that will not be repeated.
         """
-        table = self._table
-        if sum(choice is not None for choice in (count, rows, nbytes)) > 1:
-            raise UsageError("Give only one of count, rows and nbytes.")
-        table.require(table.costs.total(1), f"reading {table.location}")
-        order = whole_number("seed", seed, 0) if shuffle else None
-        if count is not None:
-            plan = PartitionPlan(
-                len(self), min(whole_number("count", count, 1), len(self)), None, order
+        with self._lifetime.in_use():
+            plan = dividing.plan_partitions(
+                self._table, len(self), count, rows, nbytes, shuffle=shuffle, seed=seed
             )
-        else:
-            length = self._partition_rows(nbytes) if rows is None else whole_number("rows", rows, 1)
-            plan = PartitionPlan.of_rows(len(self), length, order)
-        return Partitions(table, self._rows, plan, cache=cache)
+        return Partitions(self._table, self._rows, plan, self._lifetime, cache=cache)
 
     def map_partitions(
         self,
@@ -249,22 +217,12 @@ class Dataset:
         if not callable(function):
             raise UsageError(f"map_partitions takes a function of a partition, not {function!r}.")
         if count is None and rows is None and nbytes is None:
-            few = round_up(max(1, ceil_div(len(self), _MAPPED_PARTS)), self._table.chunk_rows)
-            rows = min(few, self._partition_rows(None), self._partition_rows(_MAPPED_NBYTES))
+            with self._lifetime.in_use():
+                rows = dividing.rows_to_map_at_once(self._table, len(self))
         parts = self.partitions(count, rows=rows, nbytes=nbytes, cache=cache)
-        return map_partitions(function, parts, connection_of(client), progress)
-
-    def _partition_rows(self, nbytes: int | str | None) -> int:
-        table = self._table
-        if nbytes is None:
-            most = max(
-                table.chunk_rows * table.reserved_row_nbytes,
-                default_partition_nbytes(table.costs, table.ledger.limit),
-            )
-        else:
-            most = parse_size(nbytes, "nbytes")
-        rows = max(1, most // max(1, table.reserved_row_nbytes * (table.span or 1)))
-        return rows - rows % table.chunk_rows or rows
+        return self._lifetime.while_open(
+            map_partitions(function, parts, connection_of(client), progress)
+        )
 
     def batches(
         self,
@@ -330,19 +288,24 @@ class Dataset:
                 raise UsageError(f"{name} has no effect on rows in order. Add shuffle=True.")
         if shuffle_window is not None:
             shuffle_window = whole_number("shuffle_window", shuffle_window, 1)
-        schedule = Schedule(
-            self._table,
-            self._rows,
-            whole_number("batch_size", batch_size, 1),
-            BatchOptions(resolve_casts(dtypes, self._table), transform, row_index, cache),
-            shuffles=bool(shuffle),
-            shuffle_window=shuffle_window,
-            drop_last=bool(drop_last),
-            weights=weights_of(self._table, self._rows, weights, balance),
-            connection=connection_of(client),
-        )
-        order = whole_number("seed", seed, 0) if shuffle else None
-        return Loader(BatchSource(schedule, order, given_rank(rank, world_size), progress))
+        with self._lifetime.in_use():
+            schedule = Schedule(
+                self._table,
+                self._rows,
+                whole_number("batch_size", batch_size, 1),
+                BatchOptions(resolve_casts(dtypes, self._table), transform, row_index, cache),
+                shuffles=bool(shuffle),
+                shuffle_window=shuffle_window,
+                drop_last=bool(drop_last),
+                weights=weights_of(self._table, self._rows, weights, balance),
+                connection=connection_of(client),
+            )
+            order = whole_number("seed", seed, 0) if shuffle else None
+            return Loader(
+                ClosableBatchSource(
+                    schedule, order, given_rank(rank, world_size), progress, self._lifetime
+                )
+            )
 
     def to_torch(self, *, dtypes: DTypeLike | Mapping[str, DTypeLike] | None = None) -> "TorchRows":
         """Return a map-style PyTorch dataset, for a `DataLoader` with a sampler of your own.
@@ -351,13 +314,15 @@ class Dataset:
         """
         from chunkflow.frameworks.pytorch import TorchRows
 
-        return TorchRows(self._table, self._rows, resolve_casts(dtypes, self._table))
+        self._lifetime.require_open()
+        casts = resolve_casts(dtypes, self._table)
+        return TorchRows(self._table, self._rows, casts, self._lifetime.in_use)
 
     def _with_rows(self, rows: Rows, table: Table | None = None) -> "Dataset":
-        table = table or self._table
-        return Dataset(
-            table, rows, self.attrs, self._labels, self.sources, self._is_shuffled, self._episodes
-        )
+        self._lifetime.require_open()
+        derived = copy(self)
+        derived._rows, derived._table = rows, table or self._table
+        return derived
 
     def _select(self, rows: ArrayLike | slice) -> Rows:
         return pick(self._rows, positions_of(rows, len(self)))

@@ -4,8 +4,12 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from chunkflow.batches.forecast import Forecast
-from chunkflow.batches.source import BatchSource
+from chunkflow.batches.ranks import Rank
+from chunkflow.batches.schedule import Schedule
+from chunkflow.batches.source import Batches, BatchSource, Finish
 from chunkflow.batches.state import State
+from chunkflow.dataset.lifetime import Lifetime
+from chunkflow.plans.epoch import Position
 
 if TYPE_CHECKING:
     from chunkflow.frameworks.pytorch import TorchBatches
@@ -68,3 +72,36 @@ class Loader:
         from chunkflow.frameworks.tf_data import to_tensorflow
 
         return to_tensorflow(self._source, signature)
+
+
+class ClosableBatchSource(BatchSource):
+    """A batch source that reads only while its dataset is open."""
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        seed: int | None,
+        rank: Rank | None,
+        shows_bar: bool | None,
+        lifetime: Lifetime,
+    ) -> None:
+        self._lifetime = lifetime
+        super().__init__(schedule, seed, rank, shows_bar)
+
+    def next_pass(self, finish: Finish = None) -> Batches:
+        return self._lifetime.while_open(super().next_pass(finish))
+
+    def batches_from(self, position: Position, rank: int, turn: int, finish: Finish) -> Batches:
+        return self._lifetime.while_open(super().batches_from(position, rank, turn, finish))
+
+    def forecast(self) -> Forecast:
+        with self._lifetime.in_use():
+            return super().forecast()
+
+    def state(self) -> State:
+        with self._lifetime.in_use():  # a state has a fingerprint of the data
+            return super().state()
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        with self._lifetime.in_use():
+            super().load_state(state)

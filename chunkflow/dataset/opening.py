@@ -8,6 +8,7 @@ from chunkflow.base.errors import UsageError, warn
 from chunkflow.base.patterns import unknown_name
 from chunkflow.dataset.choosing import check_readable, choose_columns, reachable
 from chunkflow.dataset.dataset import Dataset
+from chunkflow.dataset.lifetime import Lifetime
 from chunkflow.dataset.origins import sources_of
 from chunkflow.dataset.xarray_views import labels_of, to_datatree
 from chunkflow.io.locations import DEFAULT_CACHE_SIZE, AccessOptions, StorageOptions
@@ -82,7 +83,8 @@ def open_dataset(
     ]
     labels = labels_of(opened, reachable(opened, path), leaves, is_whole=columns is None)
     sources = sources_of(opened, path, next(iter(leaves.values())))
-    return Dataset(table, range(table.length), attrs, labels, sources, is_shuffled, episodes)
+    rows, lifetime = range(table.length), Lifetime(opened.location, opened.handles)
+    return Dataset(table, rows, attrs, labels, sources, is_shuffled, episodes, lifetime)
 
 
 def open_datatree(

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, overload
@@ -12,6 +12,7 @@ import numpy as np
 from chunkflow.base.errors import RowError, counted
 from chunkflow.base.sizes import format_size
 from chunkflow.base.workers import Workers, core_count
+from chunkflow.dataset.lifetime import Lifetime
 from chunkflow.dataset.views import column_array
 from chunkflow.memory.cache import CachePriority
 from chunkflow.plans.partitions import PartitionPlan
@@ -34,9 +35,14 @@ class Partition:
     """
 
     def __init__(
-        self, table: Table, rows: range, stored_rows: Rows, priority: CachePriority | None
+        self,
+        table: Table,
+        rows: range,
+        stored_rows: Rows,
+        priority: CachePriority | None,
+        lifetime: Lifetime,
     ) -> None:
-        self.rows = rows
+        self.rows, self._lifetime = rows, lifetime
         self._table, self._stored_rows, self._priority = table, stored_rows, priority
         self._prefetched: Callable[[], Batch | None] | None = None
 
@@ -55,19 +61,23 @@ class Partition:
         return self._table.nbytes_of(self._stored_rows)
 
     def __getitem__(self, column: str) -> "dask.array.Array":
-        return column_array(self._table, column, self._stored_rows)
+        with self._lifetime.in_use():
+            return column_array(self._table, column, self._stored_rows)
 
     def load(self) -> Batch:
         """Return new arrays of these rows. In a loop, this starts reading the next partition."""
-        batch = self._prefetched() if self._prefetched else None
-        return batch or read_rows(self._table, self._stored_rows, self._priority)
+        with self._lifetime.in_use():
+            batch = self._prefetched() if self._prefetched else None
+            return batch or read_rows(self._table, self._stored_rows, self._priority)
 
 
 class Partitions(Sequence[Partition]):
     """What `Dataset.partitions` returns. Each loop over it gives the same order."""
 
-    def __init__(self, table: Table, rows: Rows, plan: PartitionPlan, *, cache: bool) -> None:
-        self._table, self._rows, self._plan = table, rows, plan
+    def __init__(
+        self, table: Table, rows: Rows, plan: PartitionPlan, lifetime: Lifetime, *, cache: bool
+    ) -> None:
+        self._table, self._rows, self._plan, self._lifetime = table, rows, plan, lifetime
         self._priority = CachePriority.EACH_PASS if cache else None
 
     def __len__(self) -> int:
@@ -91,9 +101,12 @@ class Partitions(Sequence[Partition]):
         if not isinstance(index, int | np.integer) or not -len(self) <= index < len(self):
             raise RowError(f"There is no partition {index!r} among {len(self)}.")
         rows = self._plan.part(index % len(self))
-        return Partition(self._table, rows, pick(self._rows, rows), self._priority)
+        return Partition(self._table, rows, pick(self._rows, rows), self._priority, self._lifetime)
 
     def __iter__(self) -> Iterator[Partition]:
+        return self._lifetime.while_open(self._loop())
+
+    def _loop(self) -> Generator[Partition, None, None]:
         with ExitStack() as resources:
             prefetcher = _Prefetcher(self, resources)
             for position in range(len(self)):

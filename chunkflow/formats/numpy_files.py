@@ -159,7 +159,11 @@ def open_npy(file: SourceFile) -> Source:
     with file.stream() as stream:
         nodes = _describe(NPY_COLUMN, stream, file.size, file=file, content=file)
     return Source(
-        location=str(path), kind="NumPy array", nodes={"": Group(), **nodes}, files=[path]
+        location=str(path),
+        kind="NumPy array",
+        nodes={"": Group(), **nodes},
+        files=[path],
+        handles=[file],
     )
 
 
@@ -182,7 +186,9 @@ def open_npz(file: SourceFile) -> Source:
             else:
                 with archive.open(member) as stream:
                     nodes |= _describe_member(name, stream, file, member)
-    return Source(location=str(path), kind="NumPy archive", nodes=nodes, files=[path])
+    return Source(
+        location=str(path), kind="NumPy archive", nodes=nodes, files=[path], handles=[file]
+    )
 
 
 def _describe_member(

@@ -1,7 +1,7 @@
 """PyTorch datasets: one of a loader's batches, and one of a dataset's rows."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from functools import partial
 from typing import Any
 
@@ -84,8 +84,14 @@ class TorchBatches(IterableDataset):
 class TorchRows(Dataset):
     """Each item is a dict of tensors. A list of numbers gives a batch."""
 
-    def __init__(self, table: Table, rows: Rows, casts: Casts) -> None:
-        self._table, self._rows, self._casts = table, rows, casts
+    def __init__(
+        self,
+        table: Table,
+        rows: Rows,
+        casts: Casts,
+        in_use: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self._table, self._rows, self._casts, self._in_use = table, rows, casts, in_use
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -96,7 +102,8 @@ class TorchRows(Dataset):
         if worker := get_worker_info():
             self._table.ledger.divide_among(worker.num_workers)
         rows = pick(self._rows, positions_of(index, len(self)))
-        batch = read_rows(self._table, rows, CachePriority.RECENT)
+        with self._in_use():
+            batch = read_rows(self._table, rows, CachePriority.RECENT)
         apply_casts(batch, self._casts, lambda: describe_rows(as_array(rows)))
         return {name: _to_tensor(values) for name, values in batch.items()}
 

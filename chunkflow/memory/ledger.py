@@ -160,6 +160,12 @@ class Ledger:
         self._decoded_sizes.pop(owner, None)
         self._gone.append(owner)
 
+    def forget_now(self, owners: Iterable[Hashable]) -> None:
+        for owner in owners:
+            self.forget(owner)
+        with self._lock:
+            self._drop_gone()
+
     @property
     def _capacity(self) -> int:
         return self.limit - self.reserved
