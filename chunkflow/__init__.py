@@ -1,4 +1,14 @@
-"""Convert HDF5 to Zarr, and train from it inside a memory budget."""
+"""Convert HDF5 to Zarr, and train from it inside a memory budget.
+
+Examples
+--------
+The examples of every function and method begin with these imports, and with this file.
+
+>>> import chunkflow, h5py, numpy as np
+>>> with h5py.File("data.h5", "w") as file:
+...     file["id"] = np.arange(6)
+...     file["x"] = np.ones((6, 2), "float32")
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

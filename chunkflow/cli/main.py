@@ -17,6 +17,8 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 
 
 class _Command(click.Command):
+    """A subcommand that shows chunkflow's errors and warnings with no traceback."""
+
     def invoke(self, ctx: click.Context) -> Any:
         """Turn the errors that users cause into a message and an exit code."""
         try:

@@ -70,6 +70,10 @@ def convert(
 
     Parameters
     ----------
+    source
+        A path, a URL or a zarr `Store`; or a list or glob of them.
+    target
+        Where the store is to be.
     memory_budget
         The most memory to hold.
     overwrite
@@ -105,6 +109,26 @@ def convert(
         For a source or target that is a URL, as fsspec takes it.
     sort, stack
         How several sources are joined, as for `open_dataset`.
+
+    Returns
+    -------
+    ConversionReport
+        What was written, or in a dry run would be.
+
+    Raises
+    ------
+    SourceError
+        Some of the source cannot be read or carried, or the sources cannot be joined.
+    TargetError
+        The target is taken, or cannot be written.
+    BudgetError
+        The budget is too small. The message has the smallest that works.
+
+    Examples
+    --------
+    >>> report = chunkflow.convert("data.h5", "data.zarr", chunks=2)
+    >>> report.arrays["x"].chunks
+    (2, 2)
     """
     started = time.perf_counter()
     ledger, compression = ledger_of(memory_budget), check_compression(compression)

@@ -43,7 +43,7 @@ _SPARSE_CALL_ITEMS = 4096
 
 @dataclass(frozen=True, repr=False)
 class ExportReport:
-    """Prints as a line of summary, and a line for each thing that the file lacks."""
+    """What `export` wrote. It prints as a summary, and a line for each thing that is lacking."""
 
     target: AnyPath
     datasets: int
@@ -73,6 +73,10 @@ def export(
 
     Parameters
     ----------
+    store
+        The Zarr store to read.
+    target
+        Where the file is to be.
     overwrite
         Replace an HDF5 file at `target`.
     memory_budget
@@ -81,6 +85,26 @@ def export(
         Show a progress bar; by default, only on a terminal.
     storage_options
         For a store or target that is a URL, as fsspec takes it.
+
+    Returns
+    -------
+    ExportReport
+        What was written.
+
+    Raises
+    ------
+    SourceError
+        The store is missing or cannot be read.
+    TargetError
+        The target is taken, or cannot be written.
+    BudgetError
+        The budget is too small. The message has the smallest that works.
+
+    Examples
+    --------
+    >>> report = chunkflow.convert("data.h5", "data.zarr")
+    >>> chunkflow.export("data.zarr", "back.h5").datasets
+    2
     """
     started, ledger = time.perf_counter(), ledger_of(memory_budget)
     access = AccessOptions.of(storage_options)

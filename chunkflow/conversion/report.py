@@ -18,6 +18,8 @@ _MANY_SMALL_ARRAYS = 500
 
 @dataclass(frozen=True)
 class ArrayReport:
+    """How one array is stored, as `ConversionReport.arrays` has it."""
+
     shape: Shape
     dtype: str
     chunks: Shape
@@ -28,7 +30,7 @@ class ArrayReport:
 
 @dataclass(frozen=True, repr=False)
 class ConversionReport:
-    """Prints as a line of summary, or after a dry run as the plan."""
+    """What `convert` did. It prints as a line of summary, or after a dry run as the plan."""
 
     target: AnyPath
     arrays: dict[str, ArrayReport]

@@ -67,10 +67,27 @@ class Dataset:
         self.sources, self._is_shuffled, self._episodes = sources, is_shuffled, episodes
 
     def close(self) -> None:
-        """Free the source's files, and the dataset's share of the cache and the budget."""
+        """Free the source's files, and the dataset's share of the cache and the budget.
+
+        This closes all the subsets, splits, partitions and loaders that share the source, and ends
+        their loops. Reading from one is then a `UsageError`. Closing again does no harm.
+
+        Examples
+        --------
+        >>> ds = chunkflow.open_dataset("data.h5")
+        >>> ds.close()
+        >>> h5py.File("data.h5", "r+").close()
+        """
         self._lifetime.close(self._table)
 
     def __enter__(self) -> Self:
+        """Give the dataset to a `with` block, whose end closes it.
+
+        Examples
+        --------
+        >>> with chunkflow.open_dataset("data.h5") as ds:
+        ...     rows = ds.take([0, 1])
+        """
         self._lifetime.require_open()
         return self
 
@@ -78,10 +95,18 @@ class Dataset:
         self.close()
 
     def __len__(self) -> int:
+        """Count the rows.
+
+        Examples
+        --------
+        >>> len(chunkflow.open_dataset("data.h5"))
+        6
+        """
         return len(self._rows)
 
     @property
     def columns(self) -> list[str]:
+        """The names of the columns, which are their paths from the group that was opened."""
         return list(self._table.columns)
 
     @property
@@ -91,6 +116,7 @@ class Dataset:
 
     @property
     def stats(self) -> Stats:
+        """What reading has cost so far, for this dataset and all that share its source."""
         return self._table.counter.stats(self._table.ledger.peak)
 
     def __repr__(self) -> str:
@@ -100,13 +126,60 @@ class Dataset:
         return Summary.of(self._table, self._rows).as_html(self.attrs)
 
     def __contains__(self, column: object) -> bool:
+        """Say whether there is a column of this name.
+
+        Parameters
+        ----------
+        column
+            A column's name.
+
+        Examples
+        --------
+        >>> "x" in chunkflow.open_dataset("data.h5")
+        True
+        """
         return column in self._table.columns
 
     def __iter__(self) -> Iterator[Any]:
+        """Refuse a loop, which could mean one over rows, batches or columns.
+
+        Raises
+        ------
+        TypeError
+            Always.
+
+        Examples
+        --------
+        >>> iter(chunkflow.open_dataset("data.h5"))
+        Traceback (most recent call last):
+        TypeError: A dataset is not iterable. Use .batches(), .partitions() or .columns.
+        """
         raise TypeError("A dataset is not iterable. Use .batches(), .partitions() or .columns.")
 
     def __getitem__(self, column: str) -> "dask.array.Array":
-        """Return a column as a lazy Dask array."""
+        """Return a column as a lazy Dask array.
+
+        Parameters
+        ----------
+        column
+            A column's name.
+
+        Returns
+        -------
+        dask.array.Array
+            Its computations are outside the budget and the cache.
+
+        Raises
+        ------
+        UnknownNameError
+            There is no such column.
+
+        Examples
+        --------
+        >>> ds = chunkflow.open_dataset("data.h5")
+        >>> int(ds["id"].sum().compute())
+        15
+        """
         if not isinstance(column, str):
             raise UsageError(
                 f"A dataset is indexed by a column's name, not by {column!r}. For rows, use "
@@ -116,19 +189,80 @@ class Dataset:
             return views.column_array(self._table, column, self._rows)
 
     def to_xarray(self) -> "xarray.Dataset":
-        """Return the columns and their coordinates, Dask-backed, with values as they are stored."""
+        """Return the columns and their coordinates, Dask-backed, with values as they are stored.
+
+        Returns
+        -------
+        xarray.Dataset
+            A lazy variable for each column.
+
+        Examples
+        --------
+        >>> chunkflow.open_dataset("data.h5").to_xarray()["x"].shape
+        (6, 2)
+        """
         with self._lifetime.in_use():
             return xarray_views.to_xarray(self._table, self._rows, self.attrs, self._labels)
 
     def take(self, rows: ArrayLike | slice, *, cache: bool = True) -> Batch:
-        """Read rows, given as for `subset`, into a dict of arrays. No chunk is decoded twice."""
+        """Read some rows. No chunk is decoded twice.
+
+        Parameters
+        ----------
+        rows
+            A slice, a mask, or numbers in any order.
+        cache
+            False adds nothing to the cache.
+
+        Returns
+        -------
+        dict
+            An array for each column, which is yours to keep or change.
+
+        Raises
+        ------
+        RowError
+            A row lies outside the dataset.
+        SourceError
+            The values cannot be read, or their file has changed.
+        BudgetError
+            The budget is too small. The message has the smallest that works.
+
+        Examples
+        --------
+        >>> ds = chunkflow.open_dataset("data.h5")
+        >>> ds.take([4, 0])["id"]
+        array([4, 0])
+        """
         with self._lifetime.in_use():
             return read_rows(
                 self._table, self._select(rows), CachePriority.RECENT if cache else None
             )
 
     def subset(self, rows: ArrayLike | slice) -> "Dataset":
-        """Return some rows as a dataset. Give a slice, a mask, or numbers in any order."""
+        """Choose some rows, without reading them.
+
+        Parameters
+        ----------
+        rows
+            A slice, a mask, or numbers in any order.
+
+        Returns
+        -------
+        Dataset
+            Those rows, in the order given.
+
+        Raises
+        ------
+        RowError
+            A row lies outside the dataset.
+
+        Examples
+        --------
+        >>> ds = chunkflow.open_dataset("data.h5")
+        >>> ds.subset(slice(2, None)).take([0])["id"]
+        array([2])
+        """
         return self._with_rows(self._select(rows))
 
     def split(
@@ -141,18 +275,66 @@ class Dataset:
     ) -> list["Dataset"]:
         """Divide the rows at random into datasets, each in this one's order.
 
-        `by="chunk"` keeps chunks whole, so that each part reads only its own share of the data.
-        `group`, a column or an array of a value for each row, keeps rows of equal value together.
+        Parameters
+        ----------
+        fractions
+            The share of each part. They add up to 1.
+        by
+            "chunk" keeps chunks whole, so that each part reads only its own share of the data.
+        seed
+            The same seed gives the same parts.
+        group
+            A column, or an array of a value for each row. Rows of equal value stay together.
+
+        Returns
+        -------
+        list of Dataset
+            One for each fraction.
+
+        Raises
+        ------
+        UsageError
+            The fractions do not add up to 1, or there are too few chunks or groups.
+
+        Examples
+        --------
+        >>> train, test = chunkflow.open_dataset("data.h5").split([2 / 3, 1 / 3])
+        >>> len(train), len(test)
+        (4, 2)
         """
         with self._lifetime.in_use():
             parts = dividing.split_rows(self._table, self._rows, fractions, by, seed, group)
         return list(map(self._with_rows, parts))
 
     def sequences(self, length: int, step: int = 1, *, group: RowValues | None = None) -> "Dataset":
-        """Return a dataset of runs of `length` rows, which begin every `step` rows.
+        """Make a dataset of runs of consecutive rows.
 
-        Each column gains a second axis. No run spans a gap in a subset, the end of a gathered
-        episode, or a change in `group`: a column, or an array of a value for each row.
+        No run spans a gap in a subset, the end of a gathered episode, or a change in `group`.
+
+        Parameters
+        ----------
+        length
+            The rows in each run.
+        step
+            The rows from the start of one run to that of the next.
+        group
+            A column, or an array of a value for each row.
+
+        Returns
+        -------
+        Dataset
+            A row for each run. Each column gains a second axis, of `length`.
+
+        Raises
+        ------
+        UsageError
+            No run is that long, or the rows were shuffled, or are sequences already.
+
+        Examples
+        --------
+        >>> runs = chunkflow.open_dataset("data.h5").sequences(3, step=2)
+        >>> runs.take(slice(None))["id"].tolist()
+        [[0, 1, 2], [2, 3, 4]]
         """
         length, step = whole_number("length", length, 1), whole_number("step", step, 1)
         dividing.require_rows_in_order(self._table, self._is_shuffled)
@@ -183,6 +365,24 @@ class Dataset:
             Give the parts in a random order. The rows in each stay in theirs.
         cache
             False adds nothing to the cache, for a pass that will not be repeated.
+
+        Returns
+        -------
+        Partitions
+            A sequence of `Partition`. A loop that loads them reads one ahead.
+
+        Raises
+        ------
+        UsageError
+            More than one of `count`, `rows` and `nbytes` is given.
+        BudgetError
+            The budget is too small. The message has the smallest that works.
+
+        Examples
+        --------
+        >>> ds = chunkflow.open_dataset("data.h5")
+        >>> [part.load()["id"].tolist() for part in ds.partitions(rows=4)]
+        [[0, 1, 2, 3], [4, 5]]
         """
         with self._lifetime.in_use():
             plan = dividing.plan_partitions(
@@ -201,7 +401,7 @@ class Dataset:
         cache: bool = True,
         progress: bool | None = None,
     ) -> Iterator[R]:
-        """Yield a function's result for each partition, in order, working a few ahead.
+        """Call a function on each partition, working a few ahead.
 
         Parameters
         ----------
@@ -213,6 +413,24 @@ class Dataset:
             As for `partitions`. By default there are enough parts to keep many workers busy.
         progress
             Show a progress bar; by default, only on a terminal.
+
+        Returns
+        -------
+        Iterator
+            The function's results, in the order of the partitions.
+
+        Raises
+        ------
+        ChunkflowError
+            The function has raised an error, which is the cause of this one.
+        ClusterError
+            The cluster cannot be reached, or cannot do the job.
+
+        Examples
+        --------
+        >>> ds = chunkflow.open_dataset("data.h5")
+        >>> list(ds.map_partitions(lambda part: int(part["id"].sum()), count=2))
+        [3, 12]
         """
         if not callable(function):
             raise UsageError(f"map_partitions takes a function of a partition, not {function!r}.")
@@ -275,6 +493,24 @@ class Dataset:
             A Dask client, or a scheduler's address, whose workers make the very same batches.
         progress
             Show a bar for each epoch, on the first rank. None shows one only on a terminal.
+
+        Returns
+        -------
+        Loader
+            Each loop over it is the next epoch.
+
+        Raises
+        ------
+        UsageError
+            An argument is wrong, or has no effect without `shuffle`.
+        BudgetError
+            The budget is too small. The message has the smallest that works.
+
+        Examples
+        --------
+        >>> ds = chunkflow.open_dataset("data.h5")
+        >>> [batch["id"].tolist() for batch in ds.batches(4)]
+        [[0, 1, 2, 3], [4, 5]]
         """
         if transform is not None and not callable(transform):
             raise UsageError(f"transform must be a function of a batch, not {transform!r}.")
@@ -311,6 +547,26 @@ class Dataset:
         """Return a map-style PyTorch dataset, for a `DataLoader` with a sampler of your own.
 
         A batch is read at once, but from as many chunks as it has rows. `batches` is far faster.
+
+        Parameters
+        ----------
+        dtypes
+            As for `batches`.
+
+        Returns
+        -------
+        torch.utils.data.Dataset
+            Each item is a dict of tensors.
+
+        Raises
+        ------
+        MissingPackageError
+            PyTorch is not installed.
+
+        Examples
+        --------
+        >>> chunkflow.open_dataset("data.h5").to_torch()[3]["id"]
+        tensor(3)
         """
         from chunkflow.frameworks.pytorch import TorchRows
 

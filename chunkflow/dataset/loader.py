@@ -25,20 +25,72 @@ class Loader:
         self._source = source
 
     def __len__(self) -> int:
-        """Return the exact number of batches in a whole epoch, which is the same on every rank."""
+        """Count the batches of a whole epoch, exactly. Every rank has as many.
+
+        Examples
+        --------
+        >>> loader = chunkflow.open_dataset("data.h5").batches(4)
+        >>> len(loader)
+        2
+        """
         return len(self._source)
 
     def __repr__(self) -> str:
         return repr(self._source)
 
     def __iter__(self) -> Iterator[Any]:
+        """Give the next epoch's batches, or the rest of those that a loaded state has begun.
+
+        Raises
+        ------
+        SourceError
+            The values cannot be read, or their file has changed.
+        BudgetError
+            Other reads leave too little of the budget.
+
+        Examples
+        --------
+        >>> loader = chunkflow.open_dataset("data.h5").batches(4)
+        >>> [batch["id"] for batch in loader]
+        [array([0, 1, 2, 3]), array([4, 5])]
+        """
         return self._source.next_pass()
 
     def __getitem__(self, index: object) -> NoReturn:
+        """Refuse an index, as a `DataLoader` would give one.
+
+        Parameters
+        ----------
+        index
+            Any.
+
+        Raises
+        ------
+        TypeError
+            Always.
+
+        Examples
+        --------
+        >>> chunkflow.open_dataset("data.h5").batches(4)[0]
+        Traceback (most recent call last):
+        TypeError: A loader is for looping over. For a DataLoader, use .to_torch().
+        """
         raise TypeError("A loader is for looping over. For a DataLoader, use .to_torch().")
 
     def explain(self) -> Forecast:
-        """Say how the budget will divide and what the cache will spare, without reading a row."""
+        """Say how the budget will divide and what the cache will spare, without reading a row.
+
+        Returns
+        -------
+        Forecast
+            It prints as a table.
+
+        Examples
+        --------
+        >>> loader = chunkflow.open_dataset("data.h5").batches(4)
+        >>> loader.explain().hit_rate
+        1.0
+        """
         return self._source.forecast()
 
     @property
@@ -47,27 +99,117 @@ class Loader:
         return self._source.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass that epoch. A state that was loaded for it still holds."""
+        """Make the next pass that epoch. A state that was loaded for it still holds.
+
+        Parameters
+        ----------
+        epoch
+            Its number, from 0. With the seed, it decides a shuffled order.
+
+        Examples
+        --------
+        >>> loader = chunkflow.open_dataset("data.h5").batches(4)
+        >>> loader.set_epoch(3)
+        >>> loader.epoch
+        3
+        """
         self._source.set_epoch(epoch)
 
     def state_dict(self) -> State:
-        """Return, as small JSON, the position after the last batch that was received."""
+        """Return the position after the last batch that was received.
+
+        Returns
+        -------
+        dict
+            Small, and fit for JSON.
+
+        Raises
+        ------
+        UsageError
+            The dataset is closed, or a framework reads ahead, so that the position is unknown.
+
+        Examples
+        --------
+        >>> loader = chunkflow.open_dataset("data.h5").batches(4)
+        >>> start = loader.state_dict()
+        >>> first = next(iter(loader))
+        >>> loader.state_dict() == start
+        False
+        """
         return self._source.state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Have the next pass go on from a state, which may be of any rank and any layout."""
+        """Have the next pass go on from a state, which may be of any rank and any layout.
+
+        Parameters
+        ----------
+        state
+            What `state_dict` returned.
+
+        Raises
+        ------
+        UsageError
+            It is no state, or is that of other data.
+
+        Examples
+        --------
+        >>> loader = chunkflow.open_dataset("data.h5").batches(4)
+        >>> first = next(iter(loader))
+        >>> loader.load_state_dict(loader.state_dict())
+        >>> [batch["id"].tolist() for batch in loader]
+        [[4, 5]]
+        """
         self._source.load_state(state)
 
     def to_torch(self) -> "TorchBatches":
-        """Return an `IterableDataset` of these batches as tensors, which shares this position."""
+        """Give these batches to PyTorch, as tensors.
+
+        Returns
+        -------
+        torch.utils.data.IterableDataset
+            It shares this loader's position, and has its methods for epochs and states.
+
+        Raises
+        ------
+        MissingPackageError
+            PyTorch is not installed.
+
+        Examples
+        --------
+        >>> loader = chunkflow.open_dataset("data.h5").batches(4)
+        >>> next(iter(loader.to_torch()))["id"]
+        tensor([0, 1, 2, 3])
+        """
         from chunkflow.frameworks.pytorch import TorchBatches
 
         return TorchBatches(self._source)
 
     def to_tensorflow(self, signature: Any = None) -> Any:
-        """Return a `tf.data.Dataset` of these batches. Each pass over it is the next epoch.
+        """Give these batches to TensorFlow.
 
-        `signature` is needed only where a transform gives shapes that vary past the first axis.
+        Parameters
+        ----------
+        signature
+            The `tf.TensorSpec`s of a batch. They are needed only where a transform gives shapes
+            that vary past the first axis.
+
+        Returns
+        -------
+        tf.data.Dataset
+            Each pass over it is the next epoch.
+
+        Raises
+        ------
+        MissingPackageError
+            TensorFlow is not installed.
+        UsageError
+            A state that was loaded lies within an epoch.
+
+        Examples
+        --------
+        >>> loader = chunkflow.open_dataset("data.h5").batches(4)
+        >>> [batch["id"].numpy().tolist() for batch in loader.to_tensorflow()]
+        [[0, 1, 2, 3], [4, 5]]
         """
         from chunkflow.frameworks.tf_data import to_tensorflow
 

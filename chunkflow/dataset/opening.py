@@ -63,6 +63,24 @@ def open_dataset(
         The name of a column: by each source's first value of it.
     stack
         Make each source one row. Its scalars become columns.
+
+    Returns
+    -------
+    Dataset
+        The columns. Close it, or use `with`, to free the files at once.
+
+    Raises
+    ------
+    SourceError
+        The source is missing or cannot be read.
+    UnknownNameError
+        The group or a column names nothing.
+
+    Examples
+    --------
+    >>> with chunkflow.open_dataset("data.h5", memory_budget="64MiB") as ds:
+    ...     len(ds), ds.columns
+    (6, ['id', 'x'])
     """
     ledger = ledger_of(memory_budget)
     access = AccessOptions.of(storage_options, cache_dir, cache_size, allow_outside=allow_outside)
@@ -97,7 +115,28 @@ def open_datatree(
     sort: bool | str | None = None,
     stack: bool = False,
 ) -> "xarray.DataTree":
-    """Open a whole hierarchy as lazy Dask arrays, with their values as they are stored."""
+    """Open a whole hierarchy as lazy Dask arrays, with their values as they are stored.
+
+    Parameters
+    ----------
+    source, allow_outside, storage_options, cache_dir, cache_size, sort, stack
+        As for `open_dataset`.
+
+    Returns
+    -------
+    xarray.DataTree
+        A node for each group, and a variable for each array.
+
+    Raises
+    ------
+    SourceError
+        The source is missing, or some of it cannot be read.
+
+    Examples
+    --------
+    >>> chunkflow.open_datatree("data.h5")["x"].shape
+    (6, 2)
+    """
     access = AccessOptions.of(storage_options, cache_dir, cache_size, allow_outside=allow_outside)
     opened = open_source(source, access, JoinOptions.of(sort, stack))
     nodes = {path: node for path, node in opened.nodes.items() if isinstance(node, Unreadable)}

@@ -50,6 +50,14 @@ class Partition:
         return {**vars(self), "_prefetched": None}
 
     def __len__(self) -> int:
+        """Count the rows.
+
+        Examples
+        --------
+        >>> parts = chunkflow.open_dataset("data.h5").partitions(rows=4)
+        >>> len(parts[1])
+        2
+        """
         return len(self.rows)
 
     def __repr__(self) -> str:
@@ -61,11 +69,48 @@ class Partition:
         return self._table.nbytes_of(self._stored_rows)
 
     def __getitem__(self, column: str) -> "dask.array.Array":
+        """Return these rows of a column as a lazy Dask array.
+
+        Parameters
+        ----------
+        column
+            A column's name.
+
+        Raises
+        ------
+        UnknownNameError
+            There is no such column.
+
+        Examples
+        --------
+        >>> parts = chunkflow.open_dataset("data.h5").partitions(rows=4)
+        >>> parts[1]["id"].compute()
+        array([4, 5])
+        """
         with self._lifetime.in_use():
             return column_array(self._table, column, self._stored_rows)
 
     def load(self) -> Batch:
-        """Return new arrays of these rows. In a loop, this starts reading the next partition."""
+        """Read these rows. In a loop, this starts reading the next partition.
+
+        Returns
+        -------
+        dict
+            An array for each column, which is yours to keep or change.
+
+        Raises
+        ------
+        SourceError
+            The values cannot be read, or their file has changed.
+        BudgetError
+            The budget is too small. The message has the smallest that works.
+
+        Examples
+        --------
+        >>> parts = chunkflow.open_dataset("data.h5").partitions(rows=4)
+        >>> parts[1].load()["id"]
+        array([4, 5])
+        """
         with self._lifetime.in_use():
             batch = self._prefetched() if self._prefetched else None
             return batch or read_rows(self._table, self._stored_rows, self._priority)
@@ -81,6 +126,13 @@ class Partitions(Sequence[Partition]):
         self._priority = CachePriority.EACH_PASS if cache else None
 
     def __len__(self) -> int:
+        """Count the partitions.
+
+        Examples
+        --------
+        >>> len(chunkflow.open_dataset("data.h5").partitions(rows=4))
+        2
+        """
         return self._plan.count
 
     def __repr__(self) -> str:
@@ -96,6 +148,24 @@ class Partitions(Sequence[Partition]):
     @overload
     def __getitem__(self, index: slice) -> list[Partition]: ...
     def __getitem__(self, index: int | slice) -> Partition | list[Partition]:
+        """Return a partition, or a list of them, without reading.
+
+        Parameters
+        ----------
+        index
+            A position, or a slice.
+
+        Raises
+        ------
+        RowError
+            There is no partition at that position.
+
+        Examples
+        --------
+        >>> parts = chunkflow.open_dataset("data.h5").partitions(rows=4)
+        >>> parts[-1].rows
+        range(4, 6)
+        """
         if isinstance(index, slice):
             return [self[position] for position in range(len(self))[index]]
         if not isinstance(index, int | np.integer) or not -len(self) <= index < len(self):
@@ -104,6 +174,14 @@ class Partitions(Sequence[Partition]):
         return Partition(self._table, rows, pick(self._rows, rows), self._priority, self._lifetime)
 
     def __iter__(self) -> Iterator[Partition]:
+        """Give each partition. Once one is loaded, the loop reads ahead.
+
+        Examples
+        --------
+        >>> parts = chunkflow.open_dataset("data.h5").partitions(rows=4)
+        >>> [part.rows for part in parts]
+        [range(0, 4), range(4, 6)]
+        """
         return self._lifetime.while_open(self._loop())
 
     def _loop(self) -> Generator[Partition, None, None]:

@@ -15,6 +15,8 @@ _MOST_SHOWN = 20
 
 
 class Summary(NamedTuple):
+    """What a dataset shows when it is printed, as text or in a notebook."""
+
     title: str
     columns: list[list[str]]
     notes: list[str]

@@ -20,6 +20,8 @@ _PARENT = "parent"
 
 
 class PassEntry(NamedTuple):
+    """Where one pass of a DataLoader's workers began, or where the parent chose to go on."""
+
     number: int
     """Passes, and the parent's choices, count up together."""
     crew: str | None

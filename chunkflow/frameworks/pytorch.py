@@ -35,6 +35,14 @@ class TorchBatches(IterableDataset):
         self._source, self._progress = source, source.progress
 
     def __len__(self) -> int:
+        """Count the batches of a whole epoch, exactly. Every rank has as many.
+
+        Examples
+        --------
+        >>> loader = chunkflow.open_dataset("data.h5").batches(4).to_torch()
+        >>> len(loader)
+        2
+        """
         return len(self._source)
 
     def __repr__(self) -> str:
@@ -46,17 +54,85 @@ class TorchBatches(IterableDataset):
         return self._source.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass that epoch, in persistent workers too."""
+        """Make the next pass that epoch, in persistent workers too.
+
+        Parameters
+        ----------
+        epoch
+            Its number, from 0. With the seed, it decides a shuffled order.
+
+        Examples
+        --------
+        >>> loader = chunkflow.open_dataset("data.h5").batches(4).to_torch()
+        >>> loader.set_epoch(3)
+        >>> loader.epoch
+        3
+        """
         self._source.set_epoch(epoch)
 
     def state_dict(self) -> State:
+        """Return the position after the last batch that was received.
+
+        Returns
+        -------
+        dict
+            Small, and fit for JSON.
+
+        Raises
+        ------
+        UsageError
+            The dataset is closed, or a framework reads ahead, so that the position is unknown.
+
+        Examples
+        --------
+        >>> loader = chunkflow.open_dataset("data.h5").batches(4).to_torch()
+        >>> start = loader.state_dict()
+        >>> first = next(iter(loader))
+        >>> loader.state_dict() == start
+        False
+        """
         return self._source.state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Have the next pass go on from a state, which may be of any rank and any layout.
+
+        Parameters
+        ----------
+        state
+            What `state_dict` returned.
+
+        Raises
+        ------
+        UsageError
+            It is no state, or is that of other data.
+
+        Examples
+        --------
+        >>> loader = chunkflow.open_dataset("data.h5").batches(4).to_torch()
+        >>> first = next(iter(loader))
+        >>> loader.load_state_dict(loader.state_dict())
+        >>> [batch["id"].tolist() for batch in loader]
+        [[4, 5]]
+        """
         self._source.load_state(state)
 
     def __iter__(self) -> Iterator[Any]:
         # This is no generator, as a StatefulDataLoader asks for the state before any batch.
+        """Give the next epoch's batches, or in a `DataLoader`'s worker its share of them.
+
+        Raises
+        ------
+        SourceError
+            The values cannot be read, or their file has changed.
+        BudgetError
+            Other reads leave too little of the budget.
+
+        Examples
+        --------
+        >>> loader = chunkflow.open_dataset("data.h5").batches(4).to_torch()
+        >>> [batch["id"] for batch in loader]
+        [tensor([0, 1, 2, 3]), tensor([4, 5])]
+        """
         if (worker := get_worker_info()) is None:
             self._progress.reach(Bookmark(self._progress.upcoming))
             return self._source.next_pass(to_tensors)
@@ -94,9 +170,34 @@ class TorchRows(Dataset):
         self._table, self._rows, self._casts, self._in_use = table, rows, casts, in_use
 
     def __len__(self) -> int:
+        """Count the rows.
+
+        Examples
+        --------
+        >>> len(chunkflow.open_dataset("data.h5").to_torch())
+        6
+        """
         return len(self._rows)
 
     def __getitem__(self, index: Any) -> dict[str, Any]:
+        """Read one row, or a batch, as a dict of tensors.
+
+        Parameters
+        ----------
+        index
+            A row's number; or a list of them or a slice, for a batch.
+
+        Raises
+        ------
+        RowError
+            A row lies outside the dataset.
+
+        Examples
+        --------
+        >>> rows = chunkflow.open_dataset("data.h5").to_torch()
+        >>> rows[3]["id"], rows[[4, 0]]["id"]
+        (tensor(3), tensor([4, 0]))
+        """
         if not isinstance(index, slice) and np.ndim(index) == 0:
             return self.__getitems__([index])[0]
         if worker := get_worker_info():
@@ -108,7 +209,24 @@ class TorchRows(Dataset):
         return {name: _to_tensor(values) for name, values in batch.items()}
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
-        """Read all the rows of a DataLoader's batch at once."""
+        """Read all the rows of a `DataLoader`'s batch at once, into a dict for each.
+
+        Parameters
+        ----------
+        indices
+            Their numbers.
+
+        Raises
+        ------
+        RowError
+            A row lies outside the dataset.
+
+        Examples
+        --------
+        >>> rows = chunkflow.open_dataset("data.h5").to_torch()
+        >>> [row["id"] for row in rows.__getitems__([4, 0])]
+        [tensor(4), tensor(0)]
+        """
         batch = self[indices]
         return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
 

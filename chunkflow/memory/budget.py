@@ -21,6 +21,18 @@ class MemoryBudget:
     size
         A number of bytes, a size such as "8GiB", or a percentage such as "25%" of the memory of
         the machine or container, which the local ranks of a distributed run divide.
+
+    Raises
+    ------
+    UsageError
+        The size is none of those.
+
+    Examples
+    --------
+    >>> budget = chunkflow.MemoryBudget("64MiB")
+    >>> ds = chunkflow.open_dataset("data.h5", memory_budget=budget)
+    >>> budget.nbytes, budget.reserved_bytes
+    (67108864, 0)
     """
 
     def __init__(self, size: int | str = DEFAULT_BUDGET) -> None:
@@ -41,6 +53,7 @@ class MemoryBudget:
 
     @property
     def cached_bytes(self) -> int:
+        """What the cache holds. It gives way to reads."""
         return self._ledger.cached
 
 

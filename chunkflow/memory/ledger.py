@@ -19,6 +19,8 @@ Entry = tuple[int, object, int]
 
 
 class Demand(Protocol):
+    """Any plan that says how much memory to reserve for it."""
+
     @property
     def nbytes(self) -> int: ...
 

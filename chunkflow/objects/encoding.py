@@ -34,6 +34,8 @@ _MERE_NOTES = {"h5py_encoding", "vlen"}
 
 
 class Sink(Protocol):
+    """Takes the rows and arrays that an object is encoded into."""
+
     def add_row(self, spec: Spec) -> int:
         """Return its number."""
 

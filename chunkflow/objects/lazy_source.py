@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 
 class LazySource:
+    """A source that is listed only around the paths that are asked for."""
+
     def __init__(self, location: object, access: AccessOptions) -> None:
         self._top = open_source(location, access, lazy=True)
         self._allows_outside = access.allows_outside

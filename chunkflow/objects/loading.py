@@ -29,6 +29,8 @@ def load(
 
     Parameters
     ----------
+    source
+        Anything that `open_dataset` opens.
     root
         A saved root, or the path of a group or array. It may go on into a saved root's keys. By
         default: the root that was saved without a name, or else all that the source holds.
@@ -39,6 +41,26 @@ def load(
         The most to hold beside the result.
     allow_outside, storage_options
         As for `open_dataset`.
+
+    Returns
+    -------
+    Any
+        The objects, or `into`.
+
+    Raises
+    ------
+    SourceError
+        The source is missing or cannot be read.
+    UnknownNameError
+        The root names nothing.
+
+    Examples
+    --------
+    >>> root = chunkflow.save({"step": 3, "rate": 0.5}, "run.zarr")
+    >>> chunkflow.load("run.zarr")
+    {'step': 3, 'rate': 0.5}
+    >>> chunkflow.load("data.h5", "id")
+    array([0, 1, 2, 3, 4, 5])
     """
     reads = RecordReads(ledger_of(memory_budget), Counter())
     access = AccessOptions.of(storage_options, allow_outside=allow_outside)

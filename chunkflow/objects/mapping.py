@@ -37,12 +37,32 @@ def open_mapping(
 
     Parameters
     ----------
+    source
+        Anything that `open_dataset` opens.
     root
         As for `load`.
     memory_budget
         The most to keep of records that have been read.
     allow_outside, storage_options, cache_dir, cache_size
         As for `open_dataset`.
+
+    Returns
+    -------
+    Records
+        A read-only mapping, which reads each value as it is asked for.
+
+    Raises
+    ------
+    SourceError
+        The source is missing or cannot be read.
+    UnknownNameError
+        The root names nothing.
+
+    Examples
+    --------
+    >>> root = chunkflow.save({"step": 3, "rate": 0.5}, "run.zarr")
+    >>> chunkflow.open_mapping("run.zarr")["step"]
+    3
     """
     access = AccessOptions.of(storage_options, cache_dir, cache_size, allow_outside=allow_outside)
     ledger, parts = ledger_of(memory_budget), LazySource(source, access)
@@ -69,12 +89,38 @@ class Records(Mapping[Any, Any]):
         return type(self), (self._place, self._ledger)
 
     def __len__(self) -> int:
+        """Count the keys.
+
+        Examples
+        --------
+        >>> len(chunkflow.open_mapping("data.h5"))
+        2
+        """
         return len(self._members)
 
     def __iter__(self) -> Iterator[Any]:
+        """Give the keys, and read no value.
+
+        Examples
+        --------
+        >>> list(chunkflow.open_mapping("data.h5"))
+        ['id', 'x']
+        """
         return iter(self._members)
 
     def __contains__(self, key: object) -> bool:
+        """Say whether there is such a key, and read no value.
+
+        Parameters
+        ----------
+        key
+            A key of the saved dict, or the name of a group's member.
+
+        Examples
+        --------
+        >>> "x" in chunkflow.open_mapping("data.h5")
+        True
+        """
         return key in self._members
 
     def __repr__(self) -> str:
@@ -86,15 +132,58 @@ class Records(Mapping[Any, Any]):
         return self._counter.stats(self._ledger.peak)
 
     def __getitem__(self, key: Any) -> Any:
+        """Read one value.
+
+        Parameters
+        ----------
+        key
+            A key of the saved dict, or the name of a group's member.
+
+        Raises
+        ------
+        UnknownNameError
+            There is no such key.
+
+        Examples
+        --------
+        >>> chunkflow.open_mapping("data.h5")["id"]
+        array([0, 1, 2, 3, 4, 5])
+        """
         if key not in self._members:
             some = listing(map(repr, islice(self, 5)))
             raise UnknownNameError(f"{self._place} has no {key!r}. Its keys begin with: {some}.")
         return self._read(key, CachePriority.RECENT)
 
     def items(self) -> ItemsView[Any, Any]:
+        """Give all keys with their values, on every rank.
+
+        Returns
+        -------
+        ItemsView
+            A loop over it reads one value at a time.
+
+        Examples
+        --------
+        >>> mapping = chunkflow.open_mapping("data.h5")
+        >>> {key: value.shape for key, value in mapping.items()}
+        {'id': (6,), 'x': (6, 2)}
+        """
         return _Items(self)
 
     def values(self) -> ValuesView[Any]:
+        """Give all values, on every rank.
+
+        Returns
+        -------
+        ValuesView
+            A loop over it reads one at a time.
+
+        Examples
+        --------
+        >>> mapping = chunkflow.open_mapping("data.h5")
+        >>> [value.shape for value in mapping.values()]
+        [(6,), (6, 2)]
+        """
         return _Values(self)
 
     def records(
@@ -105,7 +194,7 @@ class Records(Mapping[Any, Any]):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> Iterator[tuple[Any, Any]]:
-        """Yield keys with their values, one at a time.
+        """Give this rank's keys with their values.
 
         Parameters
         ----------
@@ -114,6 +203,17 @@ class Records(Mapping[Any, Any]):
         rank, world_size
             Give only this rank's records, which are the same for every seed. By default these are
             detected, as for `batches`. Shares differ by one record at most.
+
+        Returns
+        -------
+        Iterator
+            Pairs of a key and its value, read one at a time.
+
+        Examples
+        --------
+        >>> mapping = chunkflow.open_mapping("data.h5")
+        >>> [key for key, value in mapping.records(rank=1, world_size=2)]
+        ['x']
         """
         number, count = given_rank(rank, world_size) or detect_rank()
         keys = list(self._members)[number::count]
@@ -152,6 +252,8 @@ class _Items(ItemsView[Any, Any]):
 
 
 class _Values(ValuesView[Any]):
+    """A mapping's values, read as one pass over its items."""
+
     _mapping: Records
 
     def __iter__(self) -> Iterator[Any]:

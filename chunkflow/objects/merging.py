@@ -37,6 +37,8 @@ def merge_into(target: Any, loaded: Any) -> None:
 
 
 class _Merger:
+    """Works out the changes that `into=` needs, without making any."""
+
     def __init__(self) -> None:
         self.states: list[Callable[[], object]] = []
         self.changes: list[Callable[[], object]] = []

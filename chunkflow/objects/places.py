@@ -22,6 +22,8 @@ _NODE_NBYTES = 8 * KiB
 
 @dataclass(frozen=True)
 class NodePlace:
+    """Where `root=` leads when it names a plain group or array."""
+
     parts: LazySource
     path: str
 
@@ -57,6 +59,8 @@ class NodePlace:
 
 @dataclass(frozen=True)
 class SavedPlace:
+    """Where `root=` leads when it names a saved root, or a value inside one."""
+
     source: Source
     root: str
     spec: Spec

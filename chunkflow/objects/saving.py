@@ -54,6 +54,10 @@ def save(
 
     Parameters
     ----------
+    obj
+        Arrays, tensors, DataFrames, numbers and text, in any nest of containers and objects.
+    store
+        A path or URL. The store is made if there is none.
     root
         Its name in the store; by default "data".
     if_exists
@@ -61,6 +65,31 @@ def save(
         `name_3` and so on.
     skip_unsupported
         Leave out the values that cannot be saved, and list them in the result and the store.
+    compression
+        As for `convert`.
+    memory_budget
+        The most to hold beside the objects.
+    storage_options
+        For a store that is a URL, as fsspec takes it.
+
+    Returns
+    -------
+    SavedRoot
+        The root's name, as text that has `skipped`.
+
+    Raises
+    ------
+    TargetError
+        The name is taken, or the store cannot be written.
+    UsageError
+        A value cannot be saved.
+
+    Examples
+    --------
+    >>> chunkflow.save({"step": 3}, "run.zarr", "best")
+    'best'
+    >>> chunkflow.save({"step": 4}, "run.zarr", "best", if_exists="rename")
+    'best_2'
     """
     if if_exists not in ("error", "rename", "replace"):
         raise UsageError(f"if_exists must be 'error', 'rename' or 'replace', not {if_exists!r}.")

@@ -28,6 +28,8 @@ _MOST_LEVELS = MOST_NAMES + 1
 
 
 class TreeReader:
+    """Turns a source's groups and arrays into dicts, arrays and DataFrames."""
+
     def __init__(
         self, source: Source, reads: RecordReads, group: Callable[[Any], Any] = dict
     ) -> None:

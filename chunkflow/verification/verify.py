@@ -39,7 +39,7 @@ _PROBLEMS_SHOWN = 20
 
 @dataclass(frozen=True, repr=False)
 class VerificationReport:
-    """True if nothing is wrong. Prints as a line of summary, or as the problems."""
+    """What `verify` found. It is true if nothing is wrong, and prints as a summary or problems."""
 
     store: AnyPath
     source: str | None
@@ -50,6 +50,7 @@ class VerificationReport:
 
     @property
     def ok(self) -> bool:
+        """Whether there are no problems."""
         return not self.problems
 
     def __bool__(self) -> bool:
@@ -81,6 +82,8 @@ def verify(
 
     Parameters
     ----------
+    store
+        The Zarr store to test.
     source
         Also compare every value and all metadata with this. Its own format's library reads it, and
         zarr-python reads the store. What the conversion left out is listed, and not compared.
@@ -94,6 +97,24 @@ def verify(
         Let an HDF5 file's links and virtual or external data lead outside its folder.
     storage_options
         For a store or source that is a URL, as fsspec takes it.
+
+    Returns
+    -------
+    VerificationReport
+        True if nothing is wrong. Damage is listed in its `problems`, and is not raised.
+
+    Raises
+    ------
+    SourceError
+        The store or the source is missing, or a store by another program comes with no source.
+    BudgetError
+        The budget is too small. The message has the smallest that works.
+
+    Examples
+    --------
+    >>> report = chunkflow.convert("data.h5", "data.zarr")
+    >>> chunkflow.verify("data.zarr", "data.h5").problems
+    []
     """
     started, access = (
         time.perf_counter(),

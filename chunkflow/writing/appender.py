@@ -37,6 +37,8 @@ _QUEUE_NBYTES_PER_THREAD = 16 * MiB
 
 
 class _Memory(NamedTuple):
+    """What an appender reserves, and how much of that is for its queue."""
+
     queue_nbytes: int
     nbytes: int
 

@@ -112,8 +112,30 @@ def set_attrs(
 
     Parameters
     ----------
+    store
+        A store that chunkflow wrote.
+    attrs
+        Numbers, text, arrays, or lists and dicts of those, by name.
     root
         The path of a saved root, a group or an array. By default they are the store's own.
+    storage_options
+        For a store that is a URL, as fsspec takes it.
+
+    Raises
+    ------
+    UsageError
+        A name or a value cannot be stored.
+    UnknownNameError
+        The root names nothing.
+    TargetError
+        The store cannot be changed.
+
+    Examples
+    --------
+    >>> report = chunkflow.convert("data.h5", "data.zarr")
+    >>> chunkflow.set_attrs("data.zarr", {"unit": "m"})
+    >>> chunkflow.open_dataset("data.zarr").attrs
+    {'unit': 'm'}
     """
     if not isinstance(attrs, Mapping):
         raise UsageError(f"attrs must be a dict, not {attrs!r:.60}. Give the root after it.")

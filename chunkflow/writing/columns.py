@@ -220,4 +220,4 @@ class _Shards:
 
 
 class _AbandonedError(Exception):
-    pass
+    """Raised inside open files, so that they end as after a failure and are not kept."""

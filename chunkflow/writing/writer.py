@@ -35,6 +35,8 @@ class Writer:
 
     Parameters
     ----------
+    target
+        The store's path or URL.
     mode
         "create" makes a store. "append" adds to the one at `target`, or makes it if there is none.
     schema
@@ -54,6 +56,20 @@ class Writer:
     ----------
     attrs
         The store's attributes, as a dict.
+
+    Raises
+    ------
+    TargetError
+        The target is taken, is being written by another, or cannot be written.
+    UsageError
+        The schema is wrong, or does not fit the store.
+
+    Examples
+    --------
+    >>> with chunkflow.Writer("new.zarr", schema={"x": ("float32", (2,))}) as writer:
+    ...     writer.append({"x": [[0, 1], [2, 3]]})
+    >>> chunkflow.load("new.zarr", "x").dtype
+    dtype('float32')
     """
 
     def __init__(
@@ -113,7 +129,15 @@ class Writer:
         return WriterAttributes(store.nodes[""])
 
     def __len__(self) -> int:
-        """The rows so far, committed or not."""
+        """Count the rows so far, committed or not.
+
+        Examples
+        --------
+        >>> with chunkflow.Writer("new.zarr") as writer:
+        ...     writer.append({"id": [0, 1]})
+        ...     len(writer)
+        2
+        """
         return 0 if self._appender is None else len(self._appender)
 
     def __bool__(self) -> bool:
@@ -123,9 +147,26 @@ class Writer:
         return f"<chunkflow writer: {counted(len(self), 'row')} in {self._editor.path}>"
 
     def append(self, batch: Mapping[str, Any]) -> None:
-        """Add rows: a dict, nested or not, of arrays, tensors or lists of one length.
+        """Add rows. The values are copied.
 
-        The values are copied. A batch that does not fit is refused whole, and changes nothing.
+        Parameters
+        ----------
+        batch
+            A dict, nested or not, of arrays, tensors or lists of one length.
+
+        Raises
+        ------
+        UsageError
+            The batch does not fit the columns. It is refused whole, and changes nothing.
+        TargetError
+            The writer is closed, or the store cannot be written.
+
+        Examples
+        --------
+        >>> with chunkflow.Writer("new.zarr") as writer:
+        ...     writer.append({"id": np.arange(2), "word": ["a", "b"]})
+        >>> chunkflow.load("new.zarr", "word").tolist()
+        ['a', 'b']
         """
         with self._in_use():
             values, kinds = prepare(batch, self._kinds)
@@ -155,12 +196,28 @@ class Writer:
 
         Parameters
         ----------
+        source
+            The file or store that has it.
         array
             Its path in the source, unless that has only one.
         name
             Its path here; by default, the same.
         allow_outside
             As for `open_dataset`.
+
+        Raises
+        ------
+        SourceError
+            The source is missing or cannot be read.
+        TargetError
+            An array has that name already, or the writer is closed.
+
+        Examples
+        --------
+        >>> with chunkflow.Writer("new.zarr") as writer:
+        ...     writer.copy("data.h5", "x", "features")
+        >>> chunkflow.open_dataset("new.zarr").columns
+        ['features']
         """
         access = AccessOptions.of(self._access.options, allow_outside=allow_outside)
         with self._in_use(), closing(open_source(source, access)) as opened:
@@ -173,7 +230,21 @@ class Writer:
             self._editor.add(nodes, self._compression, self._ledger)
 
     def commit(self) -> None:
-        """Make all that was written durable, and visible to those who open the store from now."""
+        """Make all that was written durable, and visible to those who open the store from now.
+
+        Raises
+        ------
+        TargetError
+            The writer is closed, or the store cannot be written.
+
+        Examples
+        --------
+        >>> with chunkflow.Writer("new.zarr") as writer:
+        ...     writer.append({"id": [0, 1]})
+        ...     writer.commit()
+        ...     len(chunkflow.open_dataset("new.zarr"))
+        2
+        """
         self._commit(is_last=False)
 
     def _commit(self, *, is_last: bool) -> None:
@@ -196,7 +267,21 @@ class Writer:
             self._editor.commit()
 
     def close(self) -> None:
-        """Commit, and let others write to the store."""
+        """Commit, and let others write to the store. Closing again does no harm.
+
+        Raises
+        ------
+        TargetError
+            The store cannot be written.
+
+        Examples
+        --------
+        >>> writer = chunkflow.Writer("new.zarr")
+        >>> writer.append({"id": [0, 1]})
+        >>> writer.close()
+        >>> len(chunkflow.open_dataset("new.zarr"))
+        2
+        """
         if self._end != _CLOSED:
             try:
                 self._commit(is_last=True)
@@ -204,6 +289,13 @@ class Writer:
                 self._release()
 
     def __enter__(self) -> Self:
+        """Give the writer to a `with` block, whose end commits unless there was an exception.
+
+        Examples
+        --------
+        >>> with chunkflow.Writer("new.zarr") as writer:
+        ...     writer.append({"id": [0, 1]})
+        """
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:

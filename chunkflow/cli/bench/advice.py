@@ -14,6 +14,8 @@ _BUDGET_STEP = 1.1
 
 
 class Bottleneck(Enum):
+    """What an epoch spent most of its time waiting for."""
+
     CONSUMER = "the consumer"
     STORAGE = "storage"
     DECODING = "decoding"

@@ -20,6 +20,8 @@ _SECONDS_BETWEEN_LOOKS = 0.02
 
 
 class Epoch(NamedTuple):
+    """The measurements of one timed pass over a loader."""
+
     rows: int
     seconds: float
     wait_seconds: float
