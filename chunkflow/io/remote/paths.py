@@ -197,6 +197,3 @@ class RemotePath:
 
     async def _request(self, verb: str, request: Callable[[], Awaitable[T]]) -> T:
         return await self.service.with_retries(verb, self, request)
-
-
-AnyPath = Path | RemotePath

@@ -11,8 +11,14 @@ from chunkflow.base.limits import path_refusal
 from chunkflow.base.patterns import lineage
 from chunkflow.model.tree import Group, Unreadable, child, name_of, parent_of
 from chunkflow.store.read.folder import Folder
-from chunkflow.store.spec.format import METADATA, METADATA_NAMES, NODE_NAMES
-from chunkflow.store.write import guards
+from chunkflow.store.spec.format import (
+    CHUNK_NAME,
+    LITTER,
+    METADATA,
+    METADATA_NAMES,
+    NODE_NAMES,
+    is_array,
+)
 
 
 class Doubt(NamedTuple):
@@ -24,7 +30,7 @@ class Doubt(NamedTuple):
 Member: TypeAlias = "zarr.Group | zarr.Array[Any] | Group | Unreadable | Doubt"
 """A `Group` stands for a plain folder that has others below it."""
 
-_NO_MEMBERS = {*METADATA_NAMES, *guards.LITTER, ".git"}
+_NO_MEMBERS = {*METADATA_NAMES, *LITTER, ".git"}
 _DOUBT = (
     "it is named like a chunk, but belongs to no array. If an array there has lost its metadata, "
     "restore that; if not, move such files out of the store"
@@ -88,7 +94,7 @@ def _unlisted(folder: Folder, key: str) -> Iterator[tuple[str, Member]]:
     files = [child(key, name) for name in folder.keys_below(f"{key}/")]
     nodes = {parent_of(file) for file in files if name_of(file) in NODE_NAMES}
     loose = [file for file in files if nodes.isdisjoint(lineage(file))]
-    chunks = sorted(file for file in loose if guards.CHUNK_NAME.fullmatch(name_of(file)))
+    chunks = sorted(file for file in loose if CHUNK_NAME.fullmatch(name_of(file)))
     described = {parent_of(file) for file in loose if name_of(file) == ".zattrs"}
     for chunk in chunks:
         if _V3_CHUNK_KEY.fullmatch(chunk) or not described.isdisjoint(lineage(chunk)):
@@ -110,7 +116,7 @@ def _opened(folder: Folder, key: str) -> "Member | None":
         return None
     options: dict[str, Any] = {"path": key, "mode": "r", "zarr_format": 2 + (METADATA in names)}
     try:
-        if guards.is_array(path):
+        if is_array(path):
             return zarr.open_array(store, **options)
         return zarr.open_group(store, use_consolidated=False, **options)
     except RemoteError:

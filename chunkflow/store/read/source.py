@@ -15,7 +15,7 @@ from chunkflow.base.errors import ChunkflowError, DeniedError, SourceError, warn
 from chunkflow.base.limits import chunk_refusal, nesting_refusal
 from chunkflow.base.patterns import lineage
 from chunkflow.formats.numpy_files import NPY_COLUMN
-from chunkflow.io.remote.paths import AnyPath
+from chunkflow.io.paths import AnyPath
 from chunkflow.io.remote.service import Answer
 from chunkflow.model.attributes import Attribute
 from chunkflow.model.fields import numpy_nodes

@@ -13,7 +13,7 @@ import zarr
 
 from chunkflow.base.errors import RemoteError, SourceError
 from chunkflow.base.sizes import MiB
-from chunkflow.io.remote.paths import RemotePath
+from chunkflow.io.paths import is_remote
 from chunkflow.plans.regions import Index, grid_shape
 from chunkflow.store.read.folder import Folder
 from chunkflow.store.spec.attributes import SINGLE_NUMBERS, TEXT_ONLY
@@ -38,8 +38,7 @@ class Watch:
         self._witness = _Witness(folder, key, array) if self._version else None
 
     def __getstate__(self) -> dict[str, Any]:
-        is_remote = isinstance(self._folder.path, RemotePath)
-        return vars(self) | ({"_version": "unknown"} if is_remote else {})
+        return vars(self) | ({"_version": "unknown"} if is_remote(self._folder.path) else {})
 
     def confirm(self) -> None:
         """Make sure that what has been read until now was of the array that was opened."""

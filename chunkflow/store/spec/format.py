@@ -2,13 +2,14 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeGuard
 
 from chunkflow.base.errors import SourceError
-from chunkflow.io.remote.paths import AnyPath
+from chunkflow.io.paths import AnyPath
 from chunkflow.model.arrays import Array
 from chunkflow.model.forms import Json
 from chunkflow.store.spec.attributes import FORMAT_1_RECORD, RECORD, RECORD_NAMES
@@ -21,6 +22,9 @@ BEGUN = "begun"
 _MANY_ARRAYS = 256
 NODE_NAMES = frozenset({METADATA, ".zarray", ".zgroup"})
 METADATA_NAMES = NODE_NAMES | {".zattrs", ".zmetadata"}
+CHUNK_NAME = re.compile(r"(c|\d+)(\.\d+)*")
+LITTER = (".DS_Store", "Thumbs.db")
+"""What desktops leave in any folder."""
 
 
 def shard_key(key: str, separator: str, array: Array, index: Sequence[int]) -> str:
@@ -222,3 +226,11 @@ def is_zarr_node(folder: AnyPath) -> bool:
 def stand_ins(path: Path) -> tuple[Path, Path]:
     """Return where a store's replacement is built, and where the store goes as they are swapped."""
     return path.parent / f".{path.name}.chunkflow-new", path.parent / f".{path.name}.chunkflow-old"
+
+
+def is_array(folder: AnyPath) -> bool:
+    try:
+        document = read_document(folder) or {}
+    except SourceError:
+        return True
+    return document.get("node_type") == "array" or (folder / ".zarray").is_file()

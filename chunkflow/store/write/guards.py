@@ -1,6 +1,5 @@
 """Which paths may take a new store. Nothing is ever deleted there but a Zarr store."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -17,8 +16,6 @@ from chunkflow.store.spec import format
 from chunkflow.store.spec.shards import PARTIAL_SUFFIX
 
 SCRATCH_NAME = "zarr.json.scratch"
-CHUNK_NAME = re.compile(r"(c|\d+)(\.\d+)*")
-LITTER = (".DS_Store", "Thumbs.db")
 
 
 def check_apart(path: AnyPath, sources: Sequence[AnyPath], leftovers: Sequence[Path]) -> None:
@@ -90,7 +87,7 @@ class _Occupant(NamedTuple):
 def _look_on_disk(path: Path) -> _Occupant:
     if not path.is_dir():
         return _Occupant(is_file=path.exists(), is_empty=True)
-    ignored = (*LITTER, format.METADATA + PARTIAL_SUFFIX)
+    ignored = (*format.LITTER, format.METADATA + PARTIAL_SUFFIX)
     return _Occupant(
         is_empty=all(entry.name in ignored for entry in path.iterdir()),
         is_store=format.is_zarr_node(path),
@@ -102,7 +99,7 @@ def _look_in_listing(path: AnyPath) -> _Occupant:
     """A request for each folder would be slow, so all is judged from one listing."""
     if path.is_file():
         return _Occupant(is_file=True)
-    keys = {key for key in files_below(path) if basename(key) not in LITTER}
+    keys = {key for key in files_below(path) if basename(key) not in format.LITTER}
     strangers = partial(_strangers_among, path, keys)
     return _Occupant(False, not keys, bool(keys & format.NODE_NAMES), strangers)
 
@@ -110,7 +107,7 @@ def _look_in_listing(path: AnyPath) -> _Occupant:
 def _strangers_among(path: AnyPath, keys: set[str], is_begun: bool) -> list[str]:
     keys = {key for key in keys if not key.startswith(SCRATCH_NAME)}
     nodes = {dirname(key) for key in keys if basename(key) in format.NODE_NAMES}
-    arrays = {node for node in nodes if is_array(path / node)}
+    arrays = {node for node in nodes if format.is_array(path / node)}
     others = {
         node
         for node in filter(None, nodes)
@@ -119,7 +116,7 @@ def _strangers_among(path: AnyPath, keys: set[str], is_begun: bool) -> list[str]
 
     def belongs(key: str) -> bool:
         name, above = basename(key), set(lineage(key)[:-1])
-        is_chunk = (is_begun or above & arrays) and CHUNK_NAME.fullmatch(name)
+        is_chunk = (is_begun or above & arrays) and format.CHUNK_NAME.fullmatch(name)
         return not above & others and bool(name in format.METADATA_NAMES or is_chunk)
 
     return sorted(key for key in keys if not belongs(key))
@@ -134,7 +131,7 @@ def mark_of(folder: AnyPath) -> Json | None:
 
 def strangers_in(folder: Path, *, in_array: bool) -> Iterator[Path]:
     """Yield the files that are neither metadata nor chunks of an array."""
-    in_array = in_array or is_array(folder)
+    in_array = in_array or format.is_array(folder)
     for entry in folder.iterdir():
         name = entry.name.removesuffix(PARTIAL_SUFFIX)
         if name == SCRATCH_NAME:
@@ -144,8 +141,8 @@ def strangers_in(folder: Path, *, in_array: bool) -> Iterator[Path]:
                 yield entry
             else:
                 yield from strangers_in(entry, in_array=in_array)
-        elif name not in (*format.METADATA_NAMES, *LITTER) and not (
-            in_array and CHUNK_NAME.fullmatch(name)
+        elif name not in (*format.METADATA_NAMES, *format.LITTER) and not (
+            in_array and format.CHUNK_NAME.fullmatch(name)
         ):
             yield entry
 
@@ -155,11 +152,3 @@ def _is_another_store(folder: Path, *, in_array: bool) -> bool:
         return False
     is_member = in_array or format.is_zarr_node(folder.parent)
     return not is_member or mark_of(folder) is not None
-
-
-def is_array(folder: AnyPath) -> bool:
-    try:
-        document = format.read_document(folder) or {}
-    except SourceError:
-        return True
-    return document.get("node_type") == "array" or (folder / ".zarray").is_file()

@@ -84,7 +84,7 @@ class Target(ABC):
         """Write the metadata, make it all durable, mark the store finished and return its size."""
 
     def _has_shards(self) -> bool:
-        return any(guards.CHUNK_NAME.fullmatch(basename(key)) for key in files_below(self.folder))
+        return any(format.CHUNK_NAME.fullmatch(basename(key)) for key in files_below(self.folder))
 
     @abstractmethod
     def _empty(self) -> None:
@@ -301,9 +301,9 @@ class RemoteTarget(Target):
     def _keys(self) -> Iterable[str]:
         """Return those of a store's files, and none that was put among them meanwhile."""
         names = {key: basename(key) for key in files_below(self.folder)}
-        own = {*format.METADATA_NAMES, *guards.LITTER, _PROBE}
+        own = {*format.METADATA_NAMES, *format.LITTER, _PROBE}
         return [
-            key for key, name in names.items() if name in own or guards.CHUNK_NAME.fullmatch(name)
+            key for key, name in names.items() if name in own or format.CHUNK_NAME.fullmatch(name)
         ]
 
     def finish(self, documents: Mapping[str, Json], record: Json) -> int:
