@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import threading
 import uuid
 
@@ -11,6 +12,9 @@ import chunkflow
 from chunkflow.io.remote import service
 from tests.helpers import write_hdf5
 from tests.servers import S3_SIGNATURE, Bucket, Proxy, s3_server
+
+STORE_TESTS = ("tests/store/", "tests/test_compatibility.py")
+ALL_EXTRAS = re.compile(r"^pytestmark = \[?\s*pytest\.mark\.extras\b", re.MULTILINE)
 
 # No cloud client may look for a real account, in this process or in those that it starts.
 ACCOUNTS = ("AWS_", "AZURE_", "GCE_", "GOOGLE_", "STORAGE_EMULATOR", "HF_TOKEN", "HUGGING_FACE")
@@ -34,9 +38,26 @@ def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="Fail if any test is skipped.")
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("extras") or "proxy" in item.fixturenames:
+            item.add_marker("slow")
+        if item.nodeid.startswith(STORE_TESTS) and not item.get_closest_marker("slow"):
+            item.add_marker("stores")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Leave a file that is all `extras` unimported if none of it is wanted, as it would skip."""
+    unwanted = config.option.markexpr.endswith(("not slow", "not extras"))
+    if unwanted and collection_path.match("test_*.py"):
+        return bool(ALL_EXTRAS.search(collection_path.read_text())) or None
+    return None
+
+
 def pytest_sessionfinish(session):
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
-    if session.config.getoption("--no-skips") and reporter.stats.get("skipped"):
+    if session.config.getoption("--no-skips") and reporter and reporter.stats.get("skipped"):
         reporter.write_line("\nTests were skipped, which --no-skips forbids.", red=True)
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
 

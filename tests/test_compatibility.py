@@ -148,6 +148,7 @@ def test_the_public_names_are_those_that_are_pinned(store, tmp_path):
     assert list(public_names(store, tmp_path)) == [p for p in PINNED if not p.startswith("Torch")]
 
 
+@pytest.mark.extras
 def test_so_are_those_for_pytorch(ds):
     needs("torch")
     found = [*members(ds.batches(1).to_torch()), *members(ds.to_torch())]

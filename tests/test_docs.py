@@ -8,6 +8,8 @@ from examples.sample import write_sample
 from tests.helpers import ROOT, needs, run_python
 from tests.pages import CODE
 
+pytestmark = pytest.mark.extras
+
 EXAMPLES = {
     "convert_hdf5": "Synthetic reviews",
     "lazy_partitions": "range(1750, 2000)",

@@ -28,6 +28,8 @@ from chunkflow.store.spec.format import FORMAT_VERSION
 from tests.formats.kinds import CONVERTED, STORES, unpack
 from tests.helpers import assert_same, flat, ids, reseal, run_command, spelled
 
+pytestmark = pytest.mark.slow
+
 EFFORT = int(os.environ.get("CHUNKFLOW_FUZZ_EFFORT", 1))
 ODD = [
     None,

@@ -698,6 +698,7 @@ def test_a_remedy_works(at, name):
     assert_remedies_work(at, *CASES[name])
 
 
+@pytest.mark.extras
 def test_the_remedies_for_pytorch_work(at):
     needs("torch")
     import torch

@@ -236,6 +236,7 @@ def test_another_store_with_a_stale_list_and_awkward_attributes(target, tmp_path
     assert ds.to_xarray()["x"].attrs == {"missing_value": [1, [2]]}
 
 
+@pytest.mark.slow
 def test_a_billion_chunks_open_with_a_small_graph(target):
     zarr.create_array(target, shape=(10**9,), chunks=(1,), dtype="f8")[123_456_789] = 5
     ds = chunkflow.open_dataset(target)

@@ -16,6 +16,8 @@ from chunkflow.base.workers import Workers
 from chunkflow.objects import reads
 from tests.helpers import assert_same, joined, read_with_zarr, write_hdf5
 
+pytestmark = pytest.mark.slow
+
 X = np.arange(48_000).reshape(400, -1)  # enough for `save` to make an array of it
 LAYOUT = {"chunks": 50, "shards": 200}
 

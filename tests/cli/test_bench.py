@@ -12,6 +12,8 @@ from chunkflow.cli.bench.advice import Bottleneck, find_bottleneck, remedies
 from chunkflow.cli.bench.trials import Epoch, Setup
 from tests.helpers import run_command, write_hdf5
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):

@@ -40,6 +40,8 @@ from tests.helpers import (
 )
 from tests.servers import SECRET
 
+pytestmark = pytest.mark.slow
+
 EVERY_ROW = list(range(1003))
 LAYOUT = {"chunks": 10, "shards": 50}
 

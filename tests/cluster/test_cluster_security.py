@@ -10,6 +10,8 @@ import chunkflow
 from chunkflow import ChunkflowError
 from tests.helpers import assert_rows, flat, ids, run_python
 
+pytestmark = pytest.mark.slow
+
 
 def test_certificates_go_wherever_the_client_does(hdf5, data, target, tmp_path):
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}

@@ -17,6 +17,8 @@ from chunkflow import ChunkflowError
 from chunkflow.store.spec.shards import ShardWriter
 from tests.helpers import flip, shard_files, write_hdf5
 
+pytestmark = pytest.mark.slow
+
 OPTIONS = {"chunks": 10, "shards": 20}
 
 

@@ -26,6 +26,8 @@ from tests.helpers import (
 )
 from tests.oracle import contents, there_and_back
 
+pytestmark = pytest.mark.slow
+
 
 def assert_shuffled(store, arrays, index="source_row"):
     rows = read_with_tensorstore(store, index)

@@ -13,6 +13,8 @@ import chunkflow
 from tests.forks import assert_a_fork_ends, in_a_fork
 from tests.helpers import assert_rows, assert_same, joined, read_with_zarr, run_python
 
+pytestmark = pytest.mark.slow
+
 ENDLESS_READER = """
 import sys, chunkflow
 loader = chunkflow.open_dataset(sys.argv[1]).batches(10, shuffle=True, cache=False)
@@ -146,6 +148,7 @@ def test_libraries_are_imported_only_when_used(store):
     assert run_python("-c", script, store).stdout == "\nnumpy zarr\n"
 
 
+@pytest.mark.extras
 @pytest.mark.skipif("CHUNKFLOW_OTHER_PYTHON" not in os.environ, reason="`make test-all` runs it")
 def test_another_release_of_zarr_reads_our_stores_and_we_read_its(tmp_path):
     other = os.environ["CHUNKFLOW_OTHER_PYTHON"]

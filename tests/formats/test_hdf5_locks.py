@@ -11,6 +11,8 @@ import pytest
 
 from tests.helpers import run_python, write_hdf5
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = "import chunkflow, sys; print(chunkflow.open_dataset(sys.argv[1]).take([1])['x'])"
 
 

@@ -15,11 +15,14 @@ from chunkflow import ChunkflowError
 from chunkflow.formats.pandas.pickles import RefusedError, unpickle
 from tests.helpers import assert_same, joined
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::pandas.errors.PerformanceWarning",
-    "ignore:The default value of .track_times",
-    "ignore::tables.NaturalNameWarning",
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings(
+        "ignore::pandas.errors.PerformanceWarning",
+        "ignore:The default value of .track_times",
+        "ignore::tables.NaturalNameWarning",
+    ),
+]
 
 TIMES = pd.date_range("2021-03-28", periods=3, freq="h", tz="Europe/Paris", name="t")
 FRAME = pd.DataFrame(

@@ -28,11 +28,14 @@ import torch
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:This DataLoader will create",
-    "ignore:.*multi-threaded.*fork:DeprecationWarning",
-    "ignore:'set_vital' is deprecated",
-)
+pytestmark = [
+    pytest.mark.extras,
+    pytest.mark.filterwarnings(
+        "ignore:This DataLoader will create",
+        "ignore:.*multi-threaded.*fork:DeprecationWarning",
+        "ignore:'set_vital' is deprecated",
+    ),
+]
 
 Pair = namedtuple("Pair", "inputs rest")
 

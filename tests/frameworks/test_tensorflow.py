@@ -13,7 +13,10 @@ from tests.helpers import ROOT, assert_rows, flat, ids, joined, needs, run_pytho
 
 needs("tensorflow")
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:(keras|tensorflow|gast)")
+pytestmark = [
+    pytest.mark.extras,
+    pytest.mark.filterwarnings("ignore::DeprecationWarning:(keras|tensorflow|gast)"),
+]
 
 
 @pytest.fixture

@@ -20,6 +20,8 @@ from chunkflow import ChunkflowError
 from tests.helpers import ROOT, assert_rows, assert_same, joined, needs, run_python, write_hdf5
 from tests.servers import SECRET, Proxy, Reply, running
 
+pytestmark = pytest.mark.extras
+
 needs("adlfs", "gcsfs", "gcp_storage_emulator")
 AZURITE = ROOT / "build/azurite/node_modules/.bin/azurite-blob"
 if not AZURITE.exists():

@@ -14,6 +14,8 @@ from chunkflow import ChunkflowError
 from tests.helpers import assert_rows, joined, needs, write_hdf5
 from tests.servers import SECRET, Proxy, Reply
 
+pytestmark = pytest.mark.extras
+
 needs("huggingface_hub")
 
 URL = "hf://datasets/lab/data"

@@ -10,6 +10,8 @@ import chunkflow
 from chunkflow import ChunkflowError
 from tests.helpers import assert_rows, joined, needs
 
+pytestmark = pytest.mark.extras
+
 needs("icechunk")
 
 

@@ -15,6 +15,8 @@ from chunkflow import ChunkflowError
 from chunkflow.io import locks
 from tests.helpers import assert_rows, joined, run_python
 
+pytestmark = pytest.mark.slow
+
 real_flock = fcntl.flock
 
 

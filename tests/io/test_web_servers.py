@@ -11,6 +11,8 @@ from chunkflow import ChunkflowError
 from tests.helpers import assert_rows, joined, run_python
 from tests.servers import Reply
 
+pytestmark = pytest.mark.slow
+
 # As long as a chunk, so that nothing but its kind gives it away.
 PAGE = Reply(200, {"Content-Type": "text/html"}, b"<!DOCTYPE html>Please sign in".ljust(500))
 LAYOUTS = {

@@ -30,6 +30,8 @@ from chunkflow.objects.scalars import read_dtype
 from chunkflow.store.packs import framed
 from tests.helpers import needs
 
+pytestmark = pytest.mark.slow
+
 EFFORT = int(os.environ.get("CHUNKFLOW_FUZZ_EFFORT", "1"))
 TIMES = pd.date_range("2021-03-28", periods=2, freq="h", tz=ZoneInfo("Europe/Paris"), unit="s")
 SAMPLES = [
@@ -147,6 +149,7 @@ def test_edited_specs(seed):
     assert_edits_are_refused_or_obeyed(SAMPLES, seed, 1500)
 
 
+@pytest.mark.extras
 def test_edited_specs_of_tensors():
     needs("torch")
     import torch

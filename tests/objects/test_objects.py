@@ -217,6 +217,7 @@ def test_objects_become_namespaces_or_go_into_an_existing_one(target):
     assert load(target, "nested/7/a") == 1
 
 
+@pytest.mark.extras
 def test_tensors_and_modules_keep_their_full_state(target, tmp_path):
     needs("torch")
     import torch

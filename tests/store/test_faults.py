@@ -26,7 +26,10 @@ import chunkflow
 from chunkflow import ChunkflowError
 from tests.helpers import run_python, snapshot, spelled, write_hdf5
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning"),
+]
 
 VALUES = np.random.default_rng(0).random((40, 1000))
 MOMENTS = int(os.environ.get("CHUNKFLOW_FAULT_MOMENTS", 4))

@@ -41,6 +41,7 @@ def many(tmp_path):
     return path
 
 
+@pytest.mark.slow
 def test_a_packed_store_has_few_files_and_loses_nothing(many, target, tmp_path):
     plan = repr(chunkflow.convert(many, target, dry_run=True))
     assert "in 1,312 files" in plan
@@ -63,6 +64,7 @@ def test_a_packed_store_has_few_files_and_loses_nothing(many, target, tmp_path):
         chunkflow.save(1, target)
 
 
+@pytest.mark.slow
 def test_one_damaged_array_does_not_take_the_pack_with_it(many, target):
     with h5py.File(many) as file:
         offset = file["filled"].id.get_chunk_info(0).byte_offset
@@ -153,6 +155,7 @@ def test_episodes_stay_apart_in_parts_and_joins_of_stores(demos, tmp_path):
         chunkflow.Writer(both, "append", schema={"data/done": int})
 
 
+@pytest.mark.slow
 def test_each_group_becomes_a_row(demos, target, tmp_path):
     with pytest.raises(ChunkflowError, match="gather as episodes"):
         chunkflow.convert(demos, target, gather="data/demo_*")

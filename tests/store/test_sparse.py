@@ -29,6 +29,7 @@ def source(tmp_path):
     return tmp_path / "in.h5"
 
 
+@pytest.mark.slow
 def test_a_vast_dataset_goes_there_and_back_with_a_file_for_each_written_part(
     source, tmp_path, target
 ):
@@ -79,6 +80,7 @@ def test_gaps_in_two_dimensions(tmp_path, target, budget):
     assert_same(chunkflow.open_dataset(target).take(slice(None))["x"], expected)
 
 
+@pytest.mark.slow
 def test_a_billion_chunks_of_another_store_become_few_files(tmp_path, target):
     zarr.create_array(tmp_path / "in.zarr", shape=(10**9,), chunks=(1,), dtype="f8")[
         123_456_789

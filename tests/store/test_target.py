@@ -119,6 +119,7 @@ def test_an_empty_folder_will_do(hdf5, target, data):
 
 
 # 34 is the last rename: the first marks the store unfinished, and 33 are shards.
+@pytest.mark.slow
 @pytest.mark.parametrize("renames", [1, 30, 34])
 def test_a_killed_conversion_is_refused_and_can_be_run_again(hdf5, target, data, renames):
     convert_killed(hdf5, target, "replace", renames)
@@ -129,6 +130,7 @@ def test_a_killed_conversion_is_refused_and_can_be_run_again(hdf5, target, data,
     assert_holds(target, data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "calls"), [("replace", 20), ("rename", 0), ("rename", 1)])
 def test_a_kill_while_replacing_loses_no_store(hdf5, tmp_path, target, data, old, method, calls):
     convert_killed(hdf5, target, method, calls)

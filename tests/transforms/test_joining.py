@@ -142,6 +142,7 @@ def write_frames(folder, frames, options=({}, {})):
     return paths
 
 
+@pytest.mark.slow
 @of_pandas
 @pytest.mark.parametrize("options", [{}, {"data_columns": True}])
 def test_pandas_tables_that_agree_are_joined(tmp_path, target, options):

@@ -141,6 +141,7 @@ def test_wrong_arguments(source, tmp_path, target):
     assert chunkflow.verify(target, write_hdf5(tmp_path / "same.h5", {"x": np.ones(3)}))
 
 
+@pytest.mark.slow
 def test_chunks_that_cross_stay_inside_the_budget(tmp_path, target):
     values = np.arange(20_000 * 64).reshape(20_000, 64)
     source = write_hdf5(tmp_path / "in.h5", {"x": values}, chunks=(20_000, 1), compression="lzf")

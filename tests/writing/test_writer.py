@@ -138,6 +138,7 @@ def test_a_batch_that_does_not_fit_is_refused_whole(target, change, message):
     assert everything(target)["n"].tolist() == [1, 2, 1, 2]
 
 
+@pytest.mark.extras
 def test_tensors_are_appended_and_the_caller_may_reuse_a_batch(target):
     needs("torch")
     import torch
@@ -241,6 +242,7 @@ def test_rows_are_added_to_a_converted_store(hdf5, data, target, tmp_path):
         Writer(tmp_path / "other.zarr", "append")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compression", ["lz4", "none"])
 @pytest.mark.parametrize("place", ["disk", "s3", "store"])
 def test_an_earlier_reader_keeps_its_view(request, target, tmp_path, data, place, compression):
