@@ -124,6 +124,7 @@ def test_stored_bytes_that_are_not_the_values(tmp_path, target):
     assert_carried(tmp_path / "in.h5", target, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("libver", ["earliest", "latest"])
 @pytest.mark.parametrize("compression", [None, "gzip"])
 def test_every_kind_of_chunk_index(tmp_path, target, libver, compression):
@@ -190,6 +191,7 @@ def test_npz(tmp_path, target, save):
     assert_carried(tmp_path / "in.npz", target, NUMPY_ARRAYS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", "CF")
 def test_a_compressed_npz_larger_than_the_budget(tmp_path, target, order):
     values = np.asarray(np.arange(1_200_000).reshape(2000, 20, 30), order=order)
@@ -251,6 +253,7 @@ def test_a_row_larger_than_a_chunk_is_split(tmp_path, target):
     assert_same(chunkflow.open_dataset(target).take([1])["x"], values[[1]])
 
 
+@pytest.mark.slow
 def test_a_tree_of_uneven_groups_opens_in_plain_xarray(tmp_path, target):
     shapes = {"x": (5, 2), "y": (7,), "x_1": (), "row_5": (3,), "g/x": (6, 3), "g/h/x": (5, 4, 4)}
     arrays = {path: np.ones(shape) for path, shape in shapes.items()}

@@ -115,6 +115,7 @@ def names(file, message):
     return str(file) in str(message) or f"{file.parent} is a folder, but no Zarr" in str(message)
 
 
+@pytest.mark.slow
 def test_no_flipped_bit_of_the_root_changes_what_is_read(tmp_path, target):
     source = write_hdf5(tmp_path / "in.h5", {"__x": np.array([b"\xe9"], object), "y": [7]})
     root = chunkflow.convert(source, target).target / "zarr.json"

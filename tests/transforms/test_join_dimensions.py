@@ -10,6 +10,7 @@ import chunkflow
 from chunkflow import ChunkflowError
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.filterwarnings("ignore:numpy.ndarray size changed"),
     pytest.mark.filterwarnings("ignore:Consolidated metadata"),
 ]

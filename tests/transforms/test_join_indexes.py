@@ -145,6 +145,7 @@ TIED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("make", "tied", "rows"), TIED.values(), ids=TIED)
 def test_what_counts_rows_is_not_joined_and_those_rows_are_not_shuffled(
     tmp_path, target, make, tied, rows

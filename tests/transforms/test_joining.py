@@ -161,6 +161,7 @@ def test_pandas_tables_that_agree_are_joined(tmp_path, target, options):
     assert found.to_dict("list") == whole[1:].to_dict("list")
 
 
+@pytest.mark.slow
 @of_pandas
 @pytest.mark.parametrize(
     ("first", "second", "message"),
@@ -230,6 +231,7 @@ def test_saved_roots_are_not_joined(tmp_path, target):
             job()
 
 
+@pytest.mark.slow
 def test_an_attribute_named_like_that_of_episodes_changes_nothing(tmp_path, target):
     for name in "ab":
         with h5py.File(write_hdf5(tmp_path / f"{name}.h5", {"length": [50, 60]}), "a") as file:

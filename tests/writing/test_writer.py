@@ -407,6 +407,7 @@ WRITING = """if True:
 """
 
 
+@pytest.mark.slow
 def test_a_writer_that_is_killed_at_any_moment_leaves_its_commits(target):
     moments = random.Random(0)
     for _ in range(8):
