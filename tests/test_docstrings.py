@@ -12,6 +12,8 @@ import pytest
 import chunkflow
 from tests.helpers import ROOT, needs, run_python
 
+pytestmark = pytest.mark.extras
+
 PINNED = (ROOT / "tests/public_names.txt").read_text().splitlines()
 CALLABLES = [line.partition("(")[0] for line in PINNED if "(" in line]
 FOR_TENSORFLOW = "Loader.to_tensorflow"

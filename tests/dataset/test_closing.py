@@ -165,6 +165,7 @@ def test_a_dask_array_opens_the_file_again_unless_it_has_changed(file):
         column.compute(scheduler="synchronous")
 
 
+@pytest.mark.extras
 def test_the_datasets_for_pytorch_are_closed_too(file):
     needs("torch")
     with chunkflow.open_dataset(file, columns="id") as ds:
