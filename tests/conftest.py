@@ -6,7 +6,7 @@ import uuid
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, is_hypothesis_test, settings
 
 import chunkflow
 from chunkflow.io.remote import service
@@ -41,7 +41,8 @@ def pytest_addoption(parser):
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("extras") or "proxy" in item.fixturenames:
+        fuzzes = is_hypothesis_test(item.obj)
+        if fuzzes or item.get_closest_marker("extras") or "proxy" in item.fixturenames:
             item.add_marker("slow")
         if item.nodeid.startswith(STORE_TESTS) and not item.get_closest_marker("slow"):
             item.add_marker("stores")

@@ -109,6 +109,7 @@ def test_a_budget_too_small_names_the_smallest_that_works(tmp_path, target):
     assert_same(read_with_zarr(target, "x"), values)
 
 
+@pytest.mark.slow
 def test_many_small_arrays_get_no_folders_for_their_axes(tmp_path):
     arrays = {str(number): np.full((2, 2), number) for number in range(260)}
     arrays |= {"raw": np.zeros(2, "V3"), "one": np.void(b"ab"), "text": "a", "number": 1}

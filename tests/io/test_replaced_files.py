@@ -12,6 +12,8 @@ import chunkflow
 from chunkflow import ChunkflowError
 from tests.helpers import write_hdf5
 
+pytestmark = pytest.mark.slow
+
 ROWS = np.arange(100, 200)
 
 

@@ -55,6 +55,7 @@ def test_a_sparse_matrix_replaces_the_one_that_it_is_loaded_over(target, make):
     assert_same(load(target, into=SimpleNamespace(x=make(DENSE + 1))).x.toarray(), DENSE)
 
 
+@pytest.mark.slow
 def test_scipy_is_named_if_it_is_missing(target):
     save(scipy.sparse.csr_array(DENSE), target)
     script = "import sys, chunkflow; sys.modules['scipy'] = None; chunkflow.load(sys.argv[1])"

@@ -297,6 +297,7 @@ def test_what_cannot_be_saved_is_named_and_changes_nothing(target, tmp_path):
     assert len(chunkflow.verify(target).omissions) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["disk", "s3"])
 def test_roots_are_added_renamed_and_replaced(request, target, place):
     access = request.getfixturevalue("bucket").access if place == "s3" else {}

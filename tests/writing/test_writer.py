@@ -215,6 +215,7 @@ def test_what_others_have_put_in_a_store_is_kept(target, hdf5):
     assert (zarr.open_array(target / "a").attrs["mine"], chunkflow.verify(target).ok) == (1, True)
 
 
+@pytest.mark.slow
 def test_an_array_that_a_crash_left_half_copied_is_swept_up(target, hdf5):
     Writer(target).close()
     script = f"import os, chunkflow; w = chunkflow.Writer({str(target)!r}, 'append'); "
