@@ -54,7 +54,7 @@ def open_source(
 ) -> Source:
     """Open an HDF5, `.npy` or `.npz` file or a Zarr store; or join a list or glob of them.
 
-    `lazy` leaves one HDF5 file unlisted, and one packed store as it is stored, for `Parts`.
+    `lazy` leaves one HDF5 file unlisted, and one packed store as it is stored, for `LazySource`.
     """
     paths = expand(location, access, joining.sort)
     if len(paths) == 1 and not joining.stack and not isinstance(joining.sort, str):

@@ -94,13 +94,13 @@ class Batcher:
             else:  # the default mode would gather into a temporary array first
                 buffer[name].take(picked, 0, out[places], "clip")
 
-    def complete(self, draft: RawBatch) -> Any:
-        batch, transform = self.table.present(draft.arrays), self.options.transform
-        batch = apply_casts(batch, self.options.casts, draft.describe_rows)
+    def complete(self, raw: RawBatch) -> Any:
+        batch, transform = self.table.present(raw.arrays), self.options.transform
+        batch = apply_casts(batch, self.options.casts, raw.describe_rows)
         try:
             return transform(batch) if transform else batch
         except Exception as error:
             raise ChunkflowError(
-                f"The transform raised {error!r} on {draft.describe_rows()} of columns "
+                f"The transform raised {error!r} on {raw.describe_rows()} of columns "
                 f"{listing(map(repr, self.table.columns))}."
             ) from error

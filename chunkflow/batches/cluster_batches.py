@@ -13,7 +13,7 @@ from distributed import Client
 from chunkflow.base.workers import Workers
 from chunkflow.batches.ahead import ahead
 from chunkflow.batches.batching import Batcher, BatchOptions, RawBatch
-from chunkflow.cluster.executor import TaskResult
+from chunkflow.cluster.executor import ReadyResult
 from chunkflow.plans.windows import BatchCut, PassPlan, Window
 from chunkflow.plans.working_set import WorkingSet, fit_reads
 from chunkflow.reading.on_cluster import ClusterTable
@@ -58,7 +58,7 @@ def cluster_batches(
 
 def _cut(
     batcher: Batcher, plan: PassPlan, memory: WorkingSet, placed: ClusterTable
-) -> Generator[RawBatch | TaskResult, None, None]:
+) -> Generator[RawBatch | ReadyResult, None, None]:
     """Yield each batch, either transformed already or with its rows as they are stored."""
     table, sent = batcher.table, deque[tuple[Window, list[BatchCut]]]()
     least = WorkingSet(table.costs, memory.chunk_nbytes, memory.batch_nbytes, memory.window_chunks)
@@ -79,7 +79,7 @@ def _cut(
             results.reverse()
             for cut in cuts:
                 if not isinstance(result := results.pop(), _Unfinished):
-                    yield TaskResult(result)
+                    yield ReadyResult(result)
                     continue
                 parts.append(RawBatch(result.arrays, [(window, cut)]))
                 if cut.ends_batch:
@@ -96,8 +96,8 @@ def _joined(parts: list[RawBatch]) -> RawBatch:
     return RawBatch(arrays, [origin for part in parts for origin in part.origins])
 
 
-def _complete(options: BatchOptions, table: Table, draft: RawBatch) -> Any:
-    return Batcher(table, options).complete(draft)
+def _complete(options: BatchOptions, table: Table, raw: RawBatch) -> Any:
+    return Batcher(table, options).complete(raw)
 
 
 def _work(

@@ -94,7 +94,7 @@ class Pipeline:
         while loads:
             load = loads.popleft()
             while cuts := list(islice(load.cuts, self._memory.batches_per_task)):
-                work = [(cut, self._draft_for(load.window, cut)) for cut in cuts]
+                work = [(cut, self._raw_batch_for(load.window, cut)) for cut in cuts]
                 after: list[Future[Any]] = [load.order]
                 after += [recent[-1]] if cuts[0].offset else []  # it began this batch
                 fill = partial(self._fill, load, work)
@@ -104,11 +104,11 @@ class Pipeline:
             for window, next_cuts in islice(windows, 1):
                 loads.append(self._load(window, next_cuts, load.buffer, after=list(recent)))
 
-    def _draft_for(self, window: Window, cut: BatchCut) -> RawBatch:
-        draft = self._unfinished or RawBatch(self._empty_batch(cut.batch_rows))
-        draft.origins.append((window, cut))
-        self._unfinished = None if cut.ends_batch else draft
-        return draft
+    def _raw_batch_for(self, window: Window, cut: BatchCut) -> RawBatch:
+        raw = self._unfinished or RawBatch(self._empty_batch(cut.batch_rows))
+        raw.origins.append((window, cut))
+        self._unfinished = None if cut.ends_batch else raw
+        return raw
 
     def _empty_batch(self, rows: int) -> Batch:
         return {name: recycler.empty(rows) for name, recycler in self._recyclers.items()}
@@ -118,7 +118,7 @@ class Pipeline:
     ) -> _Load:
         window = self._batcher.as_read(window)
         if cached := CachedTable.find(self._batcher.table):
-            jobs = list(self._reader.filling_jobs(window.pieces, cached))
+            jobs = list(self._reader.filling_tasks(window.pieces, cached))
         else:
             jobs = list(self._batcher.jobs(self._reader, window, buffer))
         order = self._workers.submit(window.rows if cached else window.order)
@@ -142,8 +142,8 @@ class Pipeline:
     def _fill(self, load: _Load, work: list[tuple[BatchCut, RawBatch]]) -> deque[Any]:
         source, order = self._locate(load)
         batches: deque[Any] = deque()
-        for cut, draft in work:
-            self._batcher.gather(source, order, cut, draft.arrays)
+        for cut, raw in work:
+            self._batcher.gather(source, order, cut, raw.arrays)
             if cut.ends_batch:
-                batches.append(self._then(self._batcher.complete(draft)))
+                batches.append(self._then(self._batcher.complete(raw)))
         return batches

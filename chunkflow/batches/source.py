@@ -1,5 +1,6 @@
 """The batches of a dataset from a position on. A loader and the frameworks' adapters front this."""
 
+import logging
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from typing import Any
@@ -14,6 +15,8 @@ from chunkflow.batches.state import Bookmark, PositionTracker, State, load_state
 from chunkflow.plans.epoch import Position
 from chunkflow.plans.steps import rank_steps
 from chunkflow.plans.windows import PassPlan
+
+_log = logging.getLogger(__name__)
 
 Batches = Generator[Any, None, None]
 Finish = Callable[[Any], Any] | None
@@ -76,7 +79,9 @@ class BatchSource:
         return save_state(self.progress.reached, self._schedule)
 
     def load_state(self, state: Mapping[str, Any]) -> None:
-        self.progress.move_to(load_state(state, self._schedule))
+        self.progress.move_to(bookmark := load_state(state, self._schedule))
+        position = bookmark.position
+        _log.info("A loader resumes at epoch %d, step %d.", position.epoch, position.steps)
 
     def next_pass(self, finish: Finish = None) -> Batches:
         """Yield the rest of the epoch, and keep track of how far the caller has come."""

@@ -35,7 +35,7 @@ Homes = dict[Hashable, str]
 """The worker that last had each key."""
 
 
-class TaskResult(NamedTuple):
+class ReadyResult(NamedTuple):
     """An item that needs no task, and only keeps its place among the results."""
 
     result: Any
@@ -102,7 +102,7 @@ class Cluster:
             for item, key in items:
                 while run.is_full:
                     yield run.take()
-                run.add(item if isinstance(item, TaskResult) else _Task(pickle.dumps(item), key))
+                run.add(item if isinstance(item, ReadyResult) else _Task(pickle.dumps(item), key))
             while run.line:
                 yield run.take()
 
@@ -114,14 +114,14 @@ class _Run:
         self,
         cluster: Cluster,
         submit: Callable[[bytes, str], Future[Any]],
-        dealer: WorkerChooser,
+        chooser: WorkerChooser,
         task_nbytes: int,
     ) -> None:
         self._client, self._roster = cluster.client, cluster.roster
-        self._submit, self._dealer, self._task_nbytes = submit, dealer, max(1, task_nbytes)
+        self._submit, self._dealer, self._task_nbytes = submit, chooser, max(1, task_nbytes)
         self._threads = self._roster.wait()
         self._losses = 0
-        self.line: deque[_Task | TaskResult] = deque()
+        self.line: deque[_Task | ReadyResult] = deque()
 
     @property
     def _tasks(self) -> list[_Task]:
@@ -129,7 +129,7 @@ class _Run:
 
     @property
     def is_full(self) -> bool:
-        if self.line and isinstance(self.line[0], TaskResult):
+        if self.line and isinstance(self.line[0], ReadyResult):
             return True
         slots = (
             max(1, min(_TASKS_PER_THREAD * threads, self._roster.rooms[w] // self._task_nbytes))
@@ -137,7 +137,7 @@ class _Run:
         )
         return len(self.line) >= max(1, sum(slots))
 
-    def add(self, task: _Task | TaskResult) -> None:
+    def add(self, task: _Task | ReadyResult) -> None:
         if isinstance(task, _Task):
             self._start(task)
         self.line.append(task)
@@ -148,7 +148,7 @@ class _Run:
         task.attempt = _Attempt(worker, self._submit(task.item, worker))
 
     def take(self) -> Any:
-        if isinstance(first := self.line[0], TaskResult):
+        if isinstance(first := self.line[0], ReadyResult):
             self.line.popleft()
             return first.result
         while True:

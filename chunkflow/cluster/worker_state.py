@@ -94,7 +94,7 @@ class WorkerState:
             self._fit_ledger()
 
     async def _drop_released(self) -> None:
-        """Dask drops its spare copies of a parcel at any time, so only the scheduler can tell."""
+        """Dask drops spare copies of a shared object at any time: only the scheduler can tell."""
         if keys := list(self.objects):
             for key, state in (await self._scheduler.get_task_status(keys=keys)).items():
                 if state is None:

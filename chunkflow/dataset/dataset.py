@@ -39,7 +39,7 @@ R = TypeVar("R")
 
 
 class Dataset:
-    """Arrays that share their first axis, as `open_dataset` returns them.
+    """Arrays that share their first axis, as `open_dataset` returns them. Do not construct one.
 
     Subsets and splits share its budget, cache and `stats`. It pickles without its data.
 
@@ -195,6 +195,11 @@ class Dataset:
         -------
         xarray.Dataset
             A lazy variable for each column.
+
+        Raises
+        ------
+        UsageError
+            If the dataset is closed.
 
         Examples
         --------

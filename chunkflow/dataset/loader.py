@@ -85,6 +85,11 @@ class Loader:
         Forecast
             It prints as a table.
 
+        Raises
+        ------
+        UsageError
+            If the dataset is closed.
+
         Examples
         --------
         >>> loader = chunkflow.open_dataset("data.h5").batches(4)
@@ -105,6 +110,11 @@ class Loader:
         ----------
         epoch
             Its number, from 0. With the seed, it decides a shuffled order.
+
+        Raises
+        ------
+        UsageError
+            If that is no whole number from 0.
 
         Examples
         --------

@@ -43,27 +43,27 @@ class PassRegistry:
         self._write(_PARENT, PassEntry(0, None, Bookmark(position)))
 
     def latest(self) -> PassEntry:
-        return max(self._notes().values(), key=lambda note: note.number)
+        return max(self._notes().values(), key=lambda entry: entry.number)
 
     def choose(self, position: Position) -> int:
         """Say where the next pass starts, and return the number of that note."""
-        self._write(_PARENT, note := PassEntry(self.latest().number + 1, None, Bookmark(position)))
-        return note.number
+        self._write(_PARENT, entry := PassEntry(self.latest().number + 1, None, Bookmark(position)))
+        return entry.number
 
     def find_pass(self, worker: int, crew: str) -> PassEntry:
         """Return the pass that others of the crew have begun without this worker, or a new one."""
         notes = self._notes()
         seen = notes[str(worker)].number if str(worker) in notes else 0
-        begun = [note for note in notes.values() if note.crew == crew and note.number > seen]
-        latest = max(begun or notes.values(), key=lambda note: note.number)
+        begun = [entry for entry in notes.values() if entry.crew == crew and entry.number > seen]
+        latest = max(begun or notes.values(), key=lambda entry: entry.number)
         return latest if begun else PassEntry(latest.number + 1, crew, Bookmark(latest.following))
 
-    def join(self, worker: int, note: PassEntry) -> None:
-        self._write(str(worker), note)
+    def join(self, worker: int, entry: PassEntry) -> None:
+        self._write(str(worker), entry)
 
     def starts_of(self, own: PassEntry) -> list[Bookmark]:
         """Return where each worker that has joined a pass began it."""
-        return [note.start for note in self._notes().values() if note[:2] == own[:2]]
+        return [entry.start for entry in self._notes().values() if entry[:2] == own[:2]]
 
     def _notes(self) -> dict[str, PassEntry]:
         notes = {}
@@ -77,7 +77,7 @@ class PassRegistry:
             )
         return notes
 
-    def _write(self, name: str, note: PassEntry) -> None:
+    def _write(self, name: str, entry: PassEntry) -> None:
         draft = self._folder / name
-        draft.write_text(json.dumps([note.number, note.crew, note.start.to_json()]))
+        draft.write_text(json.dumps([entry.number, entry.crew, entry.start.to_json()]))
         draft.replace(draft.with_suffix(".json"))

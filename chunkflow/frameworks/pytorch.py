@@ -142,10 +142,10 @@ class TorchBatches(IterableDataset):
         return self._worker_batches(self._progress.join_pass(lay_out), lay_out, rank.number)
 
     def _worker_batches(
-        self, note: PassEntry, lay_out: Callable[[Position], Position], rank: int
+        self, entry: PassEntry, lay_out: Callable[[Position], Position], rank: int
     ) -> Iterator[Any]:
         worker = get_worker_info()
-        start, count = self._progress.start_of(note, lay_out), worker.num_workers
+        start, count = self._progress.start_of(entry, lay_out), worker.num_workers
         position, turn = lay_out(start.position), (worker.id - start.next_worker) % count
         try:
             with closing(self._source.batches_from(position, rank, turn, to_tensors)) as batches:
@@ -154,7 +154,7 @@ class TorchBatches(IterableDataset):
                     self._progress.reach(Bookmark(reached, (worker.id + 1) % count))
                     yield batch
         finally:
-            self._progress.leave_pass(note)
+            self._progress.leave_pass(entry)
 
 
 class TorchRows(Dataset):

@@ -27,7 +27,7 @@ class SharedPositionTracker(PositionTracker):
         vars(self).update(vars(progress))
         self._registry: PassRegistry | None = None
         self._owner: int | None = None
-        self._note_seen = 0
+        self._entry_seen = 0
         self._joined: PassEntry | None = None
         """The pass that a worker has loaded a state for, and not yet begun."""
         self._running: PassEntry | None = None
@@ -48,7 +48,7 @@ class SharedPositionTracker(PositionTracker):
             return
         self._parent_rank = detect_rank()  # a spawned worker cannot ask torch.distributed
         if self._owner != os.getpid():  # each rank needs a registry of its own
-            self._registry, self._owner, self._note_seen = (
+            self._registry, self._owner, self._entry_seen = (
                 PassRegistry(self._upcoming),
                 os.getpid(),
                 0,
@@ -81,35 +81,35 @@ class SharedPositionTracker(PositionTracker):
     def _set_upcoming(self, position: Position) -> None:
         super()._set_upcoming(position)
         if self._registry and self._owner == os.getpid():
-            self._note_seen = self._registry.choose(position)
+            self._entry_seen = self._registry.choose(position)
 
     def _catch_up(self) -> None:
         if not self._registry or self._owner != os.getpid():
             return
-        if (note := self._registry.latest()).number > self._note_seen:
-            self._note_seen, self._upcoming = note.number, note.following
+        if (entry := self._registry.latest()).number > self._entry_seen:
+            self._entry_seen, self._upcoming = entry.number, entry.following
             self.lose_track(_WORKERS_KNOW)
 
     def join_pass(self, lay_out: Callable[[Position], Position]) -> PassEntry:
         """In a worker: begin the pass that it has loaded a state for, or else the next."""
-        note, self._joined = self._joined, None
-        if note is None:
+        entry, self._joined = self._joined, None
+        if entry is None:
             found = self._find_pass()
-            note = self._join(found._replace(start=Bookmark(lay_out(found.start.position))))
-        self._upcoming, self._running = note.following, note
-        self.reach(note.start)
-        return note
+            entry = self._join(found._replace(start=Bookmark(lay_out(found.start.position))))
+        self._upcoming, self._running = entry.following, entry
+        self.reach(entry.start)
+        return entry
 
-    def start_of(self, note: PassEntry, lay_out: Callable[[Position], Position]) -> Bookmark:
+    def start_of(self, entry: PassEntry, lay_out: Callable[[Position], Position]) -> Bookmark:
         """Say where a worker goes on. Each has loaded the state after its own last batch."""
-        starts = self._shared_board().starts_of(note)
-        layout = lay_out(note.start.position).at_start_of_stage
+        starts = self._shared_board().starts_of(entry)
+        layout = lay_out(entry.start.position).at_start_of_stage
         if all(start.position.at_start_of_stage == layout for start in starts):
-            return note.start
+            return entry.start
         return furthest(starts)
 
-    def leave_pass(self, note: PassEntry) -> None:
-        if self._running is note:  # an abandoned pass may end after the next has begun
+    def leave_pass(self, entry: PassEntry) -> None:
+        if self._running is entry:  # an abandoned pass may end after the next has begun
             self._running = None
 
     def _find_pass(self) -> PassEntry:
@@ -117,9 +117,9 @@ class SharedPositionTracker(PositionTracker):
         crew = f"{worker.seed - worker.id}/{worker.num_workers}"
         return self._shared_board().find_pass(worker.id, crew)
 
-    def _join(self, note: PassEntry) -> PassEntry:
-        self._shared_board().join(get_worker_info().id, note)
-        return note
+    def _join(self, entry: PassEntry) -> PassEntry:
+        self._shared_board().join(get_worker_info().id, entry)
+        return entry
 
     def _shared_board(self) -> PassRegistry:
         if not self._registry:

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from distributed import Client, get_worker
 
-from chunkflow.cluster.executor import Cluster, Homes, TaskResult
+from chunkflow.cluster.executor import Cluster, Homes, ReadyResult
 from chunkflow.cluster.worker_state import worker_state
 from chunkflow.model.arrays import Array
 from chunkflow.reading.stats import ReadCounter
@@ -30,12 +30,12 @@ class ClusterTable:
             Homes(),
         )
         opening = partial(_open, table.location, table.arrays, table.ledger.limit)
-        self._parcel = self._cluster.share(opening)
+        self._shared_table = self._cluster.share(opening)
 
     @classmethod
     def of(cls, table: Table, client: Client) -> "ClusterTable":
         placed: ClusterTable | None = table.placed.get(client.id)
-        if placed is None or placed._parcel.cancelled():  # as after a restart of the cluster
+        if placed is None or placed._shared_table.cancelled():  # as after a restart of the cluster
             placed = table.placed[client.id] = cls(table, client)
         return placed
 
@@ -43,16 +43,16 @@ class ClusterTable:
         self,
         work: Work[T, R],
         span: int | None,
-        items: Iterable[tuple[T | TaskResult, Hashable | None]],
+        items: Iterable[tuple[T | ReadyResult, Hashable | None]],
         task_nbytes: int,
     ) -> Generator[R, None, None]:
         """Yield what a function gives for the table and each item, as `Cluster.stream` does."""
-        parcels = [self._parcel, self._cluster.share(lambda: (work, span))]
+        shared = [self._shared_table, self._cluster.share(lambda: (work, span))]
         tasks = (
-            (TaskResult((i.result, None)) if isinstance(i, TaskResult) else i, key)
+            (ReadyResult((i.result, None)) if isinstance(i, ReadyResult) else i, key)
             for i, key in items
         )
-        results = self._cluster.stream(_run, parcels, tasks, self._homes, task_nbytes=task_nbytes)
+        results = self._cluster.stream(_run, shared, tasks, self._homes, task_nbytes=task_nbytes)
         with closing(results):
             for result, report in results:
                 if report:

@@ -55,7 +55,7 @@ class Reader:
             for blocks in reader.divide(planned):
                 yield partial(copy, reader, blocks, out[reader.column.name])
 
-    def filling_jobs(self, pieces: Sequence[Rows], cached: CachedTable) -> Iterator[ReadTask]:
+    def filling_tasks(self, pieces: Sequence[Rows], cached: CachedTable) -> Iterator[ReadTask]:
         """Yield the jobs after which a cached table has the pieces."""
         for reader, planned in _plan(self._fillers, pieces):
             missing = cached.missing(reader.column.name, planned)

@@ -70,3 +70,11 @@ def test_what_the_cache_keeps_is_logged_once_a_pass(tmp_path, logged, budget, ch
     assert sum(len(batch["x"]) for batch in dataset.batches(256)) == 2**15
     dataset.take([3, 5])
     assert logged("The cache keeps") == [f"The cache keeps 'x' of {path} {choice}."]
+
+
+def test_a_loader_says_where_it_resumes(ds, caplog):
+    loader = ds.batches(4)
+    next(iter(loader))
+    with caplog.at_level("INFO", "chunkflow"):
+        loader.load_state_dict(loader.state_dict())
+    assert caplog.messages == ["A loader resumes at epoch 0, step 1."]
