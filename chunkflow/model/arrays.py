@@ -167,6 +167,18 @@ def nbytes_on_disk(array: Array) -> int:
     return array.measure_stored() if isinstance(array, KnowsStoredSize) else array.nbytes
 
 
+class PicksRows(Array):
+    """An array of which a row alone may cost no more than its bytes and a system call."""
+
+    @property
+    @abstractmethod
+    def picks_cheaply(self) -> bool: ...
+
+    @abstractmethod
+    def pick_rows(self, rows: Integers, out: Values) -> int:
+        """Fill a contiguous `out` with whole rows, in any order, and return the bytes read."""
+
+
 class KnowsItemSizes(Array):
     """An array of strings or ragged items that can tell their lengths without reading them."""
 

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from chunkflow import kernel
+from chunkflow.kernel.twin import number_keys
 from chunkflow.plans.regions import strips
 
 Integers = NDArray[np.int64]
@@ -32,23 +34,7 @@ def random_keys(key: int, count: int) -> Keys:
 
 def permutation(count: int, key: int) -> Integers:
     """Return 0 to `count` - 1 in a random order, using 8 bytes for each."""
-    keys = random_keys(key, count)
-    for strip in strips(count):
-        _number(keys[strip], strip, count)
-    keys.sort()
-    keys &= _low_bits(count)
-    return keys.view(np.int64)
-
-
-def _low_bits(count: int) -> np.uint64:
-    return np.uint64(2 ** count.bit_length() - 1)
-
-
-def _number(keys: Keys, strip: slice, count: int) -> Keys:
-    """With its number in the low bits of each key, a plain sort does a slower argsort's work."""
-    keys &= ~_low_bits(count)
-    keys |= np.arange(strip.start, strip.stop, dtype=np.uint64)
-    return keys
+    return kernel.shuffle(count, key)
 
 
 def shares_of_permutation(count: int, key: int, ends: Integers) -> Iterator[Labels]:
@@ -60,7 +46,7 @@ def shares_of_permutation(count: int, key: int, ends: Integers) -> Iterator[Labe
 
     def drawn() -> Iterator[Keys]:
         stream = np.random.PCG64(key)
-        return (_number(stream.random_raw(s.stop - s.start), s, count) for s in strips(count))
+        return (number_keys(stream.random_raw(s.stop - s.start), s, count) for s in strips(count))
 
     def bins(keys: Keys) -> Integers:
         return (keys >> np.uint64(64 - _BIN_BITS)).view(np.int64)

@@ -1,0 +1,80 @@
+"""The inner loops of reading: compiled if the installation had a compiler, and else in NumPy.
+
+twin.py says what each does. `CHUNKFLOW_KERNEL=numpy` chooses it where there are both.
+"""
+
+import ctypes
+import os
+from contextlib import suppress
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkflow.kernel import twin
+from chunkflow.kernel.arguments import Block, Integers, Memory, Target
+
+is_compiled = False
+if os.environ.get("CHUNKFLOW_KERNEL", "").strip().lower() != "numpy":
+    with suppress(ImportError):
+        from chunkflow.kernel import _compiled
+
+        is_compiled = True
+
+
+@cache
+def takes_chunks() -> bool:
+    """Whether `scatter` can read and decode chunks, or has to be given their values."""
+    if not is_compiled:
+        return hasattr(os, "preadv")
+    with suppress(AttributeError, ImportError, OSError):  # a build may hide these
+        checks = _address("google_crc32c._crc32c", "crc32c_extend")
+        _compiled.bind(checks, _address("numcodecs.blosc", "blosc_decompress_ctx"))
+        return True
+    return False
+
+
+def _address(module: str, function: str) -> int:
+    found = ctypes.CDLL(import_module(module).__file__)[function]
+    return ctypes.cast(found, ctypes.c_void_p).value or 0
+
+
+def scatter(
+    target: Target,
+    blocks: tuple[Block, ...],
+    runs: Integers,
+    rows: Integers | None,
+    places: Integers | None,
+) -> int:
+    if not target.pieces[0].size:
+        return len(blocks)
+    chosen = _compiled if is_compiled and not target.pieces[0].dtype.hasobject else twin
+    return int(chosen.scatter(target, blocks, runs, rows, places))
+
+
+def gather(source: NDArray[Any], rows: Integers, out: NDArray[Any]) -> None:
+    chosen = _compiled if is_compiled and not source.dtype.hasobject else twin
+    chosen.gather(source, source.nbytes // max(1, len(source)), rows, out)
+
+
+def shuffle(count: int, key: int, *, inverts: bool = False) -> Integers:
+    """Return 0 to `count` - 1 in a random order, using 8 bytes for each."""
+    # NumPy promises that PCG64's raw stream stays as it is; Generator's methods may change.
+    draws = np.random.PCG64(key)
+    if not is_compiled or count >> 31:
+        return twin.shuffle(draws, count, inverts)
+    same_draws, out = np.random.PCG64(key), np.empty(count, np.int64)
+    _compiled.shuffle(draws.capsule, same_draws.capsule, out, inverts)
+    return out
+
+
+def find_items(heap: Memory, spans: Integers) -> None:
+    (_compiled if is_compiled else twin).find_items(heap, spans)
+
+
+def join_items(heaps: tuple[Memory, ...], spans: Integers) -> NDArray[np.uint8]:
+    out = np.empty(spans[..., 2].sum(), np.uint8)
+    (_compiled if is_compiled else twin).join_items(heaps, spans, out)
+    return out

@@ -1,0 +1,26 @@
+"""The functions of twin.py, compiled. They copy bytes, and must get no array of objects."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkflow.kernel.arguments import Block, Integers, Memory, Target
+
+def bind(crc32c_extend: int, blosc_decompress_ctx: int, /) -> None:
+    """Give `scatter` the addresses of the C functions that it needs for a `Chunk`."""
+
+def scatter(
+    target: Target,
+    blocks: tuple[Block, ...],
+    runs: Integers,
+    rows: Integers | None,
+    places: Integers | None,
+    /,
+) -> int: ...
+def gather(source: NDArray[Any], stride: int, rows: Integers, out: NDArray[Any], /) -> None: ...
+def shuffle(draws: object, same_draws: object, out: Integers, inverts: bool, /) -> None:
+    """It takes the capsules of two bit generators in the same state."""
+
+def find_items(heap: Memory, spans: Integers, /) -> None: ...
+def join_items(heaps: tuple[Memory, ...], spans: Integers, out: NDArray[np.uint8], /) -> None: ...

@@ -1,0 +1,53 @@
+/* What the kernel's files share. twin.py says what each function does.
+ *
+ * A function takes its buffers under the GIL, and works without it. Offsets and sizes may come
+ * from files, so each is checked before it is used.
+ */
+#define Py_LIMITED_API 0x030B0000
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+
+/* A contiguous array of int64. For None, `at` is NULL. */
+typedef struct {
+    Py_buffer view;
+    int64_t *at;
+    int64_t count;
+} Integers;
+
+/* Converters for "O&". */
+int integers(PyObject *object, void *out);
+int integers_or_none(PyObject *object, void *out);
+int writable_integers(PyObject *object, void *out);
+
+/* Return None, or else raise a ValueError with the fault, or a MemoryError for NO_MEMORY. */
+PyObject *outcome(const char *fault);
+extern const char NO_MEMORY[];
+
+/* Whether `size` items from `start` on lie among `count`. It cannot overflow. */
+static inline bool lies_within(int64_t start, int64_t size, int64_t count) {
+    return start >= 0 && size >= 0 && size <= count && start <= count - size;
+}
+
+/* The arrays that rows go to, as one line of places. */
+typedef struct {
+    char **pieces;
+    int64_t piece_count, piece_rows, row_nbytes, shift, limit;
+} Target;
+
+/* As a row of `runs`. */
+typedef struct {
+    int64_t block, origin, start, stop;
+} Run;
+
+const char *scatter_run(const Target *target, const char *block, int64_t nbytes, const Run *run,
+                        const Integers *rows, const Integers *places);
+
+PyObject *bind_libraries(PyObject *, PyObject *), *scatter(PyObject *, PyObject *);
+PyObject *gather(PyObject *, PyObject *), *shuffle(PyObject *, PyObject *);
+PyObject *find_items(PyObject *, PyObject *), *join_items(PyObject *, PyObject *);

@@ -1,0 +1,191 @@
+"""The kernel in NumPy. It gives what the compiled one gives, and so says what that has to do."""
+
+import os
+import struct
+from contextlib import suppress
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+from fastcrc import crc32
+from numcodecs import VLenBytes, blosc
+from numpy.typing import NDArray
+
+from chunkflow.kernel.arguments import Block, Chunk, Integers, Memory, Target
+
+_STRIP = 2**16
+_BLOSC_HEADER = struct.Struct("<4xI4xI")
+_CHECKSUM_NBYTES = _LENGTH_NBYTES = 4
+_NO_SUCH_ROW = "a row lies outside its block"
+
+
+def scatter(
+    target: Target,
+    blocks: tuple[Block, ...],
+    runs: Integers,
+    rows: Integers | None,
+    places: Integers | None,
+) -> int:
+    """Copy rows of blocks to their places. Stop at a chunk that is not sound, and count the rest.
+
+    A run is a block's number, an origin, a start and a stop. For each n from start to stop, row
+    `rows[n] - origin` of the block goes to `places[n]`; where either array is None, n stands for
+    its item. The runs of each block come together, in the order of `blocks`.
+    """
+    model, groups = target.pieces[0], groupby(runs.tolist(), itemgetter(0))
+    if not 0 <= target.limit <= len(model) * len(target.pieces):
+        raise ValueError("a target has no room for its places")
+    target = target._replace(pieces=tuple(map(_as_items, target.pieces)))
+    for done, (block, (_, own)) in enumerate(zip(blocks, groups, strict=True)):
+        if not isinstance(block, Chunk):
+            values = _as_items(block)
+        elif (content := _content(block)) is not None:
+            dtype = target.pieces[0].dtype
+            values = np.frombuffer(content, dtype, len(content) // dtype.itemsize)
+        else:
+            return done
+        for _, origin, start, stop in own:
+            picked = _picked(values, rows, origin, start, stop)
+            _put(target, picked, None if places is None else _part(places, start, stop), start)
+    return len(blocks)
+
+
+def _as_items(values: NDArray[Any]) -> NDArray[Any]:
+    """See each row as one item, which NumPy moves several times as fast."""
+    if values.dtype.hasobject:
+        return values
+    return np.ndarray(len(values), f"V{values.nbytes // max(1, len(values))}", values)
+
+
+def _part(numbers: Integers, start: int, stop: int) -> Integers:
+    if not 0 <= start <= stop <= len(numbers):
+        raise ValueError("a run lies outside its rows or places")
+    return numbers[start:stop]
+
+
+def _picked(
+    values: NDArray[Any], rows: Integers | None, origin: int, start: int, stop: int
+) -> NDArray[Any]:
+    if rows is not None:
+        return values.take(_checked(_part(rows, start, stop) - origin, len(values)), 0)
+    if not 0 <= start - origin <= stop - origin <= len(values) or start < 0:
+        raise ValueError(_NO_SUCH_ROW)
+    return values[start - origin : stop - origin]
+
+
+def _checked(rows: Integers, count: int) -> Integers:
+    if len(rows) and rows.view(np.uint64).max() >= max(0, count):
+        raise ValueError(_NO_SUCH_ROW)
+    return rows
+
+
+def _put(target: Target, values: NDArray[Any], places: Integers | None, start: int) -> None:
+    pieces, shift, limit = target
+    if places is None and len(pieces) == 1 and 0 <= start + shift <= limit - len(values):
+        pieces[0][start + shift :][: len(values)] = values
+        return
+    places = np.arange(start, start + len(values)) if places is None else places
+    places = places + shift if shift else places
+    if len(places) and places.view(np.uint64).max() >= limit:
+        is_inside = places.view(np.uint64) < limit
+        values, places = values[is_inside], places[is_inside]
+    if len(pieces) == 1:
+        pieces[0][places] = values
+        return
+    numbers, places = np.divmod(places, len(pieces[0]))
+    for number in np.unique(numbers):
+        pieces[number][places[numbers == number]] = values[numbers == number]
+
+
+def _content(chunk: Chunk) -> memoryview | None:
+    memory: Any = np.empty(max(0, chunk.nbytes), np.uint8) if chunk.memory is None else chunk.memory
+    with suppress(BufferError, OSError, RuntimeError, struct.error):
+        stored = memoryview(memory) if chunk.descriptor < 0 else _fetched(chunk, memoryview(memory))
+        if stored is None or not chunk.decoded_nbytes:
+            return stored
+        if _BLOSC_HEADER.unpack_from(stored) == (chunk.decoded_nbytes, len(stored)):
+            return memoryview(blosc.decompress(stored))
+    return None
+
+
+def _fetched(chunk: Chunk, memory: memoryview) -> memoryview | None:
+    if not 0 < chunk.nbytes == len(memory) == os.preadv(chunk.descriptor, [memory], chunk.offset):
+        return None
+    if not chunk.is_checksummed:
+        return memory
+    stored = memory[:-_CHECKSUM_NBYTES]
+    (checksum,) = struct.unpack("<I", memory[len(stored) :])
+    is_listed = chunk.checksum < 0 or chunk.checksum == checksum
+    return stored if is_listed and crc32.iscsi(stored) == checksum else None
+
+
+def gather(source: NDArray[Any], stride: int, rows: Integers, out: NDArray[Any]) -> None:
+    """Fill each row of `out` from the source, from so many times `stride` bytes on.
+
+    A row of `out` may be longer than that, and then takes several of the source's.
+    """
+    if not out.size:
+        return
+    size = out.nbytes // len(rows)
+    rows = _checked(rows, (source.nbytes - size) // stride + 1)
+    if size == stride:  # the default mode would gather into a temporary array first
+        source.reshape(-1, *out.shape[1:]).take(rows, 0, out, "clip")
+    else:
+        items = source.reshape(-1)
+        runs = np.lib.stride_tricks.sliding_window_view(items, size // source.itemsize)
+        out.reshape(len(rows), -1)[...] = runs[:: stride // source.itemsize][rows]
+
+
+def shuffle(draws: np.random.BitGenerator, count: int, inverts: bool) -> Integers:
+    """Order the numbers up to `count` by a key drawn for each. Inverted, give each one's place."""
+    keys: NDArray[np.uint64] = draws.random_raw(count)
+    strips = [slice(start, min(count, start + _STRIP)) for start in range(0, count, _STRIP)]
+    for strip in strips:
+        number_keys(keys[strip], strip, count)
+    keys.sort()
+    keys &= _low_bits(count)
+    if not inverts or count >> 32:
+        return np.argsort(keys) if inverts else keys.view(np.int64)
+    # The upper halves are free to take the inverse.
+    lower, upper = keys.view(np.uint32).reshape(-1, 2).T[:: 1 if np.little_endian else -1]
+    for strip in strips:
+        upper[lower[strip].astype(np.intp)] = np.arange(strip.start, strip.stop, dtype=np.uint32)
+    keys >>= np.uint64(32)
+    return keys.view(np.int64)
+
+
+def number_keys(keys: NDArray[np.uint64], strip: slice, count: int) -> NDArray[np.uint64]:
+    """With its number in the low bits of each key, a plain sort does a slower argsort's work."""
+    keys &= ~_low_bits(count)
+    keys |= np.arange(strip.start, strip.stop, dtype=np.uint64)
+    return keys
+
+
+def _low_bits(count: int) -> np.uint64:
+    return np.uint64(2 ** count.bit_length() - 1)
+
+
+def find_items(heap: Memory, spans: Integers) -> None:
+    """Find the items of a list as Zarr's `vlen-bytes` has it: its length, then each after its own.
+
+    A span is the number of a heap, here 0, and the start and size of an item in it.
+    """
+    spans = spans.reshape(-1, 3)
+    if bytes(heap[:_LENGTH_NBYTES]) != struct.pack("<I", len(spans)):
+        raise ValueError("it holds another number of items")
+    sizes = np.fromiter(map(len, VLenBytes().decode(heap)), np.int64, len(spans))
+    starts = np.cumsum(sizes + _LENGTH_NBYTES) - sizes + _LENGTH_NBYTES
+    spans[:, 0], spans[:, 1], spans[:, 2] = 0, starts, sizes
+
+
+def join_items(heaps: tuple[Memory, ...], spans: Integers, out: NDArray[np.uint8]) -> None:
+    """Fill `out` with some items, one after another."""
+    numbers, starts, sizes = spans.reshape(-1, 3).T
+    ends = np.array(list(map(len, heaps)), np.int64)[_checked(numbers.copy(), len(heaps))]
+    if np.any((starts < 0) | (sizes < 0) | (starts > ends - sizes)):
+        raise ValueError("an item lies outside its heap")
+    if sizes.sum() != len(out):
+        raise ValueError("the items have another size")
+    bounds = zip(numbers.tolist(), starts.tolist(), (starts + sizes).tolist(), strict=True)
+    out[:] = np.frombuffer(b"".join([heaps[n][start:stop] for n, start, stop in bounds]), np.uint8)
