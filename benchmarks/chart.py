@@ -6,6 +6,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from benchmarks.cases import EARLIER, TWIN
 from benchmarks.tables import published
 
 _TITLES = {"epoch": "A first shuffled epoch", "conversion": "Conversion"}
@@ -33,6 +34,7 @@ def draw(path: Path) -> None:
 def _bars(axes: Axes, workload: str, rows: list[dict[str, str]]) -> None:
     rates = {row["Contender"]: float(row["GB/s"]) for row in rows}
     rates.pop("disk alone", None)  # it would dwarf the others
+    rates = {name: rate for name, rate in rates.items() if not name.startswith((TWIN, EARLIER))}
     colours = [_OURS if n == "chunkflow" else _BOUND if n in _BOUNDS else _PEER for n in rates]
     bars = axes.barh([_NAMES.get(name, name) for name in rates], rates.values(), color=colours)
     axes.bar_label(bars, fmt="%.2f", padding=2)

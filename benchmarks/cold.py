@@ -26,6 +26,7 @@ def measure_store(store: Path, size: int) -> tuple[float, float, float, float, i
         consume(batches)
         return loader
 
+    chunkflow.open_dataset(store)  # for its imports
     _drop_from_page_cache(files)
     cold = measure(epoch)
     _drop_from_page_cache(files)

@@ -1,25 +1,28 @@
-"""The loaders that are compared, each with the same memory."""
+"""The loaders that are compared, each with the same memory. Each imports only what it needs."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import tensorstore
-import zarr
 
 import chunkflow
-from benchmarks.workloads import Columns, opened
+from benchmarks.workloads import Columns, column_names, opened
 
 BUDGET = 256 * 2**20
 WINDOW_NBYTES = 64 * 2**20
 _RUN_NBYTES = 2**20
 _PARTS = 8
-ORDERED = "chunkflow, from the source"
+DIRECT = "chunkflow, from the source"
 
 
-def open_with_tensorstore(store: Path, names: list[str]) -> dict[str, tensorstore.TensorStore]:
+def open_with_tensorstore(store: Path, names: list[str]) -> dict[str, Any]:
+    import tensorstore
+
     def spec(name: str) -> dict:
         return {"driver": "zarr3", "kvstore": {"driver": "file", "path": str(store / name)}}
 
@@ -39,8 +42,10 @@ def tensorstore_epoch(store: Path, source: Path, names: list[str], size: int) ->
     yield from tensorstore_windows(open_with_tensorstore(store, names), size)
 
 
-def tensorstore_windows(arrays: dict[str, tensorstore.TensorStore], size: int) -> Iterator[Columns]:
+def tensorstore_windows(arrays: dict[str, Any], size: int) -> Iterator[Columns]:
     """One concatenated read for each window of shuffled chunks, with the next one in flight."""
+    import tensorstore
+
     names = list(arrays)
     length = arrays[names[0]].shape[0]
     chunk_rows = min(array.chunk_layout.read_chunk.shape[0] for array in arrays.values())
@@ -131,6 +136,7 @@ def annbatch_epoch(store: Path, source: Path, names: list[str], size: int) -> It
     """It takes one matrix, with the labels in memory. Its makers advise the zarrs pipeline."""
     import annbatch
     import pandas as pd
+    import zarr
 
     with zarr.config.set({"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"}):
         x, y = (zarr.open_array(store, path=name, mode="r") for name in names)
@@ -147,7 +153,7 @@ def annbatch_epoch(store: Path, source: Path, names: list[str], size: int) -> It
 
 LOADERS = {
     "chunkflow": chunkflow_epoch,
-    ORDERED: ordered_epoch,
+    DIRECT: ordered_epoch,
     "tensorstore": tensorstore_epoch,
     "h5py windows": windows_epoch,
     "memory map windows": windows_epoch,
@@ -157,10 +163,26 @@ LOADERS = {
 }
 
 
+_IMPORTS = {
+    "tensorstore": ["tensorstore"],
+    "insitubatch": ["insitubatch", "obstore", "zarrs"],
+    "annbatch": ["annbatch", "pandas", "zarrs"],
+}
+
+
+def prepared(name: str, store: Path, source: Path, size: int) -> Callable[[], Iterable[Columns]]:
+    """Import what a loader needs, so that none is timed importing. Return what opens an epoch."""
+    for module in _IMPORTS.get(name, ()):
+        import_module(module)
+    if name in ("chunkflow", DIRECT):  # each commit has its own modules, which opening imports
+        chunkflow.open_dataset(source if name == DIRECT else store)
+    return partial(LOADERS[name], store, source, column_names(source), size)
+
+
 def shuffling_loaders(source: Path) -> list[str]:
-    """Return those that are installed, and that can read this source's columns."""
+    """Return the peers that are installed, and that can read this source's columns."""
     with opened(source) as columns:
         is_matrix = [column.ndim for column in columns.values()] == [2, 1]
     windows = "memory map windows" if source.suffix == ".npy" else "h5py windows"
     peers = ["annbatch"] if is_matrix else ["insitubatch"]
-    return ["chunkflow", "tensorstore", windows, *filter(find_spec, peers)]
+    return ["tensorstore", windows, *filter(find_spec, peers)]

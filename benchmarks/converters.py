@@ -3,11 +3,12 @@
 import json
 import os
 from collections import deque
+from collections.abc import Callable
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
-
-import dask.array
-import tensorstore
+from tempfile import TemporaryDirectory
 
 import chunkflow
 from benchmarks.contenders import BUDGET
@@ -21,6 +22,8 @@ def chunkflow_convert(source: Path, target: Path, model: Path | None, **options:
 
 
 def dask_convert(source: Path, target: Path, model: Path) -> None:
+    import dask.array
+
     with opened(source) as columns:
         for name, column in columns.items():
             dask.array.from_array(column).to_zarr(str(target), component=name)
@@ -28,6 +31,8 @@ def dask_convert(source: Path, target: Path, model: Path) -> None:
 
 def tensorstore_convert(source: Path, target: Path, model: Path) -> None:
     """Read a shard and write it, with the model's layout and codecs. It flushes by default."""
+    import tensorstore
+
     writes: deque[tensorstore.WriteFutures] = deque()
     with opened(source) as columns:
         for name, column in columns.items():
@@ -67,3 +72,30 @@ CONVERTERS = {
     "packed": partial(chunkflow_convert, pack=True),
     "shuffled": partial(chunkflow_convert, shuffle=True),
 }
+_IMPORTS = {
+    "Dask": ["dask.array", "distributed", "zarr", "zarrs"],
+    "tensorstore": ["tensorstore"],
+    "disk alone": [],
+}
+_OUR_IMPORTS = [
+    "chunkflow.conversion.convert",
+    "chunkflow.formats.hdf5.source",
+    "chunkflow.formats.numpy_files",
+    "chunkflow.store.read.source",
+]
+
+
+def prepared(name: str) -> Callable[[Path, Path, Path | None], None]:
+    """Import what a converter needs, so that none is timed importing."""
+    for module in filter(find_spec, _IMPORTS.get(name, _OUR_IMPORTS)):
+        import_module(module)
+    return CONVERTERS[name]
+
+
+def convert_copies(source: Path, target: Path, copies: int) -> None:
+    """Make a store for the loaders, with the defaults."""
+    with TemporaryDirectory(dir=source.parent) as folder:
+        links = [Path(folder, f"{number}{source.suffix}") for number in range(1, copies)]
+        for link in links:
+            link.hardlink_to(source)
+        chunkflow.convert([source, *links] if links else source, target, progress=False)

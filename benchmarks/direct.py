@@ -14,8 +14,9 @@ import chunkflow.objects.frames  # imported here, so that no contender is timed 
 import chunkflow.objects.loading
 import chunkflow.objects.mapping
 import chunkflow.objects.saving
+import chunkflow.store.read.source
 import chunkflow.writing.writer
-from benchmarks import trial, workloads
+from benchmarks import digests, trial, workloads
 from benchmarks.contenders import BUDGET
 from benchmarks.workloads import Columns
 from chunkflow.io.paths import folder_nbytes
@@ -52,7 +53,7 @@ def time_appending(name: str, source: Path, target: Path, size: int) -> trial.Tr
 
 
 def digest_file(written: Path, source: Path) -> tuple[int, int]:
-    return trial.digest_source(written, 256)
+    return digests.of_source(written, 256)
 
 
 def _save_with_pandas(records: dict, target: Path) -> None:

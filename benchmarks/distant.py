@@ -9,7 +9,9 @@ import tensorstore
 import zarr
 
 import chunkflow
-from benchmarks import trial
+import chunkflow.dataset.opening  # imported here, so that no contender is timed importing
+import chunkflow.store.read.source
+from benchmarks import digests, trial
 from benchmarks.contenders import BUDGET, tensorstore_windows
 from benchmarks.workloads import Columns, column_names
 
@@ -43,7 +45,7 @@ LOADERS = {"chunkflow": _chunkflow, "tensorstore": _tensorstore}
 
 
 def digest_epoch(name: str, endpoint: str, store: Path, source: Path, size: int) -> tuple[int, int]:
-    return trial.digest(LOADERS[name](endpoint, store.name, column_names(source), size))
+    return digests.digest(LOADERS[name](endpoint, store.name, column_names(source), size))
 
 
 def time_epoch(name: str, endpoint: str, store: Path, source: Path, size: int) -> trial.Trial:

@@ -11,9 +11,11 @@ import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
 import chunkflow
-import chunkflow.frameworks.pytorch  # imported here, so that it is not timed
+import chunkflow.dataset.opening  # imported here, so that no contender is timed importing
+import chunkflow.frameworks.pytorch
+import chunkflow.store.read.source
 from benchmarks.contenders import BUDGET
-from benchmarks.trial import digest
+from benchmarks.digests import digest
 from benchmarks.workloads import column_names
 
 _WORKERS = 2

@@ -10,6 +10,8 @@ import click
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 MiB = 2**20
 
+Rows = list[dict[str, str]]
+
 said: list[str] = []
 """The lines of the suite that is running."""
 
@@ -46,7 +48,10 @@ def publish(suite: str) -> None:
     PAGE.write_text(before + "\n" + "\n".join(said) + "\n\n" + after)
 
 
-def published(suite: str) -> list[dict[str, str]]:
-    lines = [line for line in _place(suite)[1].splitlines() if line.startswith("| ")]
-    columns, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
-    return [dict(zip(columns, cells, strict=True)) for cells in rows]
+def published(suite: str) -> Rows:
+    return parsed(_place(suite)[1].splitlines())
+
+
+def parsed(lines: list[str]) -> Rows:
+    cells = [[c.strip() for c in line.split("|")[1:-1]] for line in lines if line.startswith("| ")]
+    return [dict(zip(cells[0], own, strict=True)) for own in cells[1:]]

@@ -1,45 +1,33 @@
-"""Single measurements. Each runs in a process of its own, so that none warms the next."""
+"""Single measurements, each for a process of its own."""
 
-import multiprocessing
 import os
 import re
 import shutil
 import time
-import zlib
 from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-import zarr
 
 import chunkflow
-import chunkflow.conversion.convert  # imported here, so that no contender is timed importing
-import chunkflow.dataset.opening
-import chunkflow.formats.hdf5.source
-import chunkflow.formats.numpy_files
-import chunkflow.store.read.source
-from benchmarks.contenders import BUDGET, LOADERS, parts_epoch
-from benchmarks.converters import CONVERTERS
-from benchmarks.workloads import Columns, column_names, opened
+from benchmarks import contenders, converters
+from benchmarks.contenders import BUDGET
+from benchmarks.digests import Digest, digest
+from benchmarks.workloads import Columns, opened
 
 T = TypeVar("T")
 
 _LATER_EPOCHS = 10
+_ENOUGH_SECONDS = 1.5
 
 
 class Trial(NamedTuple):
     seconds: float
     growth: int
     """How far resident memory rose above where it started, in bytes."""
-
-
-def in_new_process(function: Callable[..., T], *arguments: object) -> T:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(function, *arguments).result()
 
 
 def measure(work: Callable[[], object]) -> Trial:
@@ -60,9 +48,11 @@ def consume(batches: Iterable[T]) -> Iterable[T]:
     return batches
 
 
-def time_epoch(contender: str, store: Path, source: Path, size: int) -> Trial:
-    names = column_names(source)
-    return time_twice(lambda: LOADERS[contender](store, source, names, size))
+def time_epoch(
+    contender: str, store: Path, source: Path, size: int, is_checked: bool
+) -> tuple[Trial, Digest | None]:
+    epoch = contenders.prepared(contender, store, source, size)
+    return time_twice(epoch), digest(epoch()) if is_checked else None
 
 
 def time_twice(epoch: Callable[[], Iterable[object]]) -> Trial:
@@ -74,12 +64,12 @@ def time_twice(epoch: Callable[[], Iterable[object]]) -> Trial:
 def time_conversion(contender: str, source: Path, target: Path, model: Path | None) -> Trial:
     shutil.rmtree(target, ignore_errors=True)
     os.sync()  # what an earlier trial left unwritten is not this one's to wait for
-    return measure(lambda: CONVERTERS[contender](source, target, model))
+    return measure(partial(converters.prepared(contender), source, target, model))
 
 
 def later_epochs(
     name: str, store: Path, source: Path, size: int, budget: int
-) -> tuple[Trial, tuple[int, int]]:
+) -> tuple[Trial, Digest]:
     """Return the mean of some epochs after the first two, and the digest of one more."""
     if name == "chunkflow":
         epoch = chunkflow.open_dataset(store, memory_budget=budget).batches(size, True).__iter__
@@ -88,12 +78,13 @@ def later_epochs(
             arrays = {name: np.array(column) for name, column in columns.items()}
         epoch = partial(_fancy_indexing, arrays, np.random.default_rng(0), size)
 
-    def run(count: int) -> None:
-        for _ in range(count):
-            consume(epoch())
-
-    run(2)
-    return Trial(measure(lambda: run(_LATER_EPOCHS)).seconds / _LATER_EPOCHS, 0), digest(epoch())
+    for _ in range(2):
+        consume(epoch())
+    count, started = 0, time.perf_counter()
+    while count < _LATER_EPOCHS and time.perf_counter() - started < _ENOUGH_SECONDS:
+        consume(epoch())
+        count += 1
+    return Trial((time.perf_counter() - started) / count, 0), digest(epoch())
 
 
 def _fancy_indexing(arrays: Columns, random: np.random.Generator, size: int) -> Iterable[Columns]:
@@ -105,6 +96,7 @@ def _fancy_indexing(arrays: Columns, random: np.random.Generator, size: int) -> 
 def many_epochs(store: Path, size: int) -> tuple[Trial, int]:
     """Return the trial, and the most that an epoch after the first read from the store."""
     totals = []
+    chunkflow.open_dataset(store)  # for its imports
 
     def run() -> None:
         dataset = chunkflow.open_dataset(store, memory_budget=BUDGET)
@@ -140,6 +132,8 @@ def slow_consumer(store: Path, size: int) -> tuple[float, float, float, float]:
 
 
 def two_passes_of_partitions(store: Path) -> Trial:
+    chunkflow.open_dataset(store)  # for its imports
+
     def run() -> None:
         dataset = chunkflow.open_dataset(store, memory_budget=BUDGET)
         for _ in range(2):
@@ -148,32 +142,5 @@ def two_passes_of_partitions(store: Path) -> Trial:
     return measure(run)
 
 
-def digest(batches: Iterable[Columns]) -> tuple[int, int]:
-    """Count the rows and hash them in a way that sees values and alignment, but not order."""
-    count = total = 0
-    for batch in batches:
-        hashes = np.zeros(len(next(iter(batch.values()))), np.uint64)
-        for name in sorted(batch):
-            values = np.ascontiguousarray(batch[name]).reshape(len(hashes), -1)
-            words = values.view(f"u{values.itemsize}").astype(np.uint64)
-            weights = np.random.PCG64(zlib.crc32(name.encode())).random_raw(words.shape[1])
-            hashes += words @ (weights | np.uint64(1))
-        count, total = count + len(hashes), total + int((hashes * (hashes >> np.uint64(7))).sum())
-    return count, total % 2**64
-
-
-def digest_epoch(contender: str, store: Path, source: Path, size: int) -> tuple[int, int]:
-    return digest(LOADERS[contender](store, source, column_names(source), size))
-
-
-def digest_source(source: Path, size: int) -> tuple[int, int]:
-    return digest(parts_epoch(source, source, column_names(source), size))
-
-
-def digest_store(store: Path, source: Path) -> tuple[int, int]:
-    """Read a store with plain zarr."""
-    arrays = {name: zarr.open_array(store, path=name, mode="r") for name in column_names(source)}
-    length = next(iter(arrays.values())).shape[0]
-    step = max(1, length * BUDGET // sum(array.nbytes for array in arrays.values()))
-    parts = (slice(start, start + step) for start in range(0, length, step))
-    return digest({name: array[rows] for name, array in arrays.items()} for rows in parts)
+def digest_epoch(contender: str, store: Path, source: Path, size: int) -> Digest:
+    return digest(contenders.prepared(contender, store, source, size)())

@@ -8,20 +8,19 @@ from typing import Any
 
 import h5py
 import numpy as np
-import pandas as pd
 
 Columns = dict[str, np.ndarray]
 
 
 def reviews(random: np.random.Generator, rows: int) -> Columns:
-    def tokens() -> np.ndarray:
+    def texts() -> np.ndarray:
         words = np.minimum(random.zipf(1.3, (rows, 1000)), 50_000)
         return words * (np.arange(1000) < random.integers(100, 1001, (rows, 1)))
 
     def ids(*shape: int) -> np.ndarray:
         return random.integers(0, 50_000, (rows, *shape))
 
-    columns = {"a": tokens(), "b": ids(10), "c": ids(10), "d": tokens(), "e": tokens()}
+    columns = {"a": texts(), "b": ids(10), "c": ids(10), "d": texts(), "e": texts()}
     return columns | {"f": ids(), "g": ids(), "h": random.integers(1, 6, rows).astype(float)}
 
 
@@ -45,6 +44,13 @@ def table(random: np.random.Generator, rows: int) -> Columns:
 def pianoroll(random: np.random.Generator, rows: int) -> Columns:
     notes = random.random((rows, 4, 6, 84, 5), np.float32) < 0.02
     return {"data": notes.repeat(8, axis=2)}
+
+
+def tokens(random: np.random.Generator, rows: int) -> Columns:
+    lengths = random.lognormal(np.log(100), 0.5, rows).clip(1, 2048).astype(int)
+    words = np.minimum(random.zipf(1.3, lengths.sum()), 50_000).astype(np.int32)
+    ragged = np.fromiter(np.split(words, lengths.cumsum()[:-1]), object, rows)
+    return {"tokens": ragged.view(h5py.vlen_dtype(np.int32))}
 
 
 @dataclass(frozen=True)
@@ -92,6 +98,7 @@ WORKLOADS = {
     "table": Workload(table, 8_000_000, 4096),
     "pianoroll": Workload(pianoroll, 12_000, 64, suffix=".npy"),
 }
+RAGGED = {"tokens": Workload(tokens, 2_000_000, 256)}
 
 
 def write_small_datasets(path: Path, count: int) -> Path:
@@ -106,6 +113,8 @@ def write_small_datasets(path: Path, count: int) -> Path:
 
 def records(count: int) -> dict[str, dict[str, dict[str, Any]]]:
     """For each record, 25 Series of one number and 200 DataFrames of 14 x 20, in nested dicts."""
+    import pandas as pd
+
     random, labels = np.random.default_rng(0), pd.Index([f"column_{n}" for n in range(20)])
     return {
         f"run{run}": {

@@ -10,8 +10,8 @@ import click
 import chunkflow
 from benchmarks import on_cluster, slow_server
 from benchmarks.cases import RACE, Case
+from benchmarks.processes import in_new_process
 from benchmarks.tables import MiB, heading, row, say, with_range
-from benchmarks.trial import in_new_process
 from chunkflow.io.paths import folder_nbytes
 
 

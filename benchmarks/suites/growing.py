@@ -5,8 +5,9 @@ from tempfile import TemporaryDirectory
 
 from benchmarks import growth
 from benchmarks.cases import Case
+from benchmarks.processes import in_new_process
 from benchmarks.tables import MiB, heading, row
-from benchmarks.trial import Trial, in_new_process
+from benchmarks.trial import Trial
 
 
 def tenfold(cases: list[Case]) -> None:

@@ -1,23 +1,24 @@
 """Reading from a local disk."""
 
-import shutil
 import statistics
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from itertools import product
-from pathlib import Path
 
 import click
 
-import chunkflow
 from benchmarks import cold, limit, picking, trial
+from benchmarks import gil as sampling
 from benchmarks import mixing as sorted_data
-from benchmarks.cases import RACE, Case
-from benchmarks.contenders import BUDGET, ORDERED, shuffling_loaders
+from benchmarks.cases import RACE, TWIN, Case
+from benchmarks.contenders import BUDGET, DIRECT, shuffling_loaders
+from benchmarks.processes import OURS, in_new_process
 from benchmarks.suites.writing import convert_once
 from benchmarks.tables import MiB, heading, row, with_range
-from benchmarks.trial import Trial, in_new_process
+from benchmarks.trial import Trial
+from benchmarks.workloads import RAGGED
 from chunkflow.io.paths import folder_nbytes
 
 LIMIT = "the limit"
@@ -28,27 +29,54 @@ _COPIES = 11  # which makes 10 GB
 def epoch(cases: list[Case]) -> None:
     heading(*RACE)
     for case in cases:
-        _race_epochs(case, [*shuffling_loaders(case.source), "parts", LIMIT])
+        names = [*case.versions, *shuffling_loaders(case.source), "parts", LIMIT]
+        case.race(names, _epoch_timer(case))
 
 
 def ordered(cases: list[Case]) -> None:
     heading(*RACE)
     for case in cases:
-        _race_epochs(case, ["chunkflow", "parts"], {"chunkflow": ORDERED})
+        case.race(["chunkflow", "parts"], _epoch_timer(case, DIRECT))
 
 
-def _race_epochs(case: Case, names: list[str], loaders: dict[str, str] | None = None) -> None:
-    inputs, loaders = (case.store, case.source, case.batch_size), loaders or {}
-    for name in (name for name in names if name != LIMIT):
-        digest = in_new_process(trial.digest_epoch, loaders.get(name, name), *inputs)
-        case.check(f"The epoch of {name}", digest)
+def tokens(cases: list[Case]) -> None:
+    heading(*(column.replace("GB/s", "Million rows a second") for column in RACE))
+    for case in (replace(cases[0], name=name) for name in RAGGED):
+        count, _ = case.expected
+        case.race(case.versions, _epoch_timer(case), count / 1e6)
+
+
+def _epoch_timer(case: Case, our_loader: str = "chunkflow") -> Callable[[str], Trial]:
+    """Return what times a contender, and checks its batches in its first trial."""
+    checked = set()
 
     def run(name: str) -> Trial:
+        code = case.versions.get(name, OURS)
+        inputs = case.store_of(code), case.source, case.batch_size
         if name == LIMIT:
             return in_new_process(limit.time_limit, *inputs)
-        return in_new_process(trial.time_epoch, loaders.get(name, name), *inputs)
+        loader, is_first = our_loader if name in case.versions else name, name not in checked
+        result, digest = in_new_process(trial.time_epoch, loader, *inputs, is_first, code=code)
+        if is_first:
+            case.check(f"The epoch of {name}", digest)
+            checked.add(name)
+        return result
 
-    case.race(names, run)
+    return run
+
+
+def gil(cases: list[Case]) -> None:
+    if not sampling.PY_SPY.exists():
+        click.echo("Left out, as py-spy is not installed.")
+        return
+    versions = {name: code for name, code in cases[0].versions.items() if name != TWIN}
+    heading("Workload", *versions)
+    for case in cases:
+        shares = (
+            sampling.share(code, case.store_of(code), case.source, case.batch_size)
+            for code in versions.values()
+        )
+        row(case.name, *(f"{share:.0%}" for share in shares))
 
 
 def later(cases: list[Case]) -> None:
@@ -77,38 +105,29 @@ def take(cases: list[Case]) -> None:
                 raise click.ClickException(f"The rows of {name} differ from the others'.")
             return result
 
-        dataset = chunkflow.open_dataset(case.source)
-        case.race(picking.takers(case.source), run, picking.ROWS * dataset.nbytes // len(dataset))
+        count, _ = case.expected
+        case.race(
+            picking.takers(case.source), run, min(1, picking.ROWS / count) * case.nbytes / 1e9
+        )
 
 
 def scale(cases: list[Case]) -> None:
     seconds = ("First batch, s", "Cold epoch, s", "Warm epoch, s", "Disk alone, s")
     heading("Workload", "GB", *seconds, "Against the slower", "Memory, MiB")
     for case in cases:
-        large = _repeated(case)
+        large = case.store_of(OURS, _COPIES)
         digest = in_new_process(
             trial.digest_epoch, "chunkflow", large, case.source, case.batch_size
         )
         case.check("The large epoch", digest, _COPIES)
-        for store in (case.store, large):
+        for store, copies, runs in ((case.store, 1, min(3, case.runs)), (large, _COPIES, 1)):
             measure = partial(in_new_process, cold.measure_store, store, case.batch_size)
-            *times, growths = zip(*(measure() for _ in range(min(3, case.runs))), strict=True)
+            *times, growths = zip(*(measure() for _ in range(runs)), strict=True)
             first, chilled, warm, disk = map(statistics.median, times)
-            size = chunkflow.open_dataset(store).nbytes / 1e9
+            size = copies * case.nbytes / 1e9
             figures = (f"{figure:.2f}" for figure in (first, chilled, warm, disk))
             share = f"{max(warm, disk) / chilled:.0%}"
             row(case.name, f"{size:.1f}", *figures, share, max(growths) // MiB)
-        shutil.rmtree(large.parent)
-
-
-def _repeated(case: Case) -> Path:
-    """Make a store of many copies of the source."""
-    shutil.rmtree(folder := case.folder / "large", ignore_errors=True)
-    folder.mkdir()
-    links = [folder / f"{number}{case.source.suffix}" for number in range(_COPIES)]
-    for link in links:
-        link.hardlink_to(case.source)
-    return chunkflow.convert(links, folder / "store.zarr", progress=False).target
 
 
 def memory(cases: list[Case]) -> None:

@@ -8,10 +8,11 @@ from itertools import product
 import click
 
 import chunkflow
-from benchmarks import direct, trial
+from benchmarks import digests, direct, trial
 from benchmarks.cases import RACE, Case
+from benchmarks.processes import in_new_process
 from benchmarks.tables import MiB, heading, row, say, with_range
-from benchmarks.trial import Trial, in_new_process
+from benchmarks.trial import Trial
 from benchmarks.workloads import write_small_datasets
 
 
@@ -30,8 +31,7 @@ def shuffling(cases: list[Case]) -> None:
 def convert_once(case: Case, contender: str) -> Trial:
     target = case.folder / "converted.zarr"
     result = in_new_process(trial.time_conversion, contender, case.source, target, case.store)
-    digest = in_new_process(trial.digest_store, target, case.source)
-    case.check(f"The store of {contender}", digest)
+    case.check(f"The store of {contender}", in_new_process(digests.of_store, target, case.source))
     shutil.rmtree(target)
     return result
 
@@ -64,7 +64,7 @@ def writing(cases: list[Case]) -> None:
             result = in_new_process(
                 direct.time_appending, name, case.source, target, case.batch_size
             )
-            digest = trial.digest_store if name == "chunkflow" else direct.digest_file
+            digest = digests.of_store if name == "chunkflow" else direct.digest_file
             case.check(f"What {name} wrote", in_new_process(digest, target, case.source))
             shutil.rmtree(target.parent)
             return result
