@@ -12,9 +12,11 @@ from operator import attrgetter
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Protocol
 
+from chunkflow import kernel
 from chunkflow.base.errors import DamageError, SourceError
 from chunkflow.base.sizes import KiB
 from chunkflow.io.paths import AnyPath
+from chunkflow.plans.permutation import Integers
 from chunkflow.plans.requests import merge_spans
 
 # A dataset may join more files than a process can have open.
@@ -118,7 +120,7 @@ class SourceFile:
 
     def check_unchanged(self) -> None:
         """Call this after a read. A file that is held open may be replaced, but not written."""
-        descriptor = self._open()
+        descriptor = self.descriptor()
         self._require_version(descriptor.number)
 
     def check_in_place(self) -> None:
@@ -141,7 +143,7 @@ class SourceFile:
         return buffer
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        descriptor = self._open()
+        descriptor = self.descriptor()
         try:
             if read_at(descriptor.number, offset, buffer):
                 return
@@ -149,6 +151,17 @@ class SourceFile:
             raise SourceError(f"Cannot read {self.path}: {error.strerror}.") from error
         self.check_unchanged()
         raise self._truncated(offset + len(buffer))
+
+    def read_spans(self, spans: Integers, buffer: memoryview) -> None:
+        """Fill the buffer with one range after another. A negative offset skips its part."""
+        descriptor = self.descriptor()
+        done = kernel.read_spans(descriptor.number, spans, buffer)
+        if done < len(spans):  # these go on after a short read, or say what is wrong
+            start = int(spans[:done, 1].sum())
+            for offset, size in spans[done:].tolist():
+                if offset >= 0:
+                    self.read_into(offset, buffer[start : start + size])
+                start += size
 
     def read_many(self, places: Sequence[ByteRange]) -> Sequence[bytes | bytearray | memoryview]:
         parts: list[bytes | bytearray | memoryview] = [b""] * len(places)
@@ -182,7 +195,8 @@ class SourceFile:
         """Close the file, once the reads that are under way have ended."""
         self._descriptor = None
 
-    def _open(self) -> "_Descriptor":
+    def descriptor(self) -> "_Descriptor":
+        """Its number is good for as long as the result is held."""
         if (descriptor := self._descriptor) is None:
             descriptor = self._descriptor = self._open_by_name()
             _open_files.append(weakref.ref(self))

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkflow.kernel import twin
+from chunkflow.kernel import files_twin, twin
 from chunkflow.kernel.arguments import Block, Integers, Memory, Target
 
 is_compiled = False
@@ -78,3 +78,30 @@ def join_items(heaps: tuple[Memory, ...], spans: Integers) -> NDArray[np.uint8]:
     out = np.empty(spans[..., 2].sum(), np.uint8)
     (_compiled if is_compiled else twin).join_items(heaps, spans, out)
     return out
+
+
+def read_spans(descriptor: int, spans: Integers, out: memoryview) -> int:
+    return int((_compiled if is_compiled else files_twin).read_spans(descriptor, spans, out))
+
+
+@cache
+def _has_inflater() -> bool:
+    with suppress(AttributeError, ImportError, OSError):  # a build may hide these
+        names = ("alloc_decompressor", "free_decompressor", "zlib_decompress")
+        _compiled.bind_inflater(*(_address("deflate._deflate", f"libdeflate_{n}") for n in names))
+        return True
+    return False
+
+
+def inflate(
+    stored: tuple[Memory, ...] | Integers,
+    descriptor: int,
+    corners: Integers,
+    shape: Integers,
+    is_shuffled: bool,
+    out: NDArray[Any],
+) -> NDArray[np.bool_]:
+    is_sound = np.empty(len(stored), bool)
+    chosen = _compiled if is_compiled and _has_inflater() else files_twin
+    chosen.inflate(stored, descriptor, corners, shape, is_shuffled, out, is_sound)
+    return is_sound

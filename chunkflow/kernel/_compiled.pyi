@@ -24,3 +24,17 @@ def shuffle(draws: object, same_draws: object, out: Integers, inverts: bool, /) 
 
 def find_items(heap: Memory, spans: Integers, /) -> None: ...
 def join_items(heaps: tuple[Memory, ...], spans: Integers, out: NDArray[np.uint8], /) -> None: ...
+def read_spans(descriptor: int, spans: Integers, out: memoryview, /) -> int: ...
+def bind_inflater(alloc_decompressor: int, free_decompressor: int, zlib_decompress: int, /) -> None:
+    """Give `inflate` the addresses of libdeflate's functions."""
+
+def inflate(
+    stored: tuple[Memory, ...] | Integers,
+    descriptor: int,
+    corners: Integers,
+    shape: Integers,
+    is_shuffled: bool,
+    out: NDArray[Any],
+    is_sound: NDArray[np.bool_],
+    /,
+) -> None: ...

@@ -43,9 +43,12 @@ PyObject *outcome(const char *fault) {
 
 static PyMethodDef functions[] = {
     {"bind", bind_libraries, METH_VARARGS, NULL},
+    {"bind_inflater", bind_inflater, METH_VARARGS, NULL},
     {"find_items", find_items, METH_VARARGS, NULL},
     {"gather", gather, METH_VARARGS, NULL},
+    {"inflate", inflate_into, METH_VARARGS, NULL},
     {"join_items", join_items, METH_VARARGS, NULL},
+    {"read_spans", read_spans, METH_VARARGS, NULL},
     {"scatter", scatter, METH_VARARGS, NULL},
     {"shuffle", shuffle, METH_VARARGS, NULL},
     {0},

@@ -1,18 +1,22 @@
 """Reading regions of arrays that lie uncompressed in a file."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from chunkflow.base.sizes import KiB
-from chunkflow.io.files import ByteRange, ByteSource
+from chunkflow.io.files import ByteRange, ByteSource, SourceFile
 from chunkflow.model.forms import Values
+from chunkflow.plans.permutation import Integers
 from chunkflow.plans.regions import Region, Shape, ceil_div, flat_index
 
 SCRATCH_NBYTES = 256 * KiB
 # Reading through a gap of this size costs about as much as another call.
 _CHEAP_GAP_NBYTES = 16 * KiB
+# Their spans, and what goes into making those, fit the scratch memory.
+SPANS_AT_ONCE = 2**10
 
 
 def as_bytes(values: Values) -> memoryview:
@@ -42,6 +46,42 @@ def read_raw(
     strides = tuple(dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     start = offset + sum(axis.start * stride for axis, stride in zip(region, strides, strict=True))
     return _read_strided(file, start, strides, dtype, out)
+
+
+def read_rows(
+    file: SourceFile,
+    shape: Shape,
+    dtype: np.dtype[Any],
+    rows: Integers,
+    offsets_of: Callable[[Integers], Integers],
+    out: Values,
+) -> int:
+    """Read whole rows of a local file, and return their size. A negative offset skips its row."""
+    if out.shape != (len(rows), *shape[1:]) or not out.flags.c_contiguous:
+        raise ValueError(f"{len(rows)} rows of {shape} need a contiguous array of their shape")
+    if len(rows) and not 0 <= rows.min() <= rows.max() < shape[0]:
+        raise IndexError(f"rows {rows.min()} to {rows.max()} are not all among {shape[0]}")
+    for start in range(0, len(rows) if out.size else 0, SPANS_AT_ONCE):
+        part = slice(start, start + SPANS_AT_ONCE)
+        spans = np.empty((len(rows[part]), 2), np.int64)
+        spans[:, 0], spans[:, 1] = offsets_of(rows[part]), out.nbytes // len(rows)
+        read_spans(file, spans, dtype, out[part])
+    file.check_unchanged()
+    return out.nbytes
+
+
+def read_spans(file: SourceFile, spans: Integers, dtype: np.dtype[Any], out: Values) -> None:
+    """Fill a contiguous array from a local file, which may have the other byte order."""
+    file.read_spans(spans, as_bytes(out))
+    if is_swapped(dtype, out):
+        out.byteswap(inplace=True)
+
+
+def is_swapped(stored: np.dtype[Any], out: Values) -> bool:
+    """Whether stored bytes that are copied into an array have the other byte order."""
+    if stored != out.dtype and stored.newbyteorder() != out.dtype:
+        raise TypeError(f"items of {stored} cannot be read into an array of {out.dtype}")
+    return stored != out.dtype
 
 
 def _read_strided(

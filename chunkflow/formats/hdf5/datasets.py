@@ -9,8 +9,9 @@ from h5py import h5d, h5s, h5t, h5z
 
 from chunkflow.base.sizes import KiB
 from chunkflow.formats.hdf5 import chunks, filters
-from chunkflow.formats.hdf5.arrays import ContiguousArray, GzipArray, Hdf5Array, UnfilteredArray
+from chunkflow.formats.hdf5.arrays import ContiguousArray, Hdf5Array
 from chunkflow.formats.hdf5.attributes import as_attribute, read_items, type_record
+from chunkflow.formats.hdf5.indexed import GzipArray, UnfilteredArray
 from chunkflow.formats.hdf5.library import call
 from chunkflow.formats.hdf5.references import ReferenceReader
 from chunkflow.formats.hdf5.types import Fields, parse

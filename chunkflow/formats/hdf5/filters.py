@@ -1,17 +1,17 @@
 """HDF5 filter pipelines, and undoing the common ones outside h5py's lock."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
-import deflate
 import numpy as np
 from h5py import h5z
 
+from chunkflow import kernel
 from chunkflow.base.limits import chunk_refusal
 from chunkflow.model.arrays import Buffer
 from chunkflow.model.forms import Values
-from chunkflow.plans.regions import Shape
+from chunkflow.model.raw import is_swapped
+from chunkflow.plans.permutation import Integers
 
 GZIP, SHUFFLE = h5z.FILTER_DEFLATE, h5z.FILTER_SHUFFLE
 FAST_PIPELINES = ((GZIP,), (SHUFFLE, GZIP))
@@ -43,8 +43,6 @@ _ANY_HOME = (
     "upgrade hdf5plugin, or find its maker in The HDF Group's list of registered filters and set "
     "HDF5_PLUGIN_PATH to the folder of their library"
 )
-# A loop over the bytes of an item beats NumPy's transposition up to about this size.
-_NARROW_ITEM_NBYTES = 16
 
 
 def pipeline(properties: Any) -> dict[int, str]:
@@ -73,22 +71,18 @@ def oversized(properties: Any, stored_type: Any) -> str | None:
 
 
 def inflate(
-    stored: Sequence[Buffer], shape: Shape, dtype: np.dtype[Any], *, shuffled: bool
-) -> Values:
-    """Decode gzip chunks of one shape, along a new first axis."""
-    nbytes, shape = math.prod(shape) * dtype.itemsize, (len(stored), *shape)
-    chunks = [deflate.zlib_decompress(chunk, nbytes) for chunk in stored]
-    if set(map(len, chunks)) != {nbytes}:
-        raise ValueError(f"it does not hold {nbytes:,} bytes")
-    inflated = b"".join(chunks) if chunks[1:] else chunks[0]
-    del chunks
-    if not shuffled:
-        return np.ndarray(shape, dtype, inflated)
-    planes = np.frombuffer(inflated, np.uint8).reshape(len(stored), dtype.itemsize, -1)
-    items = np.empty((len(stored), planes.shape[2], dtype.itemsize), np.uint8)
-    if dtype.itemsize > _NARROW_ITEM_NBYTES:
-        items[...] = planes.swapaxes(1, 2)
-    else:
-        for byte in range(dtype.itemsize):
-            items[..., byte] = planes[:, byte]
-    return np.ndarray(shape, dtype, items)
+    stored: tuple[Buffer, ...] | Integers,
+    descriptor: int,
+    corners: Integers,
+    shape: Integers,
+    dtype: np.dtype[Any],
+    out: Values,
+    *,
+    shuffled: bool,
+) -> list[int]:
+    """Decode gzip chunks into `out`, as the kernel does. Return the numbers that failed."""
+    is_sound = kernel.inflate(stored, descriptor, corners, shape, shuffled, out)
+    if is_swapped(dtype, out):
+        for corner in corners[is_sound]:
+            out[tuple(map(slice, corner.clip(0), corner + shape))].byteswap(inplace=True)
+    return [] if is_sound.all() else np.flatnonzero(~is_sound).tolist()
