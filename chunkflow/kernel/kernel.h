@@ -11,6 +11,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* Later headers take None for immortal, which it is not when Python 3.11 loads what they built. */
+#undef Py_RETURN_NONE
+#define Py_RETURN_NONE return Py_NewRef(Py_None)
+
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 
 /* A contiguous array of int64. For None, `at` is NULL. */
