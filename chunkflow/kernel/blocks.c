@@ -64,11 +64,12 @@ static const char *scatter_blocks(const Target *target, const Block *blocks, Py_
                                   const Integers *places, Py_ssize_t *done) {
     Bytes stored = {0}, decoded = {0};
     const Run *run = (const Run *)runs->at, *end = run + runs->count / 4;
-    const char *fault = NULL;
+    const char *fault = runs->count % 4 ? "a run has four numbers" : NULL;
     for (; *done < count && run < end && !fault; ++*done) {
         const Block *block = &blocks[*done];
         Bytes values = {block->memory.buf, block->memory.len};
-        if (block->is_chunk && block->descriptor >= 0 && !fetch(block, &stored, &values)) break;
+        bool is_in_file = block->is_chunk && block->descriptor >= 0;
+        if (is_in_file ? !fetch(block, &stored, &values) : !block->memory.obj) break;
         if (block->decoded_nbytes && !decode(block->decoded_nbytes, &decoded, &values)) break;
         for (int64_t number = run->block; run < end && run->block == number && !fault; run++)
             fault = scatter_run(target, values.at, values.nbytes, run, rows, places);
@@ -78,16 +79,19 @@ static const char *scatter_blocks(const Target *target, const Block *blocks, Py_
     return fault;
 }
 
-static bool take_block(PyObject *object, Block *block) {
+static bool take_block(PyObject *object, int64_t row_nbytes, Block *block) {
     if ((block->is_chunk = PyTuple_Check(object))) {
         if (!crc32c) return outcome("chunks need the libraries of bind()");
         if (!PyArg_ParseTuple(object, "OLiLLpL", &object, &block->decoded_nbytes,
                               &block->descriptor, &block->offset, &block->nbytes,
                               &block->is_checksummed, &block->checksum))
             return false;
-        if (object == Py_None) return true;
+        return object == Py_None || !PyObject_GetBuffer(object, &block->memory, PyBUF_SIMPLE);
     }
-    return PyObject_GetBuffer(object, &block->memory, PyBUF_SIMPLE) == 0;
+    Py_buffer *view = &block->memory;
+    if (PyObject_GetBuffer(object, view, PyBUF_ND) < 0) return false;
+    if (view->ndim && (!view->shape[0] || view->len / view->shape[0] == row_nbytes)) return true;
+    return outcome("a block has rows of another size than its target");
 }
 
 static bool take_pieces(PyObject *pieces, Py_buffer *views, Target *target) {
@@ -123,7 +127,7 @@ PyObject *scatter(PyObject *module, PyObject *args) {
 
     bool is_ready = !fault && take_pieces(pieces, views, &target);
     for (Py_ssize_t n = 0; is_ready && n < count; n++)
-        is_ready = take_block(PyTuple_GetItem(items, n), &blocks[n]);
+        is_ready = take_block(PyTuple_GetItem(items, n), target.row_nbytes, &blocks[n]);
     if (is_ready) {
         Py_BEGIN_ALLOW_THREADS
         fault = scatter_blocks(&target, blocks, count, &runs, &rows, &places, &done);

@@ -80,7 +80,8 @@ const char *scatter_run(const Target *shared, const char *block, int64_t nbytes,
 
 static const char *gather_rows(const Py_buffer *source, int64_t stride, const Integers *rows,
                                const Py_buffer *out) {
-    if (!rows->count || !out->len) return NULL;
+    if (!out->len) return NULL;
+    if (!rows->count) return NO_SUCH_ROW;
     const int64_t size = out->len / rows->count;
     if (out->len % rows->count || stride <= 0 || size > source->len) return NO_SUCH_ROW;
     const uint64_t last = (source->len - size) / stride;

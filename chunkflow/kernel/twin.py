@@ -18,6 +18,7 @@ _STRIP = 2**16
 _BLOSC_HEADER = struct.Struct("<4xI4xI")
 _CHECKSUM_NBYTES = _LENGTH_NBYTES = 4
 _NO_SUCH_ROW = "a row lies outside its block"
+_NO_SUCH_ITEM = "an item lies outside its heap"
 
 
 def scatter(
@@ -33,15 +34,14 @@ def scatter(
     `rows[n] - origin` of the block goes to `places[n]`; where either array is None, n stands for
     its item. The runs of each block come together, in the order of `blocks`.
     """
-    model, groups = target.pieces[0], groupby(runs.tolist(), itemgetter(0))
-    if not 0 <= target.limit <= len(model) * len(target.pieces):
-        raise ValueError("a target has no room for its places")
-    target = target._replace(pieces=tuple(map(_as_items, target.pieces)))
+    _require_integers(runs, rows, places)
+    target, groups = _of_items(target), groupby(runs.reshape(-1, 4).tolist(), itemgetter(0))
+    dtype = target.pieces[0].dtype
     for done, (block, (_, own)) in enumerate(zip(blocks, groups, strict=True)):
         if not isinstance(block, Chunk):
-            values = _as_items(block)
+            if len(values := _as_items(block)) and values.dtype != dtype:
+                raise ValueError("a block has rows of another size than its target")
         elif (content := _content(block)) is not None:
-            dtype = target.pieces[0].dtype
             values = np.frombuffer(content, dtype, len(content) // dtype.itemsize)
         else:
             return done
@@ -51,10 +51,30 @@ def scatter(
     return len(blocks)
 
 
+def _require_integers(*arrays: Integers | None) -> None:
+    if any(numbers is not None and numbers.dtype != np.int64 for numbers in arrays):
+        raise TypeError("it takes an array of int64")
+
+
+def _require_contiguous(values: NDArray[Any]) -> None:
+    if not (values.flags.c_contiguous or values.dtype.hasobject):
+        raise ValueError("an array is not C-contiguous")
+
+
+def _of_items(target: Target) -> Target:
+    pieces, shift, limit = target
+    if any(not piece.size or piece.nbytes != pieces[0].nbytes for piece in pieces):
+        raise ValueError("the pieces of a target have one size, which is not 0")
+    if not pieces or abs(shift) >> 62 or not 0 <= limit <= len(pieces[0]) * len(pieces):
+        raise ValueError("a target has no room for its places")
+    return Target(tuple(map(_as_items, pieces)), shift, limit)
+
+
 def _as_items(values: NDArray[Any]) -> NDArray[Any]:
     """See each row as one item, which NumPy moves several times as fast."""
     if values.dtype.hasobject:
         return values
+    _require_contiguous(values)
     return np.ndarray(len(values), f"V{values.nbytes // max(1, len(values))}", values)
 
 
@@ -74,9 +94,9 @@ def _picked(
     return values[start - origin : stop - origin]
 
 
-def _checked(rows: Integers, count: int) -> Integers:
+def _checked(rows: Integers, count: int, fault: str = _NO_SUCH_ROW) -> Integers:
     if len(rows) and rows.view(np.uint64).max() >= max(0, count):
-        raise ValueError(_NO_SUCH_ROW)
+        raise ValueError(fault)
     return rows
 
 
@@ -99,8 +119,10 @@ def _put(target: Target, values: NDArray[Any], places: Integers | None, start: i
 
 
 def _content(chunk: Chunk) -> memoryview | None:
-    memory: Any = np.empty(max(0, chunk.nbytes), np.uint8) if chunk.memory is None else chunk.memory
-    with suppress(BufferError, OSError, RuntimeError, struct.error):
+    if chunk.memory is None and (chunk.descriptor < 0 or chunk.nbytes <= 0):
+        return None
+    with suppress(BufferError, MemoryError, OSError, RuntimeError, struct.error):
+        memory: Any = np.empty(chunk.nbytes, np.uint8) if chunk.memory is None else chunk.memory
         stored = memoryview(memory) if chunk.descriptor < 0 else _fetched(chunk, memoryview(memory))
         if stored is None or not chunk.decoded_nbytes:
             return stored
@@ -125,8 +147,13 @@ def gather(source: NDArray[Any], stride: int, rows: Integers, out: NDArray[Any])
 
     A row of `out` may be longer than that, and then takes several of the source's.
     """
+    _require_integers(rows)
+    _require_contiguous(source)
+    _require_contiguous(out)
     if not out.size:
         return
+    if not len(rows) or out.nbytes % len(rows) or stride <= 0:
+        raise ValueError(_NO_SUCH_ROW)
     size = out.nbytes // len(rows)
     rows = _checked(rows, (source.nbytes - size) // stride + 1)
     if size == stride:  # the default mode would gather into a temporary array first
@@ -171,20 +198,26 @@ def find_items(heap: Memory, spans: Integers) -> None:
 
     A span is the number of a heap, here 0, and the start and size of an item in it.
     """
+    _require_integers(spans)
+    _require_contiguous(spans)
     spans = spans.reshape(-1, 3)
     if bytes(heap[:_LENGTH_NBYTES]) != struct.pack("<I", len(spans)):
         raise ValueError("it holds another number of items")
-    sizes = np.fromiter(map(len, VLenBytes().decode(heap)), np.int64, len(spans))
+    try:
+        sizes = np.fromiter(map(len, VLenBytes().decode(heap)), np.int64, len(spans))
+    except (SystemError, ValueError):  # the first is for a length of 2 GiB or more
+        raise ValueError("it ends within its items") from None
     starts = np.cumsum(sizes + _LENGTH_NBYTES) - sizes + _LENGTH_NBYTES
     spans[:, 0], spans[:, 1], spans[:, 2] = 0, starts, sizes
 
 
 def join_items(heaps: tuple[Memory, ...], spans: Integers, out: NDArray[np.uint8]) -> None:
     """Fill `out` with some items, one after another."""
+    _require_integers(spans)
     numbers, starts, sizes = spans.reshape(-1, 3).T
-    ends = np.array(list(map(len, heaps)), np.int64)[_checked(numbers.copy(), len(heaps))]
+    ends = np.array(list(map(len, heaps)), np.int64)[_checked(numbers, len(heaps), _NO_SUCH_ITEM)]
     if np.any((starts < 0) | (sizes < 0) | (starts > ends - sizes)):
-        raise ValueError("an item lies outside its heap")
+        raise ValueError(_NO_SUCH_ITEM)
     if sizes.sum() != len(out):
         raise ValueError("the items have another size")
     bounds = zip(numbers.tolist(), starts.tolist(), (starts + sizes).tolist(), strict=True)
