@@ -1,11 +1,14 @@
 """What a loader will hold and read, worked out from its plan and the sizes of files."""
 
+import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib.util import find_spec
 from itertools import islice
 from typing import NamedTuple
 
+from chunkflow import kernel
 from chunkflow.base.errors import counted
 from chunkflow.base.sizes import format_size
 from chunkflow.base.text import aligned
@@ -49,7 +52,7 @@ class Forecast:
         ]
         lines = aligned([["", purpose, format_size(nbytes)] for purpose, nbytes in shares])
         title = f"The memory budget of {format_size(self.budget_bytes)} goes to:"
-        return "\n".join([title, *lines, self._outlook])
+        return "\n".join([title, *lines, self._outlook, _about_kernel()])
 
     @property
     def _outlook(self) -> str:
@@ -59,6 +62,21 @@ class Forecast:
         if self.bytes_read:
             work = f"reads about {format_size(self.bytes_read)}"
         return f"Each epoch after the first has a hit rate of {self.hit_rate:.0%}, and {work}."
+
+
+def _about_kernel() -> str:
+    if kernel.is_compiled and kernel.takes_chunks():
+        return "The kernel is compiled."
+    if kernel.is_compiled:
+        return (
+            "The kernel is compiled, but cannot call this build of numcodecs or google-crc32c, so "
+            "chunks are read more slowly. Install their wheels with pip."
+        )
+    if find_spec("chunkflow.kernel._compiled") and os.environ.get("CHUNKFLOW_KERNEL"):
+        remedy = "unset CHUNKFLOW_KERNEL"
+    else:
+        remedy = "install chunkflow again on Linux or macOS, with a C compiler and Python's headers"
+    return f"The kernel is in NumPy. For the faster, compiled one, {remedy}."
 
 
 @dataclass(frozen=True, repr=False)
