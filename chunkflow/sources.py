@@ -1,6 +1,5 @@
 """Recognising a source by its content, whatever its name."""
 
-import asyncio
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
@@ -15,21 +14,27 @@ from chunkflow.base.patterns import natural_order
 from chunkflow.formats.meaning.context import with_context
 from chunkflow.io.files import SourceFile
 from chunkflow.io.locations import AccessOptions, Location
-from chunkflow.io.paths import AnyPath, glob_matches, is_store_object, looks_like_glob
-from chunkflow.io.remote.loops import run
-from chunkflow.io.remote.paths import RemotePath
-from chunkflow.io.remote.service import Answer, Status
+from chunkflow.io.paths import (
+    AnyPath,
+    exists,
+    fetch_ahead,
+    glob_matches,
+    is_folder,
+    is_store_object,
+    is_stream,
+    is_zarr_node,
+    looks_like_glob,
+)
 from chunkflow.io.remote_files import open_file
 from chunkflow.model.tree import Source, child
-from chunkflow.store.spec.format import METADATA, is_zarr_node, stand_ins
+from chunkflow.store.spec.format import METADATA, stand_ins
 from chunkflow.transforms.joining.join import as_rows, end_to_end, join
 from chunkflow.transforms.joining.options import JoinOptions
 from chunkflow.transforms.joining.order import sorted_by, warn_of_backward_time
 
-Locations: TypeAlias = "Location | Iterable[Location]"
+Locations: TypeAlias = Location | Iterable[Location]
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
-_FOLDER_PAGE_NBYTES = 2**20
 
 _OTHER_FORMATS = {
     b"version https://git-lfs": "a Git LFS pointer, not the data. Fetch it with `git lfs pull`",
@@ -104,7 +109,8 @@ def _in_context(source: Source, path: AnyPath, open_whole: Callable[[AnyPath], S
     """A part of a Zarr store depends on the rest as it does when the whole is joined."""
     top, inside = path.resolve(), ""
     with suppress(DeniedError, SourceError):  # the rest may not be ours to read
-        parents: Iterable[AnyPath] = () if source.handles else top.parents
+        is_file = any(isinstance(handle, SourceFile) for handle in source.handles)
+        parents: Iterable[AnyPath] = () if is_file else top.parents
         for parent in takewhile(is_zarr_node, parents):
             top, inside = parent, f"{top.name}/{inside}".rstrip("/")
         if inside and inside in (whole := open_whole(top)).nodes:
@@ -153,12 +159,12 @@ def missing_source(path: AnyPath) -> SourceError:
 
 def _open(path: AnyPath, access: AccessOptions, lazy: bool) -> Source:
     # Each library is imported only for a source that needs it.
-    document = run(_document_below(path)) if isinstance(path, RemotePath) else None
+    document = fetch_ahead(path, METADATA)
     if document or is_folder(path):
         from chunkflow.store.read.source import open_zarr
 
         return open_zarr(path.resolve(), document, unpack=not lazy)
-    if isinstance(path, Path) and path.exists() and not path.is_file():
+    if is_stream(path):
         raise SourceError(f"{path} is a pipe or device. Save the data to a file first.")
     with (file := open_file(path)).stream() as stream:
         start = stream.read(64)
@@ -174,42 +180,6 @@ def _open(path: AnyPath, access: AccessOptions, lazy: bool) -> Source:
         scope = ListingScope("", deep=False) if lazy else None
         return open_hdf5(hdf5_file(path), scope, allows_outside=access.allows_outside)
     raise SourceError(f"{path} is {_describe(start)}.")
-
-
-async def _document_below(path: RemotePath) -> Answer | None:
-    """Ask for all that it takes to open a chunkflow store, while finding out if this is a file."""
-    reading = asyncio.ensure_future((path / METADATA).get())
-    try:
-        with suppress(DeniedError):
-            if _is_surely_a_file(await path.find_status()):
-                return None  # some servers would send it for any path below it
-        with suppress(DeniedError, FileNotFoundError):
-            return answer if (answer := await reading).content.startswith(b"{") else None
-        return None
-    finally:
-        reading.cancel()
-        await asyncio.gather(reading, return_exceptions=True)
-
-
-def _is_surely_a_file(status: Status | None) -> bool:
-    """A server may answer for a folder with an empty marker, or with a list of what is in it."""
-    return status is not None and status.size > _FOLDER_PAGE_NBYTES
-
-
-def is_folder(path: AnyPath) -> bool:
-    """Remote storage may have no folders, or no way to list them, so there a store is meant."""
-    if isinstance(path, Path):
-        return path.is_dir()
-    with suppress(DeniedError):  # as a missing file is, to those who may not list
-        if _is_surely_a_file(run(path.find_status())):
-            return False
-    with suppress(DeniedError):
-        return is_zarr_node(path)
-    return False
-
-
-def exists(path: AnyPath) -> bool:
-    return os.path.lexists(path) if isinstance(path, Path) else is_folder(path) or path.is_file()
 
 
 def has_hdf5_signature(file: SourceFile) -> bool:

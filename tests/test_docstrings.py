@@ -5,7 +5,7 @@ import inspect
 import re
 from functools import reduce
 from pkgutil import resolve_name
-from typing import NoReturn
+from typing import NoReturn, get_type_hints
 
 import pytest
 
@@ -51,6 +51,14 @@ def test_a_callable_is_described(name):
         assert "Returns" in found
     for error in re.findall(r"^\S+", found.get("Raises", ""), re.M):
         assert error in [*chunkflow.__all__, "TypeError"]
+
+
+@pytest.mark.parametrize("name", CALLABLES)
+def test_the_annotations_of_a_callable_can_be_evaluated(name):
+    needs(*["torch"] * name.endswith("to_torch"))
+    value = find(name)
+    hints = get_type_hints(value.__init__ if inspect.isclass(value) else value)
+    assert "ForwardRef" not in repr(hints)
 
 
 @pytest.mark.parametrize("name", chunkflow.__all__)

@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from chunkflow.base.errors import ClusterError, UsageError
+from chunkflow.base.hints import deferred
 from chunkflow.base.workers import Executor
 from chunkflow.io.paths import AnyPath
 
 if TYPE_CHECKING:
     from distributed import Client, Security
+else:
+    Client = deferred("distributed:Client")
 
-
-ClientChoice: TypeAlias = "Client | str | None"
+ClientChoice: TypeAlias = Client | str | None
 
 # What workers cache lasts as long as its client, so one for an address is kept.
 _clients: dict[tuple[int, str], "Client"] = {}

@@ -1,13 +1,11 @@
 """What a Dask worker keeps between tasks: the objects that they share, and one budget."""
 
 import gc
-import os
 import pickle
 import threading
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -18,9 +16,8 @@ from tornado.ioloop import PeriodicCallback
 
 from chunkflow.base.errors import BudgetError, ChunkflowError, RemoteError, SourceError
 from chunkflow.base.sizes import format_size
-from chunkflow.io.paths import AnyPath
+from chunkflow.io.paths import AnyPath, is_readable
 from chunkflow.memory.ledger import D, Ledger
-from chunkflow.sources import exists
 
 # Dask spills and warns about this far below where it pauses a worker.
 _MARGIN = 0.1
@@ -143,7 +140,6 @@ def inspect_worker(paths: Iterable[AnyPath], dask_worker: Worker) -> tuple[int, 
 
 def _fault_of(path: AnyPath) -> str | None:
     try:
-        is_seen = os.access(path, os.R_OK) if isinstance(path, Path) else exists(path)
+        return None if is_readable(path) else str(path)
     except ChunkflowError as error:
         return f"{path} ({error})"
-    return None if is_seen else str(path)

@@ -38,8 +38,8 @@ from chunkflow.transforms.joining.options import JoinOptions
 
 
 def convert(
-    source: Locations,
-    target: Location,
+    source: "Locations",
+    target: "Location",
     *,
     memory_budget: int | str | MemoryBudget = DEFAULT_BUDGET,
     overwrite: bool = False,
@@ -57,7 +57,7 @@ def convert(
     gather_as: Literal["rows", "episodes"] = "rows",
     dry_run: bool = False,
     progress: bool | None = None,
-    client: ClientChoice = None,
+    client: "ClientChoice" = None,
     allow_outside: bool = False,
     storage_options: StorageOptions = None,
     sort: bool | str | None = None,

@@ -25,7 +25,7 @@ from chunkflow.formats.hdf5.writing import Hdf5Writer, create_file, user_block
 from chunkflow.formats.labels import labelled
 from chunkflow.io.durability import scratch_of, whole_file
 from chunkflow.io.locations import AccessOptions, Location, StorageOptions
-from chunkflow.io.paths import AnyPath
+from chunkflow.io.paths import AnyPath, is_folder
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.model.arrays import Array, same_values, view
 from chunkflow.model.fields import BLOCK_COPIES
@@ -34,7 +34,7 @@ from chunkflow.model.tree import Leaf, Link, Source
 from chunkflow.plans.coverage import occupied
 from chunkflow.plans.regions import Region, grow, intersection, overlaps, whole, within
 from chunkflow.plans.working_set import ReadCosts, fit_reads
-from chunkflow.sources import is_folder, open_source
+from chunkflow.sources import open_source
 from chunkflow.store.spec.records import refusing_malformed
 from chunkflow.transforms.reordered import readable, spill_nbytes
 
@@ -59,8 +59,8 @@ class ExportReport:
 
 
 def export(
-    store: Location,
-    target: Location,
+    store: "Location",
+    target: "Location",
     *,
     overwrite: bool = False,
     memory_budget: int | str | MemoryBudget = DEFAULT_BUDGET,

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from chunkflow.base.arguments import whole_number
 from chunkflow.base.errors import UsageError
+from chunkflow.base.hints import deferred
 from chunkflow.batches.batching import BatchOptions
 from chunkflow.batches.casts import resolve_casts
 from chunkflow.batches.ranks import given_rank
@@ -30,10 +31,13 @@ from chunkflow.reading.stats import Stats
 from chunkflow.reading.table import Batch, Table
 
 if TYPE_CHECKING:
-    import dask.array
-    import xarray
+    from dask.array import Array as DaskArray
+    from xarray import Dataset as XarrayDataset
 
     from chunkflow.frameworks.pytorch import TorchRows
+else:
+    DaskArray, XarrayDataset = deferred("dask.array:Array"), deferred("xarray:Dataset")
+    TorchRows = deferred("chunkflow.frameworks.pytorch:TorchRows")
 
 R = TypeVar("R")
 
@@ -156,7 +160,7 @@ class Dataset:
         """
         raise TypeError("A dataset is not iterable. Use .batches(), .partitions() or .columns.")
 
-    def __getitem__(self, column: str) -> "dask.array.Array":
+    def __getitem__(self, column: str) -> "DaskArray":
         """Return a column as a lazy Dask array.
 
         Parameters
@@ -188,7 +192,7 @@ class Dataset:
         with self._lifetime.in_use():
             return views.column_array(self._table, column, self._rows)
 
-    def to_xarray(self) -> "xarray.Dataset":
+    def to_xarray(self) -> "XarrayDataset":
         """Return the columns and their coordinates, Dask-backed, with values as they are stored.
 
         Returns
@@ -398,7 +402,7 @@ class Dataset:
     def map_partitions(
         self,
         function: Callable[[Batch], R],
-        client: ClientChoice = None,
+        client: "ClientChoice" = None,
         *,
         count: int | None = None,
         rows: int | None = None,
@@ -463,7 +467,7 @@ class Dataset:
         world_size: int | None = None,
         weights: RowValues | None = None,
         balance: RowValues | None = None,
-        client: ClientChoice = None,
+        client: "ClientChoice" = None,
         progress: bool | None = False,
     ) -> Loader:
         """Return a loader of dicts of NumPy arrays, which are the caller's to keep or change.

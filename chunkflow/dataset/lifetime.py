@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from weakref import WeakSet
 
 from chunkflow.base.errors import UsageError
-from chunkflow.io.files import SourceFile
+from chunkflow.model.tree import Handle
 from chunkflow.reading.table import Table
 
 T = TypeVar("T")
@@ -18,7 +18,7 @@ class Lifetime:
     Closing waits for nothing. If another thread is reading, that one does the freeing as it ends.
     """
 
-    def __init__(self, location: str, files: Sequence[SourceFile], is_closed: bool = False) -> None:
+    def __init__(self, location: str, files: Sequence[Handle], is_closed: bool = False) -> None:
         self._location, self._files, self._is_closed = location, files, is_closed
         self._uses: set[object] = set()
         self._passes: WeakSet[Generator[Any, None, None]] = WeakSet()

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from chunkflow.base.hints import deferred
 from chunkflow.batches.forecast import Forecast
 from chunkflow.batches.ranks import Rank
 from chunkflow.batches.schedule import Schedule
@@ -13,6 +14,8 @@ from chunkflow.plans.epoch import Position
 
 if TYPE_CHECKING:
     from chunkflow.frameworks.pytorch import TorchBatches
+else:
+    TorchBatches = deferred("chunkflow.frameworks.pytorch:TorchBatches")
 
 
 class Loader:

@@ -5,6 +5,7 @@ from os import PathLike
 from typing import TYPE_CHECKING
 
 from chunkflow.base.errors import UsageError, warn
+from chunkflow.base.hints import deferred
 from chunkflow.base.patterns import unknown_name
 from chunkflow.dataset.choosing import check_readable, choose_columns, reachable
 from chunkflow.dataset.dataset import Dataset
@@ -21,11 +22,13 @@ from chunkflow.transforms.episodes import episode_columns
 from chunkflow.transforms.joining.options import JoinOptions
 
 if TYPE_CHECKING:
-    import xarray
+    from xarray import DataTree
+else:
+    DataTree = deferred("xarray:DataTree")
 
 
 def open_dataset(
-    source: Locations,
+    source: "Locations",
     group: str | None = None,
     columns: str | Iterable[str] | None = None,
     memory_budget: int | str | MemoryBudget = DEFAULT_BUDGET,
@@ -106,7 +109,7 @@ def open_dataset(
 
 
 def open_datatree(
-    source: Locations,
+    source: "Locations",
     *,
     allow_outside: bool = False,
     storage_options: StorageOptions = None,
@@ -114,7 +117,7 @@ def open_datatree(
     cache_size: int | str = DEFAULT_CACHE_SIZE,
     sort: bool | str | None = None,
     stack: bool = False,
-) -> "xarray.DataTree":
+) -> "DataTree":
     """Open a whole hierarchy as lazy Dask arrays, with their values as they are stored.
 
     Parameters

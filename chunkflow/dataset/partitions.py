@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 
 from chunkflow.base.errors import RowError, counted
+from chunkflow.base.hints import deferred
 from chunkflow.base.sizes import format_size
 from chunkflow.base.workers import Workers, core_count
 from chunkflow.dataset.lifetime import Lifetime
@@ -22,7 +23,9 @@ from chunkflow.reading.reader import Reader, read_rows
 from chunkflow.reading.table import Batch, Table
 
 if TYPE_CHECKING:
-    import dask.array
+    from dask.array import Array as DaskArray
+else:
+    DaskArray = deferred("dask.array:Array")
 
 
 class Partition:
@@ -68,7 +71,7 @@ class Partition:
         """The size of what `load` returns."""
         return self._table.nbytes_of(self._stored_rows)
 
-    def __getitem__(self, column: str) -> "dask.array.Array":
+    def __getitem__(self, column: str) -> "DaskArray":
         """Return these rows of a column as a lazy Dask array.
 
         Parameters

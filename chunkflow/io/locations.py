@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from chunkflow.base.errors import MissingPackageError, SourceError, UsageError
+from chunkflow.base.hints import deferred
 from chunkflow.base.sizes import parse_size
 from chunkflow.io.paths import AnyPath
 from chunkflow.io.remote.disk_cache import DiskCache
@@ -22,8 +23,10 @@ if TYPE_CHECKING:
     from zarr.storage import FsspecStore
 
     from chunkflow.io.remote.filesystems import FileSystem
+else:
+    Store = deferred("zarr.abc.store:Store")
 
-Location: TypeAlias = "str | os.PathLike[str] | Store | RemotePath"
+Location: TypeAlias = str | os.PathLike[str] | Store | RemotePath
 StorageOptions = Mapping[str, Any] | None
 
 DEFAULT_CACHE_SIZE = "10GiB"

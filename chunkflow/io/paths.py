@@ -4,6 +4,7 @@ Both kinds have `/`, `name`, `parent`, `parents`, `resolve`, `is_file` and `read
 not ours to add to, so the rest are functions.
 """
 
+import asyncio
 import glob
 import os
 import shutil
@@ -12,12 +13,15 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from chunkflow.base.errors import SourceError
+from chunkflow.base.errors import DeniedError, SourceError
 from chunkflow.base.patterns import lineage
 from chunkflow.io.remote.loops import run, run_in_groups
 from chunkflow.io.remote.paths import RemotePath
+from chunkflow.io.remote.service import ZARR_NODES, Answer, Status
 
 AnyPath = Path | RemotePath
+
+_FOLDER_PAGE_NBYTES = 2**20
 
 
 def is_remote(path: AnyPath) -> bool:
@@ -40,6 +44,59 @@ def is_taken(path: AnyPath) -> bool:
     if isinstance(path, Path):
         return path.exists()
     return path.is_file() or not path.key or bool(run(path.names()))
+
+
+def is_zarr_node(folder: AnyPath) -> bool:
+    return any((folder / name).is_file() for name in ZARR_NODES)
+
+
+def fetch_ahead(folder: AnyPath, name: str) -> Answer | None:
+    """Ask a service for a JSON document in what may be a folder, while finding out if it is one."""
+    return run(_document_below(folder, name)) if isinstance(folder, RemotePath) else None
+
+
+async def _document_below(path: RemotePath, name: str) -> Answer | None:
+    reading = asyncio.ensure_future((path / name).get())
+    try:
+        with suppress(DeniedError):
+            if _is_surely_a_file(await path.find_status()):
+                return None  # some servers would send it for any path below it
+        with suppress(DeniedError, FileNotFoundError):
+            return answer if (answer := await reading).content.startswith(b"{") else None
+        return None
+    finally:
+        reading.cancel()
+        await asyncio.gather(reading, return_exceptions=True)
+
+
+def _is_surely_a_file(status: Status | None) -> bool:
+    """A server may answer for a folder with an empty marker, or with a list of what is in it."""
+    return status is not None and status.size > _FOLDER_PAGE_NBYTES
+
+
+def is_folder(path: AnyPath) -> bool:
+    """Remote storage may have no folders, or no way to list them, so there a store is meant."""
+    if isinstance(path, Path):
+        return path.is_dir()
+    with suppress(DeniedError):  # as a missing file is, to those who may not list
+        if _is_surely_a_file(run(path.find_status())):
+            return False
+    with suppress(DeniedError):
+        return is_zarr_node(path)
+    return False
+
+
+def exists(path: AnyPath) -> bool:
+    return os.path.lexists(path) if isinstance(path, Path) else is_folder(path) or path.is_file()
+
+
+def is_readable(path: AnyPath) -> bool:
+    return os.access(path, os.R_OK) if isinstance(path, Path) else exists(path)
+
+
+def is_stream(path: AnyPath) -> bool:
+    """Whether it is a pipe or a device."""
+    return isinstance(path, Path) and path.exists() and not (path.is_file() or path.is_dir())
 
 
 def lies_in(path: AnyPath, other: AnyPath) -> bool:

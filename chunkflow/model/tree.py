@@ -3,11 +3,10 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Literal, Protocol
 
 from chunkflow.base.errors import SourceError
 from chunkflow.base.limits import require_few_objects
-from chunkflow.io.files import SourceFile
 from chunkflow.io.paths import AnyPath
 from chunkflow.model.arrays import Array
 from chunkflow.model.attributes import Attribute
@@ -112,6 +111,13 @@ def name_of(path: str) -> str:
     return path.rpartition("/")[2]
 
 
+class Handle(Protocol):
+    """A file or folder that a source holds open."""
+
+    def release(self) -> None:
+        """Close it, once the reads that are under way have ended. Later reads still work."""
+
+
 @dataclass(eq=False, kw_only=True)
 class Source:
     """An opened file or store, or a join of several, as a tree of nodes."""
@@ -122,7 +128,7 @@ class Source:
     """Each group before its members. Paths have no leading slash, and the root's is empty."""
     files: list[AnyPath]
     """All that the values come from. A store stands for its files."""
-    handles: Sequence[SourceFile] = ()
+    handles: Sequence[Handle] = ()
     unlinked: Collection[object] = ()
     """The deleted objects that references still lead to. It grows as references are read."""
     record: Json = field(default_factory=dict)

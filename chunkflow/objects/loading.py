@@ -17,7 +17,7 @@ from chunkflow.sources import Locations
 
 
 def load(
-    source: Locations,
+    source: "Locations",
     root: str | None = None,
     into: Any = None,
     *,

@@ -24,7 +24,7 @@ from chunkflow.sources import Locations
 
 
 def open_mapping(
-    source: Locations,
+    source: "Locations",
     root: str | None = None,
     memory_budget: int | str | MemoryBudget = DEFAULT_BUDGET,
     *,

@@ -41,7 +41,7 @@ class SavedRoot(str):
 
 def save(
     obj: object,
-    store: Location,
+    store: "Location",
     root: str | None = None,
     if_exists: Literal["error", "rename", "replace"] = "error",
     *,

@@ -15,17 +15,10 @@ from chunkflow.conversion.omissions import omissions
 from chunkflow.conversion.selection import dataset_of, find_unreadable, selected, without
 from chunkflow.conversion.shuffling import unshuffled
 from chunkflow.io.locations import AccessOptions, Location, StorageOptions
-from chunkflow.io.paths import AnyPath
+from chunkflow.io.paths import AnyPath, exists, is_folder
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.model.tree import Source
-from chunkflow.sources import (
-    Locations,
-    exists,
-    expand,
-    is_folder,
-    missing_source,
-    open_source,
-)
+from chunkflow.sources import Locations, expand, missing_source, open_source
 from chunkflow.store.read.source import OUR_KIND
 from chunkflow.transforms.joining.join import names_apart
 from chunkflow.transforms.joining.options import JoinOptions
@@ -69,12 +62,12 @@ class VerificationReport:
 
 
 def verify(
-    store: Location,
+    store: "Location",
     source: "Locations | None" = None,
     *,
     memory_budget: int | str | MemoryBudget = DEFAULT_BUDGET,
     progress: bool | None = None,
-    client: ClientChoice = None,
+    client: "ClientChoice" = None,
     allow_outside: bool = False,
     storage_options: StorageOptions = None,
 ) -> VerificationReport:

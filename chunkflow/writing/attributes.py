@@ -102,7 +102,7 @@ def _as_json(value: object) -> Any:
 
 
 def set_attrs(
-    store: Location,
+    store: "Location",
     attrs: Mapping[str, Any],
     root: str | None = None,
     *,

@@ -74,7 +74,7 @@ class Writer:
 
     def __init__(
         self,
-        target: Location,
+        target: "Location",
         mode: Literal["create", "append"] = "create",
         *,
         schema: Mapping[str, Any] | None = None,
@@ -186,7 +186,7 @@ class Writer:
 
     def copy(
         self,
-        source: Locations,
+        source: "Locations",
         array: str | None = None,
         name: str | None = None,
         *,

@@ -1,7 +1,9 @@
 """Closing frees the files and the memory, and whatever shared them then says so."""
 
+import os
 import pickle
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 import h5py
@@ -11,6 +13,7 @@ import pytest
 
 import chunkflow
 from chunkflow import SourceError, UsageError
+from chunkflow.io.files import open_for_reading
 from tests.helpers import needs, write_hdf5
 
 ROWS = 2000
@@ -78,6 +81,52 @@ def test_the_files_and_the_cache_are_freed(file, tmp_path, kind):
     assert (budget.cached_bytes, budget.reserved_bytes, open_files_in(tmp_path)) == (0, 0, [])
     with closed():
         ds.take([0])
+
+
+def descriptors_of(folder):
+    """psutil lists only regular files."""
+    numbers = map(int, os.listdir("/dev/fd"))  # noqa: PTH208
+    found = []
+    for number in numbers:
+        with suppress(OSError):  # the listing's own
+            found += [number] * os.path.samestat(os.fstat(number), folder.stat())
+    return found
+
+
+@pytest.fixture
+def store(file, tmp_path):
+    return chunkflow.convert(file, tmp_path / "a.zarr").target
+
+
+@pytest.mark.parametrize("copy", [lambda ds: ds, lambda ds: pickle.loads(pickle.dumps(ds))])
+def test_the_folder_of_a_store_is_closed(store, copy):
+    with chunkflow.open_dataset(store) as original, copy(original) as ds:
+        ds.take([0])
+        assert descriptors_of(store)
+    assert not descriptors_of(store)
+
+
+def test_a_read_under_way_keeps_the_folder(store, monkeypatch):
+    def close_meanwhile(key, folder=None):
+        ds.close()
+        seen.append(folder in descriptors_of(store))
+        return open_for_reading(key, folder)
+
+    ds, seen = chunkflow.open_dataset(store), []
+    column = ds["id"]
+    monkeypatch.setattr("chunkflow.store.read.folder.open_for_reading", close_meanwhile)
+    assert column[5].compute(scheduler="synchronous") == 5
+    assert seen[0]
+    assert not descriptors_of(store)
+
+
+def test_a_dask_array_reads_a_closed_store_unless_it_is_replaced(file, store):
+    with chunkflow.open_dataset(store) as ds:
+        ids, x = ds["id"], ds["x"]
+    assert ids[5].compute(scheduler="synchronous") == 5
+    chunkflow.convert(file, store, overwrite=True)
+    with pytest.raises(SourceError, match="was replaced"):
+        x.compute(scheduler="synchronous")
 
 
 def test_another_dataset_keeps_its_file_and_its_cache(file):

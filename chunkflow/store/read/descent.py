@@ -11,6 +11,7 @@ import numpy as np
 import zarr
 
 from chunkflow.base.errors import DeniedError
+from chunkflow.io.paths import is_zarr_node
 from chunkflow.model.forms import Json
 from chunkflow.model.tree import Leaf, Source, child, name_of, parent_of
 from chunkflow.plans.regions import Shape, grid_index, grid_shape
@@ -20,7 +21,7 @@ from chunkflow.store.read.opening import has_recorded_type
 from chunkflow.store.spec import records, shards
 from chunkflow.store.spec.attributes import FORMAT_1_RECORD, RECORD, note_agrees
 from chunkflow.store.spec.codecs import DamagedChunkError
-from chunkflow.store.spec.format import METADATA, is_zarr_node, record_in
+from chunkflow.store.spec.format import METADATA, record_in
 from chunkflow.store.spec.names import could_be_key
 from chunkflow.store.spec.stamps import CommitHistory
 

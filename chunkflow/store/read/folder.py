@@ -63,6 +63,10 @@ class Folder(ABC):
         """Do what can be done so that no read lands in a store that has replaced this one."""
         return
 
+    def release(self) -> None:
+        """Close what `pin` holds open, once the reads that are under way have ended."""
+        return
+
     def _replaced(self) -> SourceError:
         return SourceError(
             f"{self.path} was replaced or removed after it was opened. Open it again."
@@ -76,7 +80,7 @@ class LocalFolder(Folder):
 
     def __init__(self, path: Path, store_id: str | None) -> None:
         super().__init__(path, store_id)
-        self._descriptor: int | None = None
+        self._descriptor: _Descriptor | None = None
         self._is_pinned = False
         self._status: os.stat_result | None = None
         self._root_status: object = None
@@ -96,9 +100,9 @@ class LocalFolder(Folder):
     def open(self, key: str) -> int | None:
         """Return a descriptor for the caller to close, or None if there is no such file."""
         self.pin()
-        if self._descriptor is not None:
+        if held := self._descriptor:  # this reference keeps it open through a `release`
             with suppress(FileNotFoundError):
-                return open_for_reading(key, self._descriptor)
+                return open_for_reading(key, held.number)
             self.check_still_there()
             return None
         with ExitStack() as on_failure:
@@ -113,13 +117,17 @@ class LocalFolder(Folder):
         if self._is_pinned:
             return
         with suppress(FileNotFoundError, NotADirectoryError):
+            held = None
             if os.open in os.supports_dir_fd and len(_held_open) < _MOST_HELD_OPEN:
-                self._descriptor = os.open(self.path, os.O_RDONLY)
-                weakref.finalize(self, os.close, self._descriptor)
+                held = self._descriptor = _Descriptor(self.path)
                 _held_open.add(self)
-            self._status = os.fstat(self._descriptor) if self._descriptor else self.path.stat()
+            self._status = os.fstat(held.number) if held else self.path.stat()
         self.check_still_there()
         self._is_pinned = True
+
+    def release(self) -> None:
+        self._descriptor = None
+        _held_open.discard(self)
 
     def check_still_there(self) -> None:
         is_there = self.path.is_dir()
@@ -141,6 +149,14 @@ class LocalFolder(Folder):
                 return False
             self._root_status = seen
         return True
+
+
+class _Descriptor:
+    """An open folder, which is closed when the last reader lets go of it."""
+
+    def __init__(self, path: Path) -> None:
+        self.number = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.number)
 
 
 def _fail(error: OSError) -> None:

@@ -15,7 +15,7 @@ from chunkflow.base.errors import ChunkflowError, DeniedError, SourceError, warn
 from chunkflow.base.limits import chunk_refusal, nesting_refusal
 from chunkflow.base.patterns import lineage
 from chunkflow.formats.numpy_files import NPY_COLUMN
-from chunkflow.io.paths import AnyPath
+from chunkflow.io.paths import AnyPath, is_zarr_node
 from chunkflow.io.remote.service import Answer
 from chunkflow.model.attributes import Attribute
 from chunkflow.model.fields import numpy_nodes
@@ -44,7 +44,6 @@ from chunkflow.store.spec.attributes import RECORD, decode_attributes
 from chunkflow.store.spec.format import (
     METADATA,
     damaged_document,
-    is_zarr_node,
     parse_document,
     read_document,
     record_in,
@@ -166,6 +165,7 @@ def _list(
         kind=OUR_KIND if mark else f"Zarr v{top.metadata.zarr_format}",
         nodes=nodes,
         files=[folder.path],
+        handles=[folder],
         record={key: unquoted(mark[key]) for key in _SOURCE_RECORD if key in mark},
     )
     if "pack" in source.record and child(source.record["pack"], INDEX) not in source.arrays:

@@ -219,10 +219,6 @@ def read_root_mark(folder: AnyPath) -> Json | None:
     return root_mark(read_document(folder))
 
 
-def is_zarr_node(folder: AnyPath) -> bool:
-    return any((folder / name).is_file() for name in (METADATA, ".zgroup", ".zarray"))
-
-
 def stand_ins(path: Path) -> tuple[Path, Path]:
     """Return where a store's replacement is built, and where the store goes as they are swapped."""
     return path.parent / f".{path.name}.chunkflow-new", path.parent / f".{path.name}.chunkflow-old"

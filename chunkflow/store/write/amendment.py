@@ -16,7 +16,7 @@ from tempfile import TemporaryDirectory
 from chunkflow.base.errors import TargetError
 from chunkflow.base.patterns import lineage
 from chunkflow.io.durability import flush_folders, locked
-from chunkflow.io.paths import AnyPath, files_below
+from chunkflow.io.paths import AnyPath, files_below, is_zarr_node
 from chunkflow.io.remote.loops import run
 from chunkflow.io.remote.paths import RemotePath
 from chunkflow.model.attributes import natural_json
@@ -176,7 +176,7 @@ def require_our_store(path: AnyPath) -> bool:
     mark = format.read_root_mark(path)
     if mark:
         format.require_our_format(path, mark)
-    elif format.is_zarr_node(path):
+    elif is_zarr_node(path):
         raise TargetError(
             f"{path} is not the root of a store that chunkflow wrote, so nothing can be added to "
             "it. Convert it first."

@@ -10,7 +10,15 @@ from typing import NamedTuple
 
 from chunkflow.base.errors import DeniedError, SourceError, TargetError, listing
 from chunkflow.base.patterns import lineage
-from chunkflow.io.paths import AnyPath, can_write, files_below, is_remote, is_taken, lies_in
+from chunkflow.io.paths import (
+    AnyPath,
+    can_write,
+    files_below,
+    is_remote,
+    is_taken,
+    is_zarr_node,
+    lies_in,
+)
 from chunkflow.model.forms import Json
 from chunkflow.store.spec import format
 from chunkflow.store.spec.shards import PARTIAL_SUFFIX
@@ -43,7 +51,7 @@ def require_writable(path: AnyPath) -> None:
     if not is_remote(path):  # on a disk, a plain folder in a store is no part of it
         parents = islice(filter(is_taken, parents), 1)
     with suppress(DeniedError):  # the credentials may be for this prefix alone
-        if any(map(format.is_zarr_node, parents)):
+        if any(map(is_zarr_node, parents)):
             raise TargetError(f"{path} lies inside a Zarr store. Choose a target outside it.")
 
 
@@ -90,7 +98,7 @@ def _look_on_disk(path: Path) -> _Occupant:
     ignored = (*format.LITTER, format.METADATA + PARTIAL_SUFFIX)
     return _Occupant(
         is_empty=all(entry.name in ignored for entry in path.iterdir()),
-        is_store=format.is_zarr_node(path),
+        is_store=is_zarr_node(path),
         strangers=lambda begun: (s.relative_to(path) for s in strangers_in(path, in_array=begun)),
     )
 
@@ -148,7 +156,7 @@ def strangers_in(folder: Path, *, in_array: bool) -> Iterator[Path]:
 
 
 def _is_another_store(folder: Path, *, in_array: bool) -> bool:
-    if not format.is_zarr_node(folder):
+    if not is_zarr_node(folder):
         return False
-    is_member = in_array or format.is_zarr_node(folder.parent)
+    is_member = in_array or is_zarr_node(folder.parent)
     return not is_member or mark_of(folder) is not None
