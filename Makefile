@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 ALL_VENV ?= .venv-all
 ALL_PYTHON ?= $(PYTHON)
 # On Linux, the usual torch brings CUDA along. Set PIP_FIND_LINKS to where a CPU build is.
-FRAMEWORKS ?= torch==2.13.0 torchdata tensorflow-cpu jax
+FRAMEWORKS ?= torch==2.13.0 torchdata "tensorflow-cpu>=2.22" jax
 
 DOCS_VENV ?= .venv-docs
 DOCS_TOOLS = "mkdocs>=1.6,<2" "mkdocs-material>=9.6,<10" "mkdocstrings[python]>=0.30" ruff
@@ -15,7 +15,7 @@ INSTALL ?= $(@D)/bin/python -m pip install --quiet
 BUILD = pyproject.toml hatch_build.py
 KERNEL = $(wildcard chunkflow/kernel/*.[ch])
 
-.PHONY: demo test test-all lint docs bench
+.PHONY: demo test test-all test-twin test-sanitized lint docs bench
 
 demo: $(VENV)/.has-kernel
 	$(BIN)/python examples/demo.py
@@ -25,6 +25,12 @@ test: $(VENV)/.has-test $(VENV)/.has-kernel
 
 test-all: $(ALL_VENV)/.has-frameworks $(VENV)/.has-test $(VENV)/.has-kernel build/azurite/.installed
 	CHUNKFLOW_OTHER_PYTHON=$(abspath $(BIN))/python $(ALL_VENV)/bin/python -m pytest --no-skips $(ARGS)
+
+test-twin: $(VENV)/.has-test
+	CHUNKFLOW_KERNEL=numpy $(BIN)/python -m pytest -m "not extras" tests/batches tests/reading $(ARGS)
+
+test-sanitized: $(VENV)/.has-test
+	.ci/sanitize $(BIN)/python
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check

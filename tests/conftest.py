@@ -24,6 +24,13 @@ for name in ("AWS_EC2_METADATA_DISABLED", "NO_GCE_CHECK", "DO_NOT_TRACK"):
     os.environ[name] = "true"
 os.environ["AWS_CONFIG_FILE"] = os.environ["AWS_SHARED_CREDENTIALS_FILE"] = os.devnull
 
+# Tests flush thousands of small files, and on a disk wait for that as long as they compute.
+IN_MEMORY = "/dev/shm"
+if "TMPDIR" not in os.environ and os.access(IN_MEMORY, os.W_OK):
+    room = os.statvfs(IN_MEMORY)
+    if room.f_bavail * room.f_frsize > 4 * 2**30 and not room.f_flag & os.ST_NOEXEC:
+        os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", IN_MEMORY)
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -46,6 +53,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker("slow")
         if item.nodeid.startswith(STORE_TESTS) and not item.get_closest_marker("slow"):
             item.add_marker("stores")
+
+
+def pytest_collection_finish():
+    """Spare each later garbage collection a walk through all that has been imported."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_ignore_collect(collection_path, config):

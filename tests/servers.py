@@ -33,8 +33,20 @@ class Reply(NamedTuple):
     content: bytes = b""
 
 
+# `python -m moto.server` spends a third of its time on logging and on choosing among its services.
+_S3_ALONE = """
+import logging, os, sys
+from moto.server import create_backend_app
+from werkzeug.serving import run_simple
+
+os.environ["MOTO_PORT"] = port = sys.argv[1]
+logging.disable()
+run_simple("127.0.0.1", int(port), create_backend_app("s3"), threaded=True)
+"""
+
+
 def s3_server():
-    return running(sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p")
+    return running(sys.executable, "-c", _S3_ALONE)
 
 
 @contextmanager

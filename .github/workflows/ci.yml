@@ -24,6 +24,8 @@ jobs:
           - { python: "3.12", command: make lint }
           - { python: "3.12", command: make docs }
           - { python: "3.12", command: make test }
+          - { python: "3.12", command: make test-twin }
+          - { python: "3.12", command: make test-sanitized }
           - { python: "3.11", command: make test-all }
           - { python: "3.11", command: .ci/install }
     env:

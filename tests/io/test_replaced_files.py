@@ -3,6 +3,8 @@
 import os
 import pickle
 import shutil
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import h5py
 import numpy as np
@@ -15,6 +17,13 @@ from tests.helpers import write_hdf5
 pytestmark = pytest.mark.slow
 
 ROWS = np.arange(100, 200)
+
+
+@pytest.fixture
+def tmp_path():
+    """On a disk, where a new file may get the inode of one that was just deleted."""
+    with TemporaryDirectory() as folder:
+        yield Path(folder).resolve()
 
 
 def write(path, values):
