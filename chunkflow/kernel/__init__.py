@@ -105,3 +105,12 @@ def inflate(
     chosen = _compiled if is_compiled and _has_inflater() else files_twin
     chosen.inflate(stored, descriptor, corners, shape, is_shuffled, out, is_sound)
     return is_sound
+
+
+def chunk_noter() -> ctypes.c_void_p | None:
+    """Return a compiled callback for H5Dchunk_iter, if there is one.
+
+    Its data is an array of int64: the rank, the rows that there is room for, the chunks seen so
+    far, and then those rows. A row has a chunk's first item, offset, size and filter mask.
+    """
+    return ctypes.c_void_p(_compiled.chunk_noter()) if is_compiled else None

@@ -53,7 +53,8 @@ static inline void interleave(char *restrict items, const char *restrict planes,
                               int64_t size) {
     for (int64_t n = 0; n < count; n++)
 #pragma GCC unroll 8
-        for (int64_t byte = 0; byte < size; byte++) items[n * size + byte] = planes[byte * count + n];
+        for (int64_t byte = 0; byte < size; byte++)
+            items[n * size + byte] = planes[byte * count + n];
 }
 
 static void unshuffle(char *items, const char *planes, int64_t nbytes, int64_t size) {
@@ -104,8 +105,8 @@ typedef struct {
 
 static const char *inflate_chunks(const Inflation *job) {
     const int64_t count = job->is_sound.len, rank = job->out.ndim, size = job->out.itemsize;
-    if (!rank || rank > MOST_AXES || job->shape.count != rank || job->corners.count != count * rank ||
-        (!job->held && job->spans.count != 2 * count))
+    if (!rank || rank > MOST_AXES || job->shape.count != rank ||
+        job->corners.count != count * rank || (!job->held && job->spans.count != 2 * count))
         return "the chunks do not go with their corners";
     int64_t nbytes = size;
     for (int n = 0; n < rank; n++) {
@@ -113,19 +114,22 @@ static const char *inflate_chunks(const Inflation *job) {
             return "a chunk cannot have that shape";
         nbytes *= job->shape.at[n];
     }
-    /* The spare half takes a chunk as it is stored, and later its unshuffled items. */
+    /* The spare part takes a chunk as it is stored, and later its unshuffled items. */
     const int64_t room = nbytes + nbytes / 8 + 64;
     char *values = malloc(nbytes + room), *spare = values ? values + nbytes : NULL;
     void *inflater = values ? new_inflater() : NULL;
     for (int64_t n = 0; inflater && n < count; n++) {
         Span span = job->held ? (Span){0, job->held[n].len} : ((const Span *)job->spans.at)[n];
-        bool is_there = job->held || (span.nbytes > 0 && span.nbytes <= room &&
+        bool is_sound = job->held || (span.nbytes > 0 && span.nbytes <= room &&
                         pread(job->descriptor, spare, span.nbytes, span.offset) == span.nbytes);
         const char *stored = job->held ? job->held[n].buf : spare;
-        bool is_sound = is_there && !zlib_decompress(inflater, stored, span.nbytes, values, nbytes, NULL);
-        if (!(((char *)job->is_sound.buf)[n] = is_sound)) continue;
+        if (is_sound)
+            is_sound = !zlib_decompress(inflater, stored, span.nbytes, values, nbytes, NULL);
+        ((char *)job->is_sound.buf)[n] = is_sound;
+        if (!is_sound) continue;
         if (job->is_shuffled) unshuffle(spare, values, nbytes, size);
-        place(job->is_shuffled ? spare : values, job->shape.at, job->corners.at + n * rank, &job->out);
+        const int64_t *corner = job->corners.at + n * rank;
+        place(job->is_shuffled ? spare : values, job->shape.at, corner, &job->out);
     }
     free(values);
     if (!inflater) return NO_MEMORY;
@@ -172,3 +176,16 @@ PyObject *bind_inflater(PyObject *module, PyObject *args) {
     zlib_decompress = (void *)(uintptr_t)inflates;
     Py_RETURN_NONE;
 }
+
+/* What H5Dchunk_iter calls for each chunk. It adds a row to the table, or stops if that is full. */
+static int note_chunk(const uint64_t *corner, unsigned mask, uint64_t offset, uint64_t nbytes,
+                      int64_t *table) {
+    const int64_t rank = table[0], room = table[1], number = table[2]++;
+    if (number >= room) return 1;
+    int64_t *row = table + 3 + number * (rank + 3);
+    memcpy(row, corner, rank * sizeof *row);
+    row[rank] = offset, row[rank + 1] = nbytes, row[rank + 2] = mask;
+    return 0;
+}
+
+PyObject *chunk_noter(PyObject *module, PyObject *unused) { return PyLong_FromVoidPtr(note_chunk); }

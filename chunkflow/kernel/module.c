@@ -44,6 +44,7 @@ PyObject *outcome(const char *fault) {
 static PyMethodDef functions[] = {
     {"bind", bind_libraries, METH_VARARGS, NULL},
     {"bind_inflater", bind_inflater, METH_VARARGS, NULL},
+    {"chunk_noter", chunk_noter, METH_NOARGS, NULL},
     {"find_items", find_items, METH_VARARGS, NULL},
     {"gather", gather, METH_VARARGS, NULL},
     {"inflate", inflate_into, METH_VARARGS, NULL},

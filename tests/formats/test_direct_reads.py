@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from chunkflow import ChunkflowError, kernel
+from chunkflow.formats.hdf5 import chunks
 from chunkflow.io.locations import AccessOptions
 from chunkflow.model.arrays import PicksRows, independent
 from chunkflow.plans.regions import whole
@@ -154,3 +155,17 @@ def test_a_file_that_changes_gives_no_rows(tmp_path, name, change):
             os.utime(path, (0, 0))  # the clock may not have ticked
         with pytest.raises(ChunkflowError, match="has changed since it was opened"):
             read()
+
+
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+def test_chunks_are_listed_as_hdf5_tells_of_each(tmp_path, libver):
+    with h5py.File(tmp_path / "in.h5", "w", libver=libver) as file:
+        dataset = file.create_dataset("x", (90, 7), "i2", chunks=(2, 3), compression="gzip")
+        dataset[10:80] = VALUES[:70, 0, :7]
+        dataset.id.write_direct_chunk((88, 6), bytes(12), filter_mask=1)
+    with h5py.File(tmp_path / "in.h5") as file:
+        told = [file["x"].id.get_chunk_info(number) for number in range(106)]
+        expected = [[*e.chunk_offset, e.byte_offset, e.size, e.filter_mask] for e in told]
+        for room in (106, 135):
+            assert chunks.listed(file["x"].id, room).tolist() == expected
+        assert chunks.listed(file["x"].id, 105) is None

@@ -11,8 +11,9 @@ import h5py
 import numpy as np
 from h5py import h5d, h5s
 
+from chunkflow import kernel
 from chunkflow.formats.hdf5 import binding
-from chunkflow.formats.hdf5.library import call
+from chunkflow.formats.hdf5.library import DEFAULT, call
 from chunkflow.plans.coverage import Boxes, boxes_of_cells
 from chunkflow.plans.permutation import Integers
 from chunkflow.plans.regions import Shape, cell_count, intersection, whole
@@ -58,21 +59,33 @@ def _counts_user_block() -> bool:
     return offsets == [image.getvalue().index(mark)]
 
 
-def listed(dataset: Any) -> Integers | None:
+def listed(dataset: Any, most: int) -> Integers | None:
     """Return a row for each chunk: its first item, then its offset, size and filter mask."""
-    entries = packed_array("q")
-
-    def note(chunk: Any) -> None:
-        entries.extend((*chunk.chunk_offset, chunk.byte_offset, chunk.size, chunk.filter_mask))
-
-    if not is_listed_truly(dataset) or not visit(dataset, note):
+    if not is_listed_truly(dataset) or (table := _entries(dataset, most)) is None:
         return None
-    table = np.frombuffer(entries, np.int64).reshape(-1, dataset.rank + 3)
     user_block = h5py.h5i.get_file_id(dataset).get_create_plist().get_userblock()
     if user_block and not _counts_user_block():
         table[:, -3] += user_block
     # A list with an impossible entry is not to be trusted at all.
-    return None if np.any(table[:, :-3] >= dataset.shape) else table
+    return None if np.any(table < 0) or np.any(table[:, :-3] >= dataset.shape) else table
+
+
+def _entries(dataset: Any, most: int) -> Integers | None:
+    """Return None if there are more than `most`, or if this HDF5 would take too long."""
+    width, noter = dataset.rank + 3, kernel.chunk_noter()
+    if noter and hasattr(dataset, "chunk_iter") and binding.function("H5Dchunk_iter"):
+        table = np.empty(3 + most * width, np.int64)
+        table[:3] = dataset.rank, most, 0
+        call("H5Dchunk_iter", dataset, DEFAULT, noter, table)
+        return table[3:].reshape(-1, width)[: table[2]] if table[2] <= most else None
+    entries = packed_array("Q")
+
+    def note(chunk: Any) -> None:
+        entries.extend((*chunk.chunk_offset, chunk.byte_offset, chunk.size, chunk.filter_mask))
+
+    if not visit(dataset, note) or len(entries) > most * width:
+        return None
+    return np.frombuffer(entries, np.int64).reshape(-1, width)
 
 
 def allocated(dataset: Any) -> Boxes:
@@ -89,7 +102,7 @@ def allocated(dataset: Any) -> Boxes:
         return []
     if count >= possible or count > max(_MANY_CHUNKS, possible // 2):
         return None
-    table = listed(dataset)
+    table = listed(dataset, count)
     if table is None or len(table) != count:
         return None
     return boxes_of_cells(table[:, :-3] // chunks, chunks, shape)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from chunkflow.formats.hdf5.arrays import ShortcutArray
 from chunkflow.formats.hdf5.library import H5PY_ERRORS
 from chunkflow.io.files import ByteRange, ByteSource
 from chunkflow.model.arrays import Buffer, PicksRows
-from chunkflow.model.chunked import REMOTE_FETCH_NBYTES, ChunkedArray
+from chunkflow.model.chunked import REMOTE_FETCH_NBYTES, ChunkedArray, StoredRegion
 from chunkflow.model.forms import Values
 from chunkflow.model.raw import (
     SCRATCH_NBYTES,
@@ -77,7 +77,7 @@ class IndexedArray(ShortcutArray):
 
     def _list_chunks(self) -> Integers:
         try:
-            table = chunks.listed(self.file.node(self.name))
+            table = chunks.listed(self.file.node(self.name), cell_count(self.shape, self.chunks))
         except H5PY_ERRORS as error:
             raise self._damaged(error) from error
         places = np.zeros((*grid_shape(self.shape, self.chunks), 2), np.int64)
@@ -188,6 +188,23 @@ class GzipArray(ChunkedArray, IndexedArray):
         for start in range(0, total := math.prod(counts), _INFLATED_AT_ONCE):
             numbers = np.arange(start, min(total, start + _INFLATED_AT_ONCE))
             yield first + np.column_stack(np.unravel_index(numbers, counts))
+
+    def fetch(self, regions: Sequence[Region]) -> list[StoredRegion]:
+        if self.is_remote:
+            return super().fetch(regions)
+        fetched = list(map(self._fetch_region, regions))
+        self.file.check_unchanged()
+        return fetched
+
+    def _fetch_region(self, region: Region) -> StoredRegion:
+        """Its chunks are kept and dropped together, so they can share one buffer."""
+        if not (parts := list(overlaps(region, self.chunks))):
+            return StoredRegion(self, [], [])
+        cells = tuple(slice(a, b + 1) for a, b in zip(parts[0][0], parts[-1][0], strict=True))
+        places = np.ascontiguousarray(self._places[cells]).reshape(-1, 2)
+        bounds = [0, *places[:, 1].cumsum().tolist()]
+        self.file.read_spans(places, stored := np.empty(bounds[-1], np.uint8).data)
+        return StoredRegion(self, parts, [stored[start:stop] for start, stop in pairwise(bounds)])
 
     def fetch_chunks(self, indices: Sequence[Index]) -> list[Buffer | None]:
         places = self.locate(indices)
