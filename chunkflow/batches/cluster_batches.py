@@ -7,18 +7,18 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 from distributed import Client
 
 from chunkflow.base.workers import Workers
 from chunkflow.batches.ahead import ahead
 from chunkflow.batches.batching import Batcher, BatchOptions, RawBatch
 from chunkflow.cluster.executor import ReadyResult
+from chunkflow.plans.moves import Line
 from chunkflow.plans.windows import BatchCut, PassPlan, Window
 from chunkflow.plans.working_set import WorkingSet, fit_reads
 from chunkflow.reading.on_cluster import ClusterTable
 from chunkflow.reading.reader import Reader
-from chunkflow.reading.table import Batch, Table
+from chunkflow.reading.table import Table
 
 _COPIES = 2  # a window, and the batches that are cut from it
 
@@ -26,7 +26,7 @@ _COPIES = 2  # a window, and the batches that are cut from it
 class _Unfinished(NamedTuple):
     """Rows as they are stored: a part of a batch, or a batch that needs no transform."""
 
-    arrays: Batch
+    columns: dict[str, Any]
 
 
 def cluster_batches(
@@ -81,19 +81,10 @@ def _cut(
                 if not isinstance(result := results.pop(), _Unfinished):
                     yield ReadyResult(result)
                     continue
-                parts.append(RawBatch(result.arrays, [(window, cut)]))
+                parts.append(RawBatch(result.columns, [(window, cut)]))
                 if cut.ends_batch:
-                    yield _joined(parts)
+                    yield batcher.join(parts)
                     parts = []
-
-
-def _joined(parts: list[RawBatch]) -> RawBatch:
-    if len(parts) == 1:
-        return parts[0]
-    arrays = {
-        name: np.concatenate([part.arrays[name] for part in parts]) for name in parts[0].arrays
-    }
-    return RawBatch(arrays, [origin for part in parts for origin in part.origins])
 
 
 def _complete(options: BatchOptions, table: Table, raw: RawBatch) -> Any:
@@ -115,16 +106,13 @@ def _work(
         return replace(least, reads=reads.costs, threads=reads.threads)
 
     with table.ledger.reserve(fit) as memory, Workers(memory.threads) as workers:
-        buffer, order = batcher.empty_window(sum(map(len, window.pieces))), window.order()
-        workers.run(batcher.jobs(Reader(table, options.priority, memory.reads), window, buffer))
+        line = Line.of(window.pieces)
+        loaded = batcher.open(batcher.trays(len(line)), window, line, window.arrange())
+        workers.run(Reader(table, options.priority, memory.reads).tasks(line, loaded.trays))
         for cut in cuts:
-            arrays = batcher.empty_batch(cut.stop - cut.start)
-            batcher.gather(buffer, order, cut._replace(offset=0), arrays)
+            raw = RawBatch(origins=[(window, cut)])
+            batcher.give(loaded, BatchCut(cut.start, cut.stop, 0, cut.stop - cut.start), raw)
             # Without a transform, casts are left to the client, so that the small type travels.
             is_ready = options.transform and cut.ends_batch and not cut.offset
-            results.append(
-                batcher.complete(RawBatch(arrays, [(window, cut)]))
-                if is_ready
-                else _Unfinished(arrays)
-            )
+            results.append(batcher.complete(raw) if is_ready else _Unfinished(raw.columns))
     return results

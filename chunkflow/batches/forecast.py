@@ -12,12 +12,13 @@ from chunkflow import kernel
 from chunkflow.base.errors import counted
 from chunkflow.base.sizes import format_size
 from chunkflow.base.text import aligned
+from chunkflow.memory.ledger import ENTRY_OVERHEAD_NBYTES
 from chunkflow.model.arrays import nbytes_on_disk
+from chunkflow.plans.moves import Line
 from chunkflow.plans.regions import ceil_div
-from chunkflow.plans.rows import moves_by_block
 from chunkflow.plans.windows import PassPlan
 from chunkflow.plans.working_set import WorkingSet
-from chunkflow.reading.table import ENTRY_OVERHEAD_NBYTES, Table
+from chunkflow.reading.table import Table
 
 # A longer epoch is judged by its beginning.
 _MOST_CHUNKS_PLANNED = 2**14
@@ -154,9 +155,9 @@ def _demands(table: Table, plan: PassPlan, all_fits: bool) -> Iterator[_Demand]:
     count = ceil_div(_MOST_CHUNKS_PLANNED, plan.lane.window_chunks)
     for window, _ in islice(plan.windows(), count):
         rows += len(window)
-        pieces = (window.of_sequences(table.span) if table.span else window).pieces
+        line = Line.of(window.as_read(table.samples).pieces)
         for block_rows in {column.block_rows for column in table.columns.values()}:
-            found = moves_by_block(pieces, block_rows)
+            found = line.moves(block_rows).blocks
             lookups[block_rows] += len(found)
             blocks[block_rows].update(found)
     scale = max(1, plan.given.row_count / max(1, rows))

@@ -12,6 +12,7 @@ from chunkflow.batches.cutting import ChunkCutter
 from chunkflow.batches.fingerprint import fingerprint
 from chunkflow.batches.forecast import Forecast, forecast
 from chunkflow.batches.pipeline import Pipeline
+from chunkflow.batches.spares import Spares
 from chunkflow.cluster.connection import Connection
 from chunkflow.plans.epoch import EpochPlan, Position, Stage
 from chunkflow.plans.regions import ceil_div
@@ -116,19 +117,25 @@ class Schedule:
         """Yield the batches of a pass. `then` is applied to each, though not by the caller."""
         least, cutting = self._require(position, len(plan.lane.chunks)), self._cutting(position)
         options = replace(self.options, reads_gaps=bool(cutting.piece_rows))
-        batcher, then = Batcher(self.table, options), then or (lambda batch: batch)
-        with self.table.ledger.reserve(partial(self._widen, least, plan, position)) as memory:
+        table, then = self.table, then or (lambda batch: batch)
+        with (
+            Spares(table, are_kept=options.cache) as spares,
+            table.ledger.reserve(partial(self._widen, least, plan, position)) as memory,
+        ):
             if self._connection:
                 from chunkflow.batches.cluster_batches import cluster_batches
 
-                yield from cluster_batches(batcher, plan, memory, then, self._connection.client())
+                batcher, client = Batcher(table, options), self._connection.client()
+                yield from cluster_batches(batcher, plan, memory, then, client)
                 return
             plan, lane_rows = self._in_windows_of(memory, plan), plan.lane.chunks.row_count
             rows = memory.window_chunks * cutting.stored_rows_per_chunk
             if not options.reads_gaps:
                 rows = min(rows, lane_rows * (self.table.span or 1))
             reads_all = self.shuffles and lane_rows >= self.table.length
-            yield from Pipeline(batcher, plan, memory, then, rows, reads_all).batches()
+            yield from Pipeline(
+                table, options, plan, memory, spares, then, rows, reads_all
+            ).batches()
 
     def forecast(self, plan: PassPlan, position: Position) -> Forecast:
         least = self._require(position, len(plan.lane.chunks))

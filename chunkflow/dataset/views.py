@@ -7,13 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from chunkflow import kernel
 from chunkflow.base.sizes import MiB
+from chunkflow.kernel.arguments import Target
 from chunkflow.model.arrays import Array
 from chunkflow.model.forms import Values
+from chunkflow.plans.moves import Line
 from chunkflow.plans.regions import Region, Shape, clip, grow, shape_of
-from chunkflow.plans.rows import Rows, is_run, moves_by_block, pick
+from chunkflow.plans.rows import Rows, is_run, pick
 from chunkflow.plans.sequences import cover
-from chunkflow.reading.table import Table, gather_sequences
+from chunkflow.reading.table import Table
 
 if TYPE_CHECKING:
     import dask.array
@@ -59,17 +62,20 @@ class DaskSource:
         if not self.span:
             return self._read_rows(rows, region[1:])
         rows, firsts = cover(rows, *self.span)
-        return gather_sequences(self._read_rows(rows, region[2:]), firsts, *self.span)[:, region[1]]
+        values = self._read_rows(rows, region[2:])
+        out = np.empty((len(firsts), *self.span, *values.shape[1:]), values.dtype)
+        kernel.gather(values, firsts, out)
+        return out[:, region[1]]
 
     def _read_rows(self, rows: Rows, others: Region) -> Values:
         if is_run(rows):
             return self.array.values((slice(rows.start, rows.start + len(rows)), *others))
         out = np.empty((len(rows), *shape_of(others)), self.array.dtype)
-        for block, moves in moves_by_block([rows], self.step_rows).items():
+        for moves in (line := Line.of([rows])).moves(self.step_rows).split(1):
+            (block,) = moves.blocks
             stop = min((block + 1) * self.step_rows, self.array.shape[0])
             values = self.array.values((slice(block * self.step_rows, stop), *others))
-            for source, target in moves:
-                out[target] = values[source]
+            kernel.scatter(Target.of(out), (values,), moves.runs, moves.rows, line.places)
         return out
 
 

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+CHECKSUM_NBYTES = 4
+
 Integers = NDArray[np.int64]
 Memory = bytes | bytearray | memoryview | NDArray[Any]
 
@@ -37,6 +39,10 @@ class Chunk(NamedTuple):
     """Whether those bytes of the file end with their crc32c."""
     checksum: int = -1
     """What that has to be, if it is known."""
+
+    @property
+    def content_nbytes(self) -> int:
+        return self.nbytes - CHECKSUM_NBYTES * self.is_checksummed
 
 
 Block = NDArray[Any] | Chunk

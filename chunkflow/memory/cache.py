@@ -39,14 +39,15 @@ class Cache:
                     self._add(key, *self._pop(level, key), priority)
         return list(map(self._blocks.get, keys))
 
-    def would_admit(self, nbytes: int, priority: CachePriority, capacity: int) -> bool:
-        return nbytes + sum(self._tier_nbytes[max(1, priority) :]) <= capacity
+    def room(self, priority: CachePriority, capacity: int) -> int:
+        """Return what is free, or held by blocks that one of this priority displaces."""
+        return capacity - sum(self._tier_nbytes[max(1, priority) :])
 
     def put(
         self, key: Key, block: object, nbytes: int, priority: CachePriority, capacity: int
     ) -> None:
         if self.nbytes + nbytes > capacity:
-            if not self.would_admit(nbytes, priority, capacity):
+            if nbytes > self.room(priority, capacity):
                 return
             self.shrink(capacity - nbytes)
         if key in self._blocks:
@@ -58,6 +59,11 @@ class Cache:
         for level, tier in enumerate(self._tiers):
             while tier and self.nbytes > capacity:
                 self._pop(level, next(iter(tier)))
+
+    def discard(self, key: Key) -> None:
+        for level, tier in enumerate(self._tiers):
+            if key in tier:
+                self._pop(level, key)
 
     def forget(self, owners: set[Hashable]) -> None:
         for level, tier in enumerate(self._tiers):

@@ -4,18 +4,29 @@ import gc
 import os
 import threading
 import uuid
+from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import Any, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from chunkflow.base.errors import BudgetError
-from chunkflow.base.sizes import format_size
+from chunkflow.base.sizes import KiB, MiB, format_size
 from chunkflow.memory.cache import Cache, CachePriority
-from chunkflow.memory.recycling import trim_heap
+from chunkflow.memory.pages import LINE_NBYTES, Arena, trim_heap
+from chunkflow.plans.regions import round_up
 
 Entry = tuple[int, object, int]
 """A block's number, the block, and its size."""
+ENTRY_OVERHEAD_NBYTES = 800
+"""What Python takes to keep one stored chunk or decoded block in the cache."""
+
+# The arena holds up to a huge page more than it has given out, which a small budget would feel.
+_SLAB_NBYTES = _LEAST_BUDGET_FOR_ARENA = 64 * MiB
+_LEAST_FROM_ARENA = 64 * KiB
 
 
 class Demand(Protocol):
@@ -46,6 +57,8 @@ class Ledger:
         self._reservations: dict[object, int] = {}
         self._cache = Cache()
         self._gone: list[Hashable] = []
+        self._arena = Arena(_SLAB_NBYTES)
+        self._spares: dict[Hashable, tuple[object, int]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (self._whole, self._name)
@@ -58,6 +71,7 @@ class Ledger:
         with self._lock:
             self._whole = limit
             self._cache.shrink(self._capacity)
+            self._settle()
 
     def divide_among(self, workers: int) -> None:
         """Make this process one of some workers, which together have the budget."""
@@ -125,7 +139,7 @@ class Ledger:
             self._cache.shrink(self._capacity)
             if cached - self._cache.nbytes > self.limit // 16:
                 trim_heap()  # windows are mapped anew, and cannot use what the blocks had
-            self._note_peak()
+            self._settle()
             return demand
 
     def get(
@@ -136,14 +150,52 @@ class Ledger:
 
     def would_admit(self, nbytes: int, priority: CachePriority) -> bool:
         with self._lock:
-            return self._cache.would_admit(nbytes, priority, self._capacity)
+            return nbytes <= self._cache.room(priority, self._capacity)
 
     def put(self, owner: Hashable, entries: Iterable[Entry], priority: CachePriority) -> None:
         with self._lock:
             capacity = self._capacity
             for number, block, nbytes in entries:
                 self._cache.put((owner, number), block, nbytes, priority, capacity)
-            self._note_peak()
+            self._settle()
+
+    @contextmanager
+    def filling(
+        self, owner: Hashable, sizes: list[int], priority: CachePriority, entries: list[Entry]
+    ) -> Iterator[list[memoryview]]:
+        """Yield memory for as many blocks as the cache will take. It then takes the `entries`."""
+        ends = list(accumulate(round_up(size, LINE_NBYTES) for size in sizes))
+        claims = list(accumulate(size + ENTRY_OVERHEAD_NBYTES for size in sizes))
+        claim = (object(), 0)
+        with self._lock:
+            count = bisect_right(claims, self._cache.room(priority, self._capacity))
+            nbytes, whole = ends[count - 1] if count else 0, None
+            if count:
+                self._cache.put(claim, None, claims[count - 1], priority, self._capacity)
+                self._settle()
+            # Blocks that are read at random are not dropped together.
+            if priority and nbytes >= _LEAST_FROM_ARENA and self.limit >= _LEAST_BUDGET_FOR_ARENA:
+                whole = self._arena.take(nbytes).data
+        try:
+            places = zip([0, *ends], sizes[:count], strict=False)
+            yield [
+                whole[start : start + size] if whole else np.empty(size, np.uint8).data
+                for start, size in places
+            ]
+        finally:
+            with self._lock:
+                self._cache.discard(claim)
+                self.put(owner, entries, priority)
+
+    def keep_spare(self, owner: Hashable, spare: object, nbytes: int) -> None:
+        """Keep an owner's empty memory for its next job, until anything else needs the room."""
+        with self._lock:
+            self._spares[owner] = spare, nbytes
+            self._settle()
+
+    def take_spare(self, owner: Hashable) -> object | None:
+        with self._lock:
+            return self._spares.pop(owner, (None, 0))[0]
 
     def enrol(self, owner: Hashable, decoded_nbytes: int) -> None:
         self._decoded_sizes[owner] = decoded_nbytes
@@ -160,6 +212,7 @@ class Ledger:
     def forget(self, owner: Hashable) -> None:
         """Drop an owner's blocks soon. This takes no lock, so a finalizer may call it."""
         self._decoded_sizes.pop(owner, None)
+        self._spares.pop(owner, None)
         self._gone.append(owner)
 
     def forget_now(self, owners: Iterable[Hashable]) -> None:
@@ -176,8 +229,11 @@ class Ledger:
         if owners := {self._gone.pop() for _ in range(len(self._gone))}:
             self._cache.forget(owners)
 
-    def _note_peak(self) -> None:
-        self.peak = max(self.peak, self.reserved + self._cache.nbytes)
+    def _settle(self) -> None:
+        used = self.reserved + self._cache.nbytes
+        self.peak = max(self.peak, used)
+        if used + sum(nbytes for _, nbytes in self._spares.copy().values()) > self.limit:
+            self._spares.clear()
 
 
 _ledgers: WeakValueDictionary[str, Ledger] = WeakValueDictionary()

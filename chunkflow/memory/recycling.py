@@ -1,63 +1,65 @@
-"""Using the memory of arrays again once nothing refers to them.
+"""Using the memory of batches again once nothing refers to them."""
 
-Faulting in new memory costs as much as filling it.
-"""
-
-import ctypes
 import math
-import mmap
+import threading
 import weakref
-from collections import deque
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkflow.base.sizes import MiB
-from chunkflow.plans.regions import Shape
+from chunkflow.base.sizes import KiB, MiB
+from chunkflow.memory.pages import LINE_NBYTES, Arena, Memory, mapped
+from chunkflow.plans.regions import Shape, round_up
 
-_SMALLEST_RECYCLED = MiB
+_SMALLEST_NBYTES = 64 * KiB
+_SLAB_NBYTES = 64 * MiB
 
 
-def mapped(shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Make an array whose memory goes back to the system with it.
+def is_worth_recycling(shape: Shape, dtype: np.dtype[Any]) -> bool:
+    return not dtype.hasobject and math.prod(shape) * dtype.itemsize >= _SMALLEST_NBYTES
 
-    The allocator would keep it for the thread that asked, and each pass has new threads.
-    """
-    if dtype.hasobject or (nbytes := math.prod(shape) * dtype.itemsize) < _SMALLEST_RECYCLED:
-        return np.empty(shape, dtype)
-    memory = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
-    with suppress(AttributeError, OSError):  # only Linux has it, and not each one
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, dtype).reshape(shape)
+
+class _Loan(weakref.ref[NDArray[Any]]):
+    """Follows an array, and has its memory."""
+
+    __slots__ = ("memory",)
+    memory: Memory
 
 
 class Recycler:
-    """Makes arrays of one shape, and keeps the memory of up to `spare` dead ones."""
+    """Makes arrays of one shape. Of the `most` that it made last, it takes the memory back."""
 
-    def __init__(self, shape: Shape, dtype: np.dtype[Any], spare: int) -> None:
-        self._shape, self._dtype = shape, dtype
+    def __init__(self, shape: Shape, dtype: np.dtype[Any], most: int) -> None:
+        self.shape, self.dtype, self.most = shape, dtype, most
         self._nbytes = math.prod(shape) * dtype.itemsize
-        self._free: deque[NDArray[np.uint8]] = deque(maxlen=spare)
+        room = round_up(max(1, self._nbytes), LINE_NBYTES)
+        self._arena = Arena(room * min(most, _SLAB_NBYTES // room))
+        self._lock = threading.Lock()
+        self._loans: dict[int, _Loan] = {}
+        self._returned: list[_Loan] = []
+
+    @property
+    def nbytes(self) -> int:
+        """The most that it holds, until it makes more."""
+        return len(self._loans) * self._nbytes
 
     def empty(self, rows: int) -> NDArray[Any]:
-        if self._dtype.hasobject or self._nbytes < _SMALLEST_RECYCLED or rows != self._shape[0]:
-            return mapped((rows, *self._shape[1:]), self._dtype)
-        memory = self._free.pop() if self._free else mapped((self._nbytes,), np.dtype(np.uint8))
-        # NumPy points every view at the first array that is not itself a view of an array. Behind
-        # a memoryview that is `root`, which so outlives all slices and tensors made from it.
-        root = np.frombuffer(memory.data, self._dtype)
-        weakref.finalize(root, _give_back, weakref.ref(self._free), memory).atexit = False
-        return root.reshape(self._shape)
+        if 2 * rows <= self.shape[0]:
+            return mapped((rows, *self.shape[1:]), self.dtype)
+        with self._lock:
+            memory = self._returned.pop().memory if self._returned else self._more()
+            # NumPy points every view at the first array that is not itself a view of an array.
+            # Behind a memoryview that is `root`, which so outlives all slices and tensors of it.
+            root = np.frombuffer(memory.data, self.dtype)
+            # The callback is not in Python, where it could swallow the caller's Ctrl-C.
+            loan = _Loan(root, self._returned.append)
+            loan.memory = memory
+            self._loans.pop(id(memory), None)
+            self._loans[id(memory)] = loan
+        return root.reshape(self.shape)[:rows]
 
-
-def _give_back(free: "weakref.ref[deque[NDArray[np.uint8]]]", memory: NDArray[np.uint8]) -> None:
-    if (spare := free()) is not None:
-        spare.append(memory)
-
-
-def trim_heap() -> None:
-    """Give the system what the allocator has kept, where that is glibc's."""
-    with suppress(AttributeError, OSError, TypeError):
-        ctypes.CDLL(None).malloc_trim(0)
+    def _more(self) -> Memory:
+        while len(self._loans) >= self.most:  # the caller means to keep the oldest
+            del self._loans[next(iter(self._loans))]
+        return self._arena.take(self._nbytes)

@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -10,8 +11,10 @@ from itertools import islice
 import numpy as np
 
 from chunkflow.base.sizes import MiB
+from chunkflow.kernel.arguments import Chunk
 from chunkflow.model.arrays import Array, Buffer, view
-from chunkflow.model.forms import Values
+from chunkflow.model.forms import Ragged, Values
+from chunkflow.model.items import Items
 from chunkflow.plans.regions import (
     Index,
     Overlap,
@@ -65,9 +68,15 @@ class ChunkedArray(Array):
         """Return the bytes that fetching each chunk would take, if that is cheap to tell."""
         return None
 
-    def prefetch(self, indices: Sequence[Index]) -> None:
-        """Hear of chunks that will soon be fetched."""
-        return
+    @property
+    def decoded_nbytes(self) -> int | None:
+        """What a `Chunk` says of its stored chunks, or None if the kernel cannot decode them."""
+        return None
+
+    def decode_items(self, index: Index, stored: Buffer, form: Ragged) -> Items:
+        """Decode a whole chunk of ragged rows."""
+        self.decode_chunk(index, stored, values := np.empty(self.chunks, self.dtype))
+        return Items.of(values, form)
 
     def exact_chunk(self, region: Region) -> Index | None:
         """Return the index of the chunk that is just this region, in the layout for training."""
@@ -104,6 +113,22 @@ class ChunkedArray(Array):
             chunk = np.empty(self.chunks, self.dtype)
             self.decode_chunk(index, stored, chunk)
             out[...] = view(chunk, part)
+
+
+class AddressedArray(ChunkedArray):
+    """An array that can leave it to the kernel to read its chunks, if they hold whole rows."""
+
+    @abstractmethod
+    def chunks_at(self, numbers: list[int]) -> AbstractContextManager[dict[int, Chunk]]:
+        """Hold open the files of some chunks. Leave out any that `read` has to see to."""
+
+    @abstractmethod
+    def prefetch(self, numbers: list[int]) -> None:
+        """Hear of chunks that will soon be read."""
+
+    @property
+    @abstractmethod
+    def file_count(self) -> int: ...
 
 
 @dataclass(slots=True)

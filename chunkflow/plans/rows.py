@@ -1,7 +1,6 @@
 """Selections of rows, and how they fall into blocks."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any, TypeGuard
@@ -16,9 +15,6 @@ from chunkflow.plans.selections import RowRuns, Selection, SplitPart, SteppedRow
 
 Rows = range | Selection | Integers
 """Row numbers in the order wanted. A range ascends."""
-
-Move = tuple[slice | Integers, slice | Integers]
-"""Rows of a block, and the places in the result where they go."""
 
 # A subset of a subset of a subset, and so on, becomes an array before it gets slow.
 _MOST_DEPTH = 8
@@ -102,38 +98,6 @@ def stored_order(rows: Rows) -> slice | Integers:
 def describe_rows(rows: Integers) -> str:
     are_consecutive = len(rows) > 1 and bool(np.all(np.diff(rows) == 1))
     return f"rows {rows[0]} to {rows[-1]}" if are_consecutive else f"rows {listing(rows, 16)}"
-
-
-def moves_by_block(pieces: Iterable[Rows], block_rows: int) -> dict[int, list[Move]]:
-    """Say what each block gives to a result that holds the pieces one after another."""
-    moves: dict[int, list[Move]] = defaultdict(list)
-    offset = 0
-    for piece in pieces:
-        if not is_run(piece):
-            for block, move in _array_moves(as_array(piece), block_rows, offset):
-                moves[block].append(move)
-            offset += len(piece)
-            continue
-        (block, first), left = divmod(piece.start, block_rows), len(piece)
-        while left:
-            count = min(left, block_rows - first)
-            moves[block].append((slice(first, first + count), slice(offset, offset + count)))
-            block, first, left, offset = block + 1, 0, left - count, offset + count
-    return moves
-
-
-def _array_moves(rows: Integers, block_rows: int, offset: int) -> Iterator[tuple[int, Move]]:
-    order = None if is_ascending(rows) else np.argsort(rows)
-    ascending = rows.copy() if order is None else rows[order]
-    for start, stop in pairwise(block_bounds(ascending, block_rows).tolist()):
-        # Changed in place, as a window of narrow rows is mostly these numbers.
-        block, sources = int(ascending[start]) // block_rows, ascending[start:stop]
-        sources -= block * block_rows
-        if order is None:
-            yield block, (sources, slice(offset + start, offset + stop))
-        else:
-            order[start:stop] += offset
-            yield block, (sources, order[start:stop])
 
 
 def block_starts(ascending: Rows, block_rows: int) -> Integers:

@@ -1,63 +1,70 @@
 """The order in which one reader goes through its chunks: windows, and their cuts into batches."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from chunkflow import kernel
 from chunkflow.plans.chunking import Chunks
 from chunkflow.plans.permutation import Integers, derive_key, permutation, permute, random_keys
 from chunkflow.plans.regions import ceil_div
 from chunkflow.plans.rows import Rows, as_array, joined, pick
-from chunkflow.plans.sequences import cover, enclose
+from chunkflow.plans.samples import Samples
 from chunkflow.plans.shares import Share
 from chunkflow.plans.steps import Steps
 
 _CHUNKS_PLANNED_AT_ONCE = 2048
 
 
+class Arrangement(NamedTuple):
+    """How a window's rows become samples in the order of delivery."""
+
+    places: Integers | None
+    """Where each row goes as it is read. None keeps them as they come."""
+    starts: Integers | None
+    """Where each sample then begins. None says that the rows are the samples, in order."""
+
+
 @dataclass(frozen=True)
 class Window:
     """Rows that are in memory together, laid out piece after piece."""
 
-    pieces: list[Rows]
+    pieces: Sequence[Rows]
     shuffle_key: int | None
-    places: Integers | None = None
-    """Where each sequence begins, if the window gives sequences."""
+    starts: Integers | None = None
+    """Where each sample begins, if those are not the rows."""
 
     def __len__(self) -> int:
-        return sum(map(len, self.pieces)) if self.places is None else len(self.places)
+        return sum(map(len, self.pieces)) if self.starts is None else len(self.starts)
+
+    def as_read(self, samples: Samples) -> "Window":
+        """Return the window of all the rows that the samples of this one take."""
+        pieces, starts = samples.rows_of(self.pieces)
+        return Window(pieces, self.shuffle_key, starts)
 
     def order(self) -> Integers | None:
         """Return the window's positions in the order of delivery, or None if that is as it lies."""
         if self.shuffle_key is None:
-            return self.places
+            return self.starts
         order = permutation(len(self), self.shuffle_key)
-        return order if self.places is None else self.places[order]
+        return order if self.starts is None else self.starts[order]
 
-    def of_sequences(self, length: int, *, with_gaps: bool = False) -> "Window":
-        """Return the window with the rows that follow each of its own, those of a piece once."""
-        pieces, places, offset = [], [], 0
-        for starts in self.pieces:
-            rows, own_places = (enclose if with_gaps else cover)(starts, length)
-            pieces.append(rows)
-            places.append(own_places + offset)
-            offset += len(rows)
-        return Window(pieces, self.shuffle_key, np.concatenate(places))
+    def arrange(self) -> Arrangement:
+        if self.starts is None and self.shuffle_key is not None:
+            return Arrangement(kernel.shuffle(len(self), self.shuffle_key, inverts=True), None)
+        return Arrangement(None, self.order())
 
-    def row_numbers(self, out: Integers) -> None:
-        offset = 0
+    def rows(self, arrangement: Arrangement | None = None) -> Integers:
+        """Return the samples' own numbers, in the order of delivery."""
+        places, starts = arrangement or (None, self.order())
+        rows, start = np.empty(sum(map(len, self.pieces)), np.int64), 0
         for piece in self.pieces:
-            out[offset : offset + len(piece)] = as_array(piece)
-            offset += len(piece)
-
-    def rows(self) -> Integers:
-        """Return the rows' own numbers, in the order of delivery."""
-        rows, order = np.empty(sum(map(len, self.pieces)), np.int64), self.order()
-        self.row_numbers(rows)
-        return rows if order is None else rows.take(order)
+            own, start = slice(start, start + len(piece)), start + len(piece)
+            rows[own if places is None else places[own]] = as_array(piece)
+        return rows if starts is None else rows.take(starts)
 
 
 class BatchCut(NamedTuple):
@@ -71,6 +78,26 @@ class BatchCut(NamedTuple):
     @property
     def ends_batch(self) -> bool:
         return self.offset + self.stop - self.start == self.batch_rows
+
+
+@dataclass(frozen=True)
+class BatchCuts:
+    """The cuts of one window, which follow each other."""
+
+    steps: Steps
+    done: int
+    """The rows that the pass has given before."""
+    used: range
+    """The part of the window's order that it gives. Only its first window may skip some."""
+
+    def __iter__(self) -> Iterator[BatchCut]:
+        step = int(self.steps.steps_at(np.array(self.done)))
+        start, offset = self.used.start, self.done - self.steps.rows_before(step)
+        while start < self.used.stop:
+            batch_rows = self.steps.rows_in(step)
+            stop = min(self.used.stop, start + batch_rows - offset)
+            yield BatchCut(start, stop, offset, batch_rows)
+            start, offset, step = stop, 0, step + 1
 
 
 @dataclass(frozen=True)
@@ -159,7 +186,7 @@ class PassPlan:
     def given(self) -> Steps:
         return self.steps.every(self.stride, self.first)
 
-    def windows(self) -> Iterator[tuple[Window, Iterator[BatchCut]]]:
+    def windows(self) -> Iterator[tuple[Window, BatchCuts]]:
         """Yield each window with its cuts. A batch that a window leaves short, the next fills."""
         steps, done = self.steps, 0
         for window, start, used in self.lane.windows(
@@ -170,14 +197,5 @@ class PassPlan:
                 places = places[(steps.steps_at(start + places) - self.first) % self.stride == 0]
                 window, used = Window([pick(window.pieces[0], places)], None), range(len(places))
             if used:
-                yield window, self._cuts(done, used)
+                yield window, BatchCuts(self.given, done, used)
                 done += len(used)
-
-    def _cuts(self, done: int, used: range) -> Iterator[BatchCut]:
-        step = int(self.given.steps_at(np.array(done)))
-        start, offset = used.start, done - self.given.rows_before(step)
-        while start < used.stop:
-            batch_rows = self.given.rows_in(step)
-            stop = min(used.stop, start + batch_rows - offset)
-            yield BatchCut(start, stop, offset, batch_rows)
-            start, offset, step = stop, 0, step + 1

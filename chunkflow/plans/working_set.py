@@ -77,6 +77,16 @@ class WorkingSet:
         windows = self.windows * self.window_nbytes
         return self.reads.total(self.threads) + windows + self.queue_nbytes
 
+    def sparing_a_batch(self, *, is_busy: bool) -> "WorkingSet | None":
+        """Shorten the queue, if it can bear that, for a window that ends within a batch of its own.
+
+        Threads that are busy with each batch need a task each, beside the caller's.
+        """
+        if self.batches_per_task > 1:
+            return replace(self, batches_per_task=self.batches_per_task - 1)
+        has_more = self.queued_tasks > (self.threads + 1 if is_busy else 1)
+        return replace(self, queued_tasks=self.queued_tasks - 1) if has_more else None
+
 
 def default_window(least: WorkingSet, chunk_count: int, budget: int, *, mixes: bool) -> int:
     """Return the chunks per window. The order depends on it, so the number of cores must not."""
@@ -104,6 +114,8 @@ def widen(
         steps += [{"batches_per_task": 2**power} for power in range(grouped.bit_length())]
     for threads in range(3, cores + 1):
         steps += [{"threads": threads}, {"queued_tasks": threads + 1}]
+    if not group_batches:
+        steps += [{"queued_tasks": cores + 2}]
     if least.reads.is_remote:
         # Windows are as large as for local data, so requests take some of the cache's share.
         room += room // 4

@@ -1,20 +1,20 @@
 """Bringing rows of a table into buffers, through the cache. Every read goes this way."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from functools import partial
+from functools import cache, cached_property, partial
 
 from chunkflow.base.workers import Workers, core_count, finish
 from chunkflow.memory.cache import CachePriority
-from chunkflow.plans.rows import Rows, moves_by_block
-from chunkflow.plans.sequences import cover
+from chunkflow.plans.moves import Line, Moves
+from chunkflow.plans.rows import Rows
 from chunkflow.plans.working_set import ReadCosts, fit_reads
 from chunkflow.reading.cached_table import CachedTable
-from chunkflow.reading.column_reader import BlockMoves, ColumnReader
-from chunkflow.reading.table import Batch, Table, gather_sequences
-
-ReadTask = Callable[[], None]
+from chunkflow.reading.column_reader import ColumnReader, ReadTask
+from chunkflow.reading.kinds import kind_of
+from chunkflow.reading.table import Batch, Table
+from chunkflow.reading.trays import Tray
 
 
 class Reader:
@@ -36,37 +36,38 @@ class Reader:
         if priority is CachePriority.EACH_PASS:  # and not for each row that is read at random
             table.log_caching()
         decoding = threading.Semaphore(reads.decoders) if reads.decoders else nullcontext()
-        # Those that fill a cached table keep no blocks beside it.
-        self._columns, self._fillers = (
-            [
-                ColumnReader(table, column, kept, reads, decoding, reads_all)
-                for column in table.columns.values()
-            ]
-            for kept in (priority, None)
+        self._reader_of = partial(
+            ColumnReader, table, reads=reads, decoding=decoding, reads_all=reads_all
         )
+        self._columns = [self._reader_of(column, priority) for column in table.columns.values()]
 
-    def jobs(self, pieces: Sequence[Rows], out: Batch) -> Iterator[ReadTask]:
-        """Yield the jobs that fill `out` with the pieces, one after another."""
+    @cached_property
+    def _fillers(self) -> list[ColumnReader]:
+        """Those that fill a cached table keep no blocks beside it."""
+        return [self._reader_of(column, None) for column in self._table.columns.values()]
+
+    def tasks(self, line: Line, trays: Mapping[str, Tray]) -> Iterator[ReadTask]:
+        """Yield the tasks that bring a line's rows into trays, which are open when they run."""
         cached = CachedTable.find(self._table)
-        copy = cached.copy if cached else ColumnReader.copy
-        for reader, planned in _plan(self._fillers if cached else self._columns, pieces):
-            if not cached and len(planned) > 1 and not self._table.is_shared(reader.column):
-                yield partial(reader.prefetch, planned)
-            for blocks in reader.divide(planned):
-                yield partial(copy, reader, blocks, out[reader.column.name])
+        for reader, moves in _plan(self._fillers if cached else self._columns, line):
+            tray = trays[reader.column.name]
+            if cached:
+                yield from (partial(cached.copy, reader, own, tray) for own in reader.divide(moves))
+            else:
+                yield from reader.tasks(line, moves, tray)
 
     def filling_tasks(self, pieces: Sequence[Rows], cached: CachedTable) -> Iterator[ReadTask]:
-        """Yield the jobs after which a cached table has the pieces."""
-        for reader, planned in _plan(self._fillers, pieces):
-            missing = cached.missing(reader.column.name, planned)
-            reader.count_hits(len(planned) - len(missing))
-            for blocks in reader.divide(missing):
-                yield partial(cached.fill, reader, blocks)
+        """Yield the tasks after which a cached table has the pieces."""
+        for reader, moves in _plan(self._fillers, Line.of(pieces)):
+            if cached.has(reader, moves):
+                reader.count("hits", len(moves.blocks))
+            else:
+                yield from (partial(cached.fill, reader, own) for own in reader.divide(moves))
 
     def start(self, rows: Rows, workers: Workers) -> Callable[[], Batch]:
         """Start reading rows into new arrays, and return the function that waits for them."""
-        jobs, arrays = self._prepare(rows)
-        futures = list(map(workers.submit, jobs))
+        tasks, arrays = self._prepare(rows)
+        futures = list(map(workers.submit, tasks))
 
         def result() -> Batch:
             with self._table.counter.waiting():
@@ -77,32 +78,32 @@ class Reader:
 
     def read(self, rows: Rows) -> Batch:
         """Read rows into new arrays, on this thread."""
-        jobs, arrays = self._prepare(rows)
-        for job in jobs:
-            job()
+        tasks, arrays = self._prepare(rows)
+        for task in tasks:
+            task()
         return arrays()
 
     def _prepare(self, rows: Rows) -> tuple[Iterator[ReadTask], Callable[[], Batch]]:
-        if span := self._table.span:
-            rows, firsts = cover(rows, span)
-        out = self._table.empty(len(rows))
+        samples = self._table.samples
+        pieces, starts = samples.rows_of([rows])
+        kinds = [kind_of(name, array, samples.shape) for name, array in self._table.arrays.items()]
+        line = Line.of(pieces)
+        trays = {kind.name: kind.tray(len(line), is_for_the_caller=True) for kind in kinds}
+        for tray in trays.values():
+            tray.open(line.places)
 
         def arrays() -> Batch:
-            if span:
-                out.update({name: gather_sequences(out[name], firsts, span) for name in out})
-            return self._table.present(out)
+            batch: Batch = {}
+            for kind in kinds:
+                batch |= kind.finish_tray(trays.pop(kind.name), starts)
+            return batch
 
-        return self.jobs([rows], out), arrays
+        return self.tasks(line, trays), arrays
 
 
-def _plan(
-    readers: list[ColumnReader], pieces: Sequence[Rows]
-) -> Iterator[tuple[ColumnReader, list[BlockMoves]]]:
-    plans: dict[int, list[BlockMoves]] = {}
-    for reader in readers:
-        if (rows := reader.column.block_rows) not in plans:
-            plans[rows] = list(moves_by_block(pieces, rows).items())
-        yield reader, plans[rows]
+def _plan(readers: list[ColumnReader], line: Line) -> Iterator[tuple[ColumnReader, Moves]]:
+    moves = cache(line.moves)
+    return ((reader, moves(reader.column.block_rows)) for reader in readers)
 
 
 def read_rows(

@@ -8,21 +8,20 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from chunkflow.base.patterns import unknown_name
 from chunkflow.base.sizes import MiB
 from chunkflow.base.workers import core_count
 from chunkflow.io.paths import AnyPath
-from chunkflow.memory.ledger import Ledger
+from chunkflow.memory.ledger import ENTRY_OVERHEAD_NBYTES, Ledger
 from chunkflow.model.arrays import Array, footprint
 from chunkflow.model.chunked import ChunkedArray
 from chunkflow.model.forms import Values
 from chunkflow.model.stacked import has_compressed_chunks
 from chunkflow.plans.chunking import ColumnGrain, choose_chunk_rows
-from chunkflow.plans.permutation import Integers
 from chunkflow.plans.regions import Region, Shape, ceil_div, cell_count, whole
 from chunkflow.plans.rows import Rows, is_run
+from chunkflow.plans.samples import Samples, Sequences
 from chunkflow.plans.working_set import ReadCosts
 from chunkflow.reading.stats import ReadCounter
 
@@ -30,8 +29,6 @@ _log = logging.getLogger(__name__)
 
 Batch = dict[str, Values]
 
-ENTRY_OVERHEAD_NBYTES = 800
-"""What Python takes to keep one stored chunk or decoded block in the cache."""
 _NARROW_SHARE, _MOST_MULTIPLE = 64, 8
 
 
@@ -118,6 +115,15 @@ class Table:
         """The size of a row as it is stored."""
         return sum(array.sizes.row_nbytes for array in self.arrays.values())
 
+    @property
+    def samples(self) -> Samples:
+        return Sequences(self.span) if self.span else Samples()
+
+    @property
+    def cache_owner(self) -> object:
+        """That of what the cache keeps for all the columns."""
+        return next(iter(self.columns.values())).cache_owner
+
     def is_shared(self, column: Column) -> bool:
         """Whether a block of the column has rows for several windows."""
         return column.block_rows >= 2 * self.chunk_rows
@@ -147,15 +153,6 @@ class Table:
     def shown_shape(self, name: str, rows: int) -> Shape:
         """Return the shape in which the user gets some rows of a column."""
         return (rows, *([self.span] if self.span else []), *self.columns[name].array.shape[1:])
-
-    def empty(self, rows: int) -> Batch:
-        return {name: column.empty(rows) for name, column in self.columns.items()}
-
-    def present(self, batch: Batch) -> Batch:
-        """Turn arrays that belong to the caller into what the caller expects, such as text."""
-        for name, column in self.columns.items():
-            batch[name] = column.array.form.present(batch[name])
-        return batch
 
     def nbytes_of(self, rows: Rows) -> int:
         if self.span or not is_run(rows):
@@ -196,12 +193,6 @@ class Table:
         has_large_chunks = self.chunk_rows > 1 and self.chunk_rows * self.row_nbytes > 4 * MiB
         remedy += " Or convert the data, which gives it smaller chunks." if has_large_chunks else ""
         self.ledger.require(nbytes, job, remedy)
-
-
-def gather_sequences(values: Values, firsts: Integers, span: int) -> Values:
-    """Return a new array of the runs of rows that begin at some positions."""
-    shape = (max(0, len(values) - span + 1), span, *values.shape[1:])
-    return as_strided(values, shape, (values.strides[0], *values.strides), writeable=False)[firsts]
 
 
 def _column(name: str, array: Array, chunk_rows: int, row_nbytes: int, ledger: Ledger) -> Column:

@@ -120,7 +120,7 @@ def test_a_reservation_that_others_leave_no_room_for_is_refused():
 
 
 def test_memory_is_recycled_only_once_its_last_view_is_gone():
-    recycler = Recycler((512, 512), np.dtype(float), spare=2)
+    recycler = Recycler((512, 512), np.dtype(float), most=2)
     first = recycler.empty(512)
     address, view = first.ctypes.data, first[3:].T[0]
     del first

@@ -156,7 +156,7 @@ def test_a_table_that_fits_gives_the_batches_of_one_that_does_not(tokens):
 
     batches = iter(ds.batches(64, shuffle=True, shuffle_window=16))
     first = next(batches)
-    whole = weakref.ref(CachedTable.find(ds._table).arrays["x"])
+    whole = weakref.ref(CachedTable.find(ds._table).trays["x"].values)
     deque(ds.batches(64, shuffle=True, shuffle_window=500, cache=False), maxlen=0)
     assert budget.cached_bytes < ds.nbytes
     assert whole() is None

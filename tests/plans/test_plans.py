@@ -13,7 +13,7 @@ from chunkflow.plans.layout import Footprint, choose_layouts
 from chunkflow.plans.partitions import PartitionPlan
 from chunkflow.plans.permutation import permutation, permute, random_keys
 from chunkflow.plans.regions import cells, overlaps, within
-from chunkflow.plans.rows import moves_by_block
+from chunkflow.plans.moves import Line
 from chunkflow.plans.working_set import ReadCosts, WorkingSet, default_window, widen
 
 seeds = st.integers(0, 2**63)
@@ -38,11 +38,14 @@ def test_an_item_is_equally_likely_in_each_place():
 def test_moves_rebuild_the_rows(pieces, block_rows):
     expected = [row for piece in pieces for row in piece]
     out = np.full(len(expected), -1)
-    for block, moves in moves_by_block(pieces, block_rows).items():
-        values = np.arange(block * block_rows, (block + 1) * block_rows)
-        for source, target in moves:
-            assert len(values[source]) <= block_rows
-            out[target] = values[source]
+    line = Line.of(pieces)
+    moves = line.moves(block_rows)
+    assert moves.blocks == sorted({row // block_rows for row in expected})
+    for block, origin, start, stop in moves.runs:
+        values, positions = np.arange(block_rows) + block * block_rows, np.arange(start, stop)
+        assert 0 < len(positions) <= block_rows
+        rows = positions if moves.rows is None else moves.rows[positions]
+        out[positions if line.places is None else line.places[positions]] = values[rows - origin]
     assert out.tolist() == expected
 
 

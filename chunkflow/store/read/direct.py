@@ -16,7 +16,8 @@ from chunkflow.base.sizes import MiB
 from chunkflow.io.paths import AnyPath
 from chunkflow.model.arrays import Array, Buffer, Shortcut, view
 from chunkflow.model.chunked import ChunkedArray
-from chunkflow.model.forms import Json, Values
+from chunkflow.model.forms import Json, Ragged, Values
+from chunkflow.model.items import Items
 from chunkflow.plans.coverage import Boxes, boxes_of_cells
 from chunkflow.plans.regions import (
     Index,
@@ -61,6 +62,18 @@ class DirectArray(ChunkedArray, ZarrArray, Shortcut):
         except DamagedChunkError as error:
             file, _ = self._locate(index)
             raise self._damaged(self._path(file), error) from None
+
+    def decode_items(self, index: Index, stored: Buffer, form: Ragged) -> Items:
+        try:
+            return self.codec.decode_items(stored, form, self.chunks)
+        except DamagedChunkError as error:
+            raise self._damaged(self._path(self._locate(index)[0]), error) from None
+
+    @cached_property
+    def decoded_nbytes(self) -> int | None:
+        if self.dtype.hasobject or self.codec.compressor not in (None, "blosc"):
+            return None
+        return self._chunk_nbytes if self.codec.compressor else 0
 
     def through_library(self) -> Array:
         library = self._read_by(ZarrArray)

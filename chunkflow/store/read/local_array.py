@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import groupby
 from operator import itemgetter
@@ -13,14 +13,16 @@ import numpy as np
 from chunkflow.base.errors import SourceError
 from chunkflow.base.sizes import KiB
 from chunkflow.io.files import identity
+from chunkflow.kernel.arguments import Chunk
 from chunkflow.model.arrays import Buffer
+from chunkflow.model.chunked import AddressedArray
 from chunkflow.model.forms import Values
 from chunkflow.model.raw import as_bytes
 from chunkflow.plans.regions import Index, Region
 from chunkflow.store.read.direct import DirectArray
 from chunkflow.store.read.folder import LocalFolder
 from chunkflow.store.spec import shards
-from chunkflow.store.spec.codecs import DamagedChunkError
+from chunkflow.store.spec.codecs import CHECKSUM, DamagedChunkError
 from chunkflow.store.spec.format import read_document
 
 # For smaller chunks, the calls cost more than the disk makes the threads wait.
@@ -28,7 +30,7 @@ _WORTH_EXPECTING_NBYTES = 128 * KiB
 
 
 @dataclass(eq=False, kw_only=True)
-class LocalArray(DirectArray):
+class LocalArray(DirectArray, AddressedArray):
     """Chunks read by position from files on a disk, with the indexes of shards kept."""
 
     folder: LocalFolder
@@ -60,20 +62,46 @@ class LocalArray(DirectArray):
         self._check_not_rewritten()
         return chunks
 
-    def prefetch(self, indices: Sequence[Index]) -> None:
-        """Have the system read them while the threads decode others."""
+    @contextmanager
+    def chunks_at(self, numbers: list[int]) -> Iterator[dict[int, Chunk]]:
+        with ExitStack() as files:
+            yield self._chunks_at(numbers, files)
+        self._check_not_rewritten()
+
+    def _chunks_at(self, numbers: list[int], files: ExitStack) -> dict[int, Chunk]:
+        chunks, per_file, across = {}, self._shard_grid[0], (0,) * (len(self.shape) - 1)
+        decoded, is_checksummed = self.decoded_nbytes or 0, self.codec.checksummed
+        # The kernel would take a plain chunk of any size.
+        plain_nbytes = self._chunk_nbytes + CHECKSUM.size * is_checksummed
+        for first, own in groupby(numbers, lambda number: number // per_file):
+            file = (first, *across)
+            with suppress(SourceError, DamagedChunkError, OSError):  # `read` will report it
+                if (descriptor := self.folder.open(self._file_key(file))) is None:
+                    continue
+                files.callback(os.close, descriptor)
+                self._check_presence(file, is_there=True)
+                table = self._index_of(file, descriptor)
+                for number in own:
+                    inner = (number % per_file, *across) if self.shards else ()
+                    offset, size, listed = table.item(inner)
+                    if offset != shards.ABSENT and (self.codec.compressor or size == plain_nbytes):
+                        checks = is_checksummed, listed if self._lists_checksums else -1
+                        chunks[number] = Chunk(None, decoded, descriptor, offset, size, *checks)
+        return chunks
+
+    def prefetch(self, numbers: list[int]) -> None:
+        """Have the system read them while the threads decode others, unless it has them."""
         if not hasattr(os, "posix_fadvise"):
             return
-        for file, places in groupby(map(self._locate, indices), key=itemgetter(0)):
-            # Fetching will report any fault.
-            with (
-                suppress(SourceError, DamagedChunkError, OSError),
-                self._opened(file) as descriptor,
+        with ExitStack() as files:
+            sample = self._chunks_at(numbers[:1] + numbers[-1:], files).values()
+            if all(
+                chunk.nbytes < _WORTH_EXPECTING_NBYTES or _is_in_memory(chunk) for chunk in sample
             ):
-                table = self._index_of(file, descriptor)
-                for offset, size, _ in (table.item(inner) for _, inner in places):
-                    if offset == shards.ABSENT or size < _WORTH_EXPECTING_NBYTES:
-                        return
+                return
+        for _, own in groupby(numbers, lambda number: number // self._shard_grid[0]):
+            with suppress(OSError), ExitStack() as files:
+                for _, _, descriptor, offset, size, *_ in self._chunks_at([*own], files).values():
                     os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)
 
     @contextmanager
@@ -154,3 +182,10 @@ class LocalArray(DirectArray):
         root = read_document(self.folder.path) if self._is_unforeseen(file, stamp) else None
         self._require_stamp(file, stamp, root)
         return places
+
+
+def _is_in_memory(chunk: Chunk) -> bool:
+    with suppress(AttributeError, OSError):  # not each system or disk can tell
+        middle = chunk.offset + chunk.nbytes // 2
+        return bool(os.preadv(chunk.descriptor, [bytearray(1)], middle, os.RWF_NOWAIT))
+    return False

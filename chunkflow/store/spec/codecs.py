@@ -11,8 +11,10 @@ from numcodecs import VLenBytes, VLenUTF8, blosc, zstd
 
 from chunkflow.base.sizes import KiB
 from chunkflow.model.arrays import Buffer
-from chunkflow.model.forms import Json, Values
+from chunkflow.model.forms import Json, Ragged, Values
+from chunkflow.model.items import Items
 from chunkflow.model.raw import as_bytes
+from chunkflow.plans.regions import Shape
 
 CHECKSUM = struct.Struct("<I")
 LITTLE_ENDIAN: Json = {"name": "bytes", "configuration": {"endian": "little"}}
@@ -125,6 +127,12 @@ class Codec:
                 plain = np.frombuffer(self._decompress(data), np.uint8)
                 _expect_size(len(plain), out)
                 np.asarray(as_bytes(out))[:] = plain
+        except (RuntimeError, ValueError, struct.error) as error:
+            raise DamagedChunkError(str(error)) from error
+
+    def decode_items(self, data: Buffer, form: Ragged, shape: Shape) -> Items:
+        try:
+            return Items.parse(self._decompress(data), form, shape)
         except (RuntimeError, ValueError, struct.error) as error:
             raise DamagedChunkError(str(error)) from error
 

@@ -1,0 +1,35 @@
+"""The memory of a table's batches, which one pass leaves to the next while the budget has room."""
+
+from typing import Self
+
+from chunkflow.memory.recycling import Recycler, is_worth_recycling
+from chunkflow.reading.table import Table
+
+
+class Spares:
+    """Enter it before the pass's reservation, which would otherwise push out what was left."""
+
+    def __init__(self, table: Table, *, are_kept: bool) -> None:
+        self._table, self._are_kept = table, are_kept
+        self._recyclers: dict[str, Recycler] = {}
+
+    def __enter__(self) -> Self:
+        left = self._table.ledger.take_spare(self._table.cache_owner)
+        self._recyclers = left if isinstance(left, dict) else {}
+        return self
+
+    def recyclers(self, batch_rows: int, most: int) -> dict[str, Recycler]:
+        """Return one for each column that is large in a batch."""
+        left, self._recyclers = self._recyclers, {}
+        for name, array in self._table.arrays.items():
+            wanted = self._table.shown_shape(name, batch_rows), array.dtype, most
+            if (old := left.get(name)) and (old.shape, old.dtype, old.most) == wanted:
+                self._recyclers[name] = old
+            elif is_worth_recycling(*wanted[:2]):
+                self._recyclers[name] = Recycler(*wanted)
+        return self._recyclers
+
+    def __exit__(self, *_: object) -> None:
+        if self._are_kept and self._recyclers:
+            nbytes = sum(recycler.nbytes for recycler in self._recyclers.values())
+            self._table.ledger.keep_spare(self._table.cache_owner, self._recyclers, nbytes)

@@ -1,0 +1,59 @@
+"""Ragged rows without a Python object for each: bytes in a heap, and where in it each row lies."""
+
+import math
+from dataclasses import dataclass
+from typing import Self, TypeGuard
+
+import numpy as np
+from numcodecs import VLenBytes
+
+from chunkflow import kernel
+from chunkflow.model.arrays import Buffer
+from chunkflow.model.forms import Form, Ragged, Values, objects
+from chunkflow.plans.permutation import Integers
+from chunkflow.plans.regions import Shape
+
+SPAN = HEAP, START, NBYTES = range(3)
+"""The last axis of an array of spans."""
+
+
+def has_spans(form: Form) -> TypeGuard[Ragged]:
+    """Whether its items are read as spans: they are ragged, and made of elements of one size."""
+    return isinstance(form, Ragged) and not form.element.dtype.hasobject and _step(form) > 0
+
+
+def _step(form: Ragged) -> int:
+    return form.element.dtype.itemsize * math.prod(form.shape)
+
+
+@dataclass(frozen=True, slots=True)
+class Items:
+    """A block of ragged rows."""
+
+    heap: Buffer
+    spans: Integers
+
+    @classmethod
+    def parse(cls, serialized: Buffer, form: Ragged, shape: Shape) -> Self:
+        """Take a chunk of Zarr's `vlen-bytes`, or raise a ValueError."""
+        kernel.find_items(serialized, spans := np.empty((*shape, len(SPAN)), np.int64))
+        if np.any(spans[..., NBYTES] % _step(form)):
+            raise ValueError(f"an item is no multiple of {_step(form)} bytes")
+        return cls(serialized, spans)
+
+    @classmethod
+    def of(cls, values: Values, form: Ragged) -> Self:
+        return cls.parse(VLenBytes().encode(values.reshape(-1)), form, values.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.heap) + self.spans.nbytes
+
+
+def split(joined: Values, sizes: Integers, form: Ragged) -> Values:
+    """Return an array for each item, as a view of the bytes of all."""
+    dtype = form.element.dtype
+    elements = joined.view(dtype.newbyteorder("<")).astype(dtype, copy=False)
+    elements = form.element.present(elements.reshape(-1, *form.shape))
+    stops = (np.cumsum(sizes) // _step(form)).tolist()
+    return objects(map(elements.__getitem__, map(slice, [0, *stops], stops)), sizes.shape)
