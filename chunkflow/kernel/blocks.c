@@ -75,6 +75,7 @@ static const char *scatter_blocks(const Target *target, const Block *blocks, Py_
             fault = scatter_run(target, values.at, values.nbytes, run, rows, places);
     }
     if (!fault && (*done == count) != (run == end)) fault = "the blocks are not those of the runs";
+    finish_streaming();
     free(stored.at), free(decoded.at);
     return fault;
 }

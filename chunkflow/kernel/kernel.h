@@ -51,6 +51,8 @@ typedef struct {
 
 const char *scatter_run(const Target *target, const char *block, int64_t nbytes, const Run *run,
                         const Integers *rows, const Integers *places);
+/* Call it before another thread may look at what scatter_run has written. */
+void finish_streaming(void);
 
 PyObject *bind_libraries(PyObject *, PyObject *), *scatter(PyObject *, PyObject *);
 PyObject *gather(PyObject *, PyObject *), *shuffle(PyObject *, PyObject *);

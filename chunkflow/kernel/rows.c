@@ -1,11 +1,16 @@
 /* Copying rows to and from scattered places. */
 #include "kernel.h"
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 /* The addresses of so many rows are worked out and prefetched before any of them is copied. */
 #define STRIP 32
 #define LINE_NBYTES 64
 /* Past this, the processor sees by itself that a row goes on. */
 #define PREFETCHED_NBYTES 256
+#define LEAST_STREAMED_NBYTES 256
 
 static const char NO_SUCH_ROW[] = "a row lies outside its block";
 
@@ -14,6 +19,25 @@ static inline void prefetch(const char *row, int64_t nbytes) {
     for (int64_t offset = 0; offset < nbytes - 1; offset += LINE_NBYTES)
         __builtin_prefetch(row + offset);
     __builtin_prefetch(row + nbytes - 1);
+}
+
+/* Copy past the cache. A plain store first reads its line from memory, and is a third as fast. */
+static inline void stream(char *to, const char *from, int64_t nbytes) {
+#ifdef __SSE2__
+    int64_t at = MIN(nbytes, (int64_t)(-(uintptr_t)to % LINE_NBYTES));
+    memcpy(to, from, at);
+    for (; at + LINE_NBYTES <= nbytes; at += LINE_NBYTES)
+        for (int part = 0; part < LINE_NBYTES; part += sizeof(__m128i))
+            _mm_stream_si128((void *)(to + at + part), _mm_loadu_si128((void *)(from + at + part)));
+    to += at, from += at, nbytes -= at;
+#endif
+    memcpy(to, from, nbytes);
+}
+
+void finish_streaming(void) {
+#ifdef __SSE2__
+    _mm_sfence();
+#endif
 }
 
 static inline void copy_each(char **to, const char **from, int count, int64_t nbytes) {
@@ -43,7 +67,7 @@ static void copy_in_order(const Target *target, const char *rows, int64_t first,
     while (place < stop) {
         int64_t length = MIN(stop - place, target->piece_rows - place % target->piece_rows);
         const char *from = rows + (place - first) * target->row_nbytes;
-        memcpy(address(target, place), from, length * target->row_nbytes);
+        stream(address(target, place), from, length * target->row_nbytes);
         place += length;
     }
 }
@@ -71,9 +95,13 @@ const char *scatter_run(const Target *shared, const char *block, int64_t nbytes,
             if (row >= block_rows) return NO_SUCH_ROW;
             if (place >= (uint64_t)target.limit) continue;
             from[count] = block + row * size;
-            prefetch(to[count++] = address(&target, place), size);
+            char *at = to[count++] = address(&target, place);
+            if (size < LEAST_STREAMED_NBYTES) prefetch(at, size);
+            if (size >= LEAST_STREAMED_NBYTES && (uintptr_t)at % LINE_NBYTES) prefetch(at, 1);
+            if (size >= LEAST_STREAMED_NBYTES && (uintptr_t)(at + size) % LINE_NBYTES) prefetch(at + size - 1, 1);
         }
-        copy_rows(to, from, count, size);
+        if (size < LEAST_STREAMED_NBYTES) copy_rows(to, from, count, size);
+        else for (int row = 0; row < count; row++) stream(to[row], from[row], size);
     }
     return NULL;
 }

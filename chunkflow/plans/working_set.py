@@ -109,9 +109,11 @@ def widen(
     grouped = min(_TASK_NBYTES // max(1, least.batch_nbytes), _MOST_BATCHES_PER_TASK)
     steps: list[dict[str, Any]] = [{"windows": min(2, max(1, window_count))}, {"queued_tasks": 2}]
     steps += [{"threads": min(2, cores)}, {"queued_tasks": 3}]
-    steps += [{"reads": least.reads.fetching_ahead()}]
+    fetching = [{"reads": least.reads.fetching_ahead()}]
+    steps += fetching if least.reads.is_remote else []
     if group_batches:
         steps += [{"batches_per_task": 2**power} for power in range(grouped.bit_length())]
+    steps += fetching
     for threads in range(3, cores + 1):
         steps += [{"threads": threads}, {"queued_tasks": threads + 1}]
     if not group_batches:
