@@ -74,25 +74,26 @@ class Pipeline:
         recyclers = spares.recyclers(batch_rows, alive)
         self._memory = sparing if sparing and fills and recyclers else memory
         self._batcher = Batcher(table, options, recyclers, fills_batches=fills)
+        self._only_hands_over = (fills or not recyclers) and not (
+            options.transform or options.casts
+        )
         self._workers = Workers(memory.threads)
         self._unfinished: RawBatch | None = None
 
     def batches(self) -> Generator[Any, None, None]:
         counter, clock = self._batcher.table.counter.mine(), time.perf_counter_ns
-        with (
-            self._workers,
-            closing(ahead(self._submit_tasks(), self._memory.queued_tasks)) as tasks,
-        ):
+        # The workers close first, as the other thread may be waiting for them.
+        with closing(ahead(self._tasks(), self._memory.queued_tasks)) as tasks, self._workers:
             asked = clock()
             for task in tasks:
-                batches = task.result()
+                batches = task.result() if isinstance(task, Future) else task
                 counter["wait_ns"] += clock() - asked
                 while batches:
                     yield batches.popleft()
                 asked = clock()
 
-    def _submit_tasks(self) -> Iterator[Future[deque[Any]]]:
-        """Submit one more task for each one taken, and refill trays as they come free."""
+    def _tasks(self) -> Iterator[Future[deque[Any]] | deque[Any]]:
+        """Start one more task for each one taken, and refill trays as they come free."""
         windows = self._plan.windows()
         loads = deque(
             self._load(window, cuts, self._batcher.trays(self._window_rows), after=())
@@ -103,6 +104,9 @@ class Pipeline:
             load = loads.popleft()
             while cuts := list(islice(load.cuts, self._memory.batches_per_task)):
                 work = [(cut, self._raw_batch_for(load.window, cut)) for cut in cuts]
+                if self._only_hands_over:  # a worker would first have to finish its reading
+                    yield self._fill(load, work)
+                    continue
                 after: list[Future[Any]] = [load.loaded]
                 after += [recent[-1]] if cuts[0].offset else []  # it began this batch
                 fill = partial(self._fill, load, work)

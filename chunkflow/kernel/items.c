@@ -43,7 +43,7 @@ static const char *join(const Py_buffer *heaps, int64_t heap_count, const Span *
         if (!lies_within(span.heap, 1, heap_count) ||
             !lies_within(span.start, span.nbytes, heaps[span.heap].len))
             return "an item lies outside its heap";
-        __builtin_prefetch((char *)heaps[span.heap].buf + span.start);
+        PREFETCH((char *)heaps[span.heap].buf + span.start);
     }
     for (int64_t n = 0; n < count; at += spans[n++].nbytes) {
         Span span = spans[n];

@@ -16,6 +16,9 @@
 #define Py_RETURN_NONE return Py_NewRef(Py_None)
 
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define LINE_NBYTES 64
+/* Into the second cache, which can wait for more than twice as many lines as the first. */
+#define PREFETCH(at) __builtin_prefetch(at, 0, 2)
 
 /* A contiguous array of int64. For None, `at` is NULL. */
 typedef struct {

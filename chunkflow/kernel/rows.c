@@ -5,20 +5,24 @@
 #include <emmintrin.h>
 #endif
 
-/* The addresses of so many rows are worked out and prefetched before any of them is copied. */
-#define STRIP 32
-#define LINE_NBYTES 64
-/* Past this, the processor sees by itself that a row goes on. */
-#define PREFETCHED_NBYTES 256
-#define LEAST_STREAMED_NBYTES 256
+#define AHEAD 32
+/* From this size on, a row is streamed; and the processor sees by itself how it goes on. */
+#define WIDE_NBYTES 256
+#define INLINED static inline __attribute__((always_inline))
 
 static const char NO_SUCH_ROW[] = "a row lies outside its block";
 
-static inline void prefetch(const char *row, int64_t nbytes) {
-    nbytes = MIN(nbytes, PREFETCHED_NBYTES);
-    for (int64_t offset = 0; offset < nbytes - 1; offset += LINE_NBYTES)
-        __builtin_prefetch(row + offset);
-    __builtin_prefetch(row + nbytes - 1);
+/* Copies that wait for their memory to arrive. */
+typedef struct {
+    char *to[AHEAD];
+    const char *from[AHEAD];
+    uint64_t count;
+} Queue;
+
+INLINED void expect(const char *row, int64_t nbytes) {
+    for (int64_t offset = 0; offset < MIN(nbytes, WIDE_NBYTES) - 1; offset += LINE_NBYTES)
+        PREFETCH(row + offset);
+    PREFETCH(row + nbytes - 1);
 }
 
 /* Copy past the cache. A plain store first reads its line from memory, and is a third as fast. */
@@ -40,18 +44,20 @@ void finish_streaming(void) {
 #endif
 }
 
-static inline void copy_each(char **to, const char **from, int count, int64_t nbytes) {
-    for (int n = 0; n < count; n++) memcpy(to[n], from[n], nbytes);
+INLINED void copy(Queue *queue, uint64_t n, int64_t nbytes, bool streams) {
+    if (streams) stream(queue->to[n % AHEAD], queue->from[n % AHEAD], nbytes);
+    else memcpy(queue->to[n % AHEAD], queue->from[n % AHEAD], nbytes);
 }
 
-static void copy_rows(char **to, const char **from, int count, int64_t nbytes) {
-    switch (nbytes) { /* with a constant size, a copy is one instruction and no call */
-        case 1: copy_each(to, from, count, 1); break;
-        case 2: copy_each(to, from, count, 2); break;
-        case 4: copy_each(to, from, count, 4); break;
-        case 8: copy_each(to, from, count, 8); break;
-        default: copy_each(to, from, count, nbytes);
-    }
+INLINED void push(Queue *queue, char *to, const char *from, int64_t nbytes, bool streams) {
+    if (queue->count >= AHEAD) copy(queue, queue->count, nbytes, streams);
+    queue->to[queue->count % AHEAD] = to;
+    queue->from[queue->count++ % AHEAD] = from;
+}
+
+INLINED void drain(Queue *queue, int64_t nbytes, bool streams) {
+    for (uint64_t n = queue->count - MIN(queue->count, AHEAD); n < queue->count; n++)
+        copy(queue, n, nbytes, streams);
 }
 
 static inline char *address(const Target *target, uint64_t place) {
@@ -72,38 +78,46 @@ static void copy_in_order(const Target *target, const char *rows, int64_t first,
     }
 }
 
-const char *scatter_run(const Target *shared, const char *block, int64_t nbytes, const Run *run,
+INLINED const char *scatter_rows(const Target target, const char *block, uint64_t block_rows,
+                                 const Run run, const int64_t *rows, const int64_t *places,
+                                 int64_t size) {
+    Queue queue;
+    queue.count = 0;
+    const bool streams = size >= WIDE_NBYTES;
+    for (int64_t n = run.start; n < run.stop; n++) {
+        uint64_t row = (rows ? rows[n] : n) - (uint64_t)run.origin;
+        uint64_t place = (places ? places[n] : n) + (uint64_t)target.shift;
+        if (row >= block_rows) return NO_SUCH_ROW;
+        if (place >= (uint64_t)target.limit) continue;
+        char *to = address(&target, place);
+        if (!streams) expect(to, size);
+        /* Only whole lines are streamed. */
+        if (streams && (uintptr_t)to % LINE_NBYTES) PREFETCH(to);
+        if (streams && (uintptr_t)(to + size) % LINE_NBYTES) PREFETCH(to + size - 1);
+        push(&queue, to, block + row * size, size, streams);
+    }
+    drain(&queue, size, streams);
+    return NULL;
+}
+
+const char *scatter_run(const Target *target, const char *block, int64_t nbytes, const Run *run,
                         const Integers *rows, const Integers *places) {
-    const Target target = *shared; /* a copy stays in registers */
-    const int64_t start = run->start, stop = run->stop, size = target.row_nbytes;
+    const int64_t start = run->start, stop = run->stop, size = target->row_nbytes;
     const uint64_t origin = run->origin, block_rows = nbytes / size;
     if (start < 0 || stop < start || stop > INT64_MAX / 2 || (rows->at && stop > rows->count) ||
         (places->at && stop > places->count))
         return "a run lies outside its rows or places";
     if (!rows->at && !lies_within(start - origin, stop - start, block_rows)) return NO_SUCH_ROW;
     if (!rows->at && !places->at) {
-        copy_in_order(&target, block + (start - origin) * size, start + target.shift, stop - start);
+        copy_in_order(target, block + (start - origin) * size, start + target->shift, stop - start);
         return NULL;
     }
-    for (int64_t n = start; n < stop;) {
-        char *to[STRIP];
-        const char *from[STRIP];
-        int count = 0;
-        for (int64_t end = MIN(stop, n + STRIP); n < end; n++) {
-            uint64_t row = (rows->at ? rows->at[n] : n) - origin;
-            uint64_t place = (places->at ? places->at[n] : n) + (uint64_t)target.shift;
-            if (row >= block_rows) return NO_SUCH_ROW;
-            if (place >= (uint64_t)target.limit) continue;
-            from[count] = block + row * size;
-            char *at = to[count++] = address(&target, place);
-            if (size < LEAST_STREAMED_NBYTES) prefetch(at, size);
-            if (size >= LEAST_STREAMED_NBYTES && (uintptr_t)at % LINE_NBYTES) prefetch(at, 1);
-            if (size >= LEAST_STREAMED_NBYTES && (uintptr_t)(at + size) % LINE_NBYTES) prefetch(at + size - 1, 1);
-        }
-        if (size < LEAST_STREAMED_NBYTES) copy_rows(to, from, count, size);
-        else for (int row = 0; row < count; row++) stream(to[row], from[row], size);
+    switch (size) { /* with a constant size, a copy is one instruction and no call */
+        case 1: return scatter_rows(*target, block, block_rows, *run, rows->at, places->at, 1);
+        case 4: return scatter_rows(*target, block, block_rows, *run, rows->at, places->at, 4);
+        case 8: return scatter_rows(*target, block, block_rows, *run, rows->at, places->at, 8);
+        default: return scatter_rows(*target, block, block_rows, *run, rows->at, places->at, size);
     }
-    return NULL;
 }
 
 static const char *gather_rows(const Py_buffer *source, int64_t stride, const Integers *rows,
@@ -113,18 +127,17 @@ static const char *gather_rows(const Py_buffer *source, int64_t stride, const In
     const int64_t size = out->len / rows->count;
     if (out->len % rows->count || stride <= 0 || size > source->len) return NO_SUCH_ROW;
     const uint64_t last = (source->len - size) / stride;
-    for (int64_t first = 0; first < rows->count; first += STRIP) {
-        char *to[STRIP];
-        const char *from[STRIP];
-        int count = MIN(STRIP, rows->count - first);
-        for (int n = 0; n < count; n++) {
-            uint64_t row = rows->at[first + n];
-            if (row > last) return NO_SUCH_ROW;
-            to[n] = (char *)out->buf + (first + n) * size;
-            prefetch(from[n] = (char *)source->buf + row * stride, size);
-        }
-        copy_rows(to, from, count, size);
+    const bool streams = size >= WIDE_NBYTES && getenv("ST");
+    Queue queue;
+    queue.count = 0;
+    for (int64_t n = 0; n < rows->count; n++) {
+        if ((uint64_t)rows->at[n] > last) return NO_SUCH_ROW;
+        const char *from = (char *)source->buf + rows->at[n] * stride;
+        expect(from, size);
+        push(&queue, (char *)out->buf + n * size, from, size, streams);
     }
+    drain(&queue, size, streams);
+    finish_streaming();
     return NULL;
 }
 

@@ -45,8 +45,9 @@ static const char *order(Draws *draws, Draws *again, uint64_t *keys, uint32_t co
     const char *fault = binned ? NULL : NO_MEMORY, *differs = "the two generators differ";
     for (uint32_t n = 0; n < count && !fault; n++) {
         uint64_t key = (again->next(again->state) & ~low) | n;
-        if (starts[key >> shift]) keys[--starts[key >> shift]] = key;
-        else fault = differs;
+        uint32_t place = --starts[key >> shift];
+        if (place >= count) fault = differs;
+        else keys[place] = key, PREFETCH(keys + place - MIN(place, 16));
     }
     for (uint32_t bucket = 0; bucket < buckets && !fault; bucket++) {
         uint32_t size = starts[bucket + 1] - starts[bucket];
@@ -60,6 +61,7 @@ static const char *order(Draws *draws, Draws *again, uint64_t *keys, uint32_t co
     /* The upper halves are free to take the inverse. */
     for (uint64_t n = 0; n < count; n++) {
         if ((uint32_t)keys[n] >= count) return differs;
+        PREFETCH(keys + MIN((uint32_t)keys[MIN(n + 32, count - 1)], count));
         keys[(uint32_t)keys[n]] |= n << 32;
     }
     for (uint32_t n = 0; n < count; n++) keys[n] >>= 32;

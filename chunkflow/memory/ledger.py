@@ -14,10 +14,9 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from chunkflow.base.errors import BudgetError
-from chunkflow.base.sizes import KiB, MiB, format_size
+from chunkflow.base.sizes import MiB, format_size
 from chunkflow.memory.cache import Cache, CachePriority
-from chunkflow.memory.pages import LINE_NBYTES, Arena, trim_heap
-from chunkflow.plans.regions import round_up
+from chunkflow.memory.pages import Arena, trim_heap
 
 Entry = tuple[int, object, int]
 """A block's number, the block, and its size."""
@@ -26,7 +25,6 @@ ENTRY_OVERHEAD_NBYTES = 800
 
 # The arena holds up to a huge page more than it has given out, which a small budget would feel.
 _SLAB_NBYTES = _LEAST_BUDGET_FOR_ARENA = 64 * MiB
-_LEAST_FROM_ARENA = 64 * KiB
 
 
 class Demand(Protocol):
@@ -164,24 +162,19 @@ class Ledger:
         self, owner: Hashable, sizes: list[int], priority: CachePriority, entries: list[Entry]
     ) -> Iterator[list[memoryview]]:
         """Yield memory for as many blocks as the cache will take. It then takes the `entries`."""
-        ends = list(accumulate(round_up(size, LINE_NBYTES) for size in sizes))
         claims = list(accumulate(size + ENTRY_OVERHEAD_NBYTES for size in sizes))
         claim = (object(), 0)
-        with self._lock:
-            count = bisect_right(claims, self._cache.room(priority, self._capacity))
-            nbytes, whole = ends[count - 1] if count else 0, None
-            if count:
-                self._cache.put(claim, None, claims[count - 1], priority, self._capacity)
-                self._settle()
-            # Blocks that are read at random are not dropped together.
-            if priority and nbytes >= _LEAST_FROM_ARENA and self.limit >= _LEAST_BUDGET_FOR_ARENA:
-                whole = self._arena.take(nbytes).data
         try:
-            places = zip([0, *ends], sizes[:count], strict=False)
-            yield [
-                whole[start : start + size] if whole else np.empty(size, np.uint8).data
-                for start, size in places
-            ]
+            with self._lock:
+                if count := bisect_right(claims, self._cache.room(priority, self._capacity)):
+                    self._cache.put(claim, None, claims[count - 1], priority, self._capacity)
+                    self._settle()
+                # Blocks that are read at random would not be dropped along with their neighbours.
+                if priority and self.limit >= _LEAST_BUDGET_FOR_ARENA:
+                    memory = self._arena.take_many(sizes[:count])
+                else:
+                    memory = [np.empty(size, np.uint8).data for size in sizes[:count]]
+            yield memory
         finally:
             with self._lock:
                 self._cache.discard(claim)

@@ -8,18 +8,19 @@ import ctypes
 import math
 import mmap
 from contextlib import suppress
+from itertools import accumulate, groupby
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkflow.base.sizes import MiB
+from chunkflow.base.sizes import KiB, MiB
 from chunkflow.plans.regions import Shape, round_up
 
 Memory = NDArray[np.uint8]
 
 LINE_NBYTES = 64
-_SMALLEST_MAPPED = MiB
+_SMALLEST_MAPPED, _SMALLEST_SHARED = MiB, 64 * KiB
 
 
 def mapped(shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -50,6 +51,19 @@ class Arena:
             self._rest = _Pages(_mapping(size), 0, size)
         start, self._rest.start = self._rest.start, self._rest.start + room
         return np.asarray(_Pages(self._rest.mapping, start, start + nbytes))
+
+    def take_many(self, sizes: list[int]) -> list[memoryview]:
+        """Return memory of which neighbours, up to a MiB or so, are freed together."""
+        rooms = [round_up(size, LINE_NBYTES) for size in sizes]
+        if sum(rooms) < _SMALLEST_SHARED:
+            return [np.empty(size, np.uint8).data for size in sizes]
+        found, starts = [], [0, *accumulate(rooms)]
+        for _, neighbours in groupby(range(len(sizes)), lambda n: starts[n] // MiB):
+            numbers = list(neighbours)
+            first, end = starts[numbers[0]], starts[numbers[-1] + 1]
+            shared = self.take(end - first).data
+            found += [shared[starts[n] - first :][: sizes[n]] for n in numbers]
+        return found
 
 
 class _Pages:

@@ -1,5 +1,6 @@
 """Bringing the rows of one column into a tray. The kernel does all that it can in one call."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
@@ -26,8 +27,8 @@ from chunkflow.reading.trays import Tray
 ReadTask = Callable[[], None]
 
 _COPIES_OF_A_REGION = 3  # as it arrives, as values, and cut into blocks
-_TASK_NBYTES = 8 * MiB
-_CALL_NBYTES = 32 * KiB  # what a block costs in Python, however small it is
+# Python is many times slower after decoding has driven it out of the CPU's cache, so tasks are few.
+_LEAST_TASK_NBYTES, _MOST_TASK_NBYTES = MiB, 32 * MiB
 _MOST_OPEN_FILES = 128
 # A row that is read alone costs a system call, and is not cached, so it has to save most reading.
 _PICK_NBYTES, _LEAST_SAVING = 4 * KiB, 4
@@ -54,10 +55,14 @@ class ColumnReader:
         if isinstance(array, AddressedArray) and self._decoded_nbytes is not None:
             self._addressed = None if source.reads_for_the_cache else array
         copies = _COPIES_OF_A_REGION if array.is_remote and not source.chunked else 1
-        self._blocks_at_once = max(1, reads.fetch_ahead // max(1, copies * column.block_nbytes))
+        self._table_row_nbytes = table.row_nbytes
+        # Beside a wide column, a narrow one leaves most of a thread's memory unused.
+        spare = 0 if table.costs.is_remote else table.costs.thread - column.thread_nbytes
+        each = max(1, copies * column.block_nbytes)
+        self._blocks_at_once = max(1, (reads.fetch_ahead + spare // _COPIES_OF_A_REGION) // each)
         if self._addressed:  # it holds only their files
             files = max(2, _MOST_OPEN_FILES // self._cores)
-            self._blocks_at_once = files if self._addressed.file_count > files else _TASK_NBYTES
+            self._blocks_at_once = files if self._addressed.file_count > files else sys.maxsize
 
     def tasks(self, line: Line, moves: Moves, tray: Tray) -> Iterator[ReadTask]:
         if isinstance(array := self.column.array, PicksRows) and self._picks(array, line, moves):
@@ -82,8 +87,10 @@ class ColumnReader:
         return (part for run in runs for part in run.split(self._blocks_at_once))
 
     def _blocks_per_task(self, blocks: int) -> int:
-        most = _TASK_NBYTES // (self.column.block_nbytes + _CALL_NBYTES)
-        return max(1, most // 8, min(most, ceil_div(blocks, self._cores)))
+        """Aim at a task for each core, over all columns."""
+        nbytes = blocks * self.column.block_rows * self._table_row_nbytes // self._cores
+        nbytes = max(_LEAST_TASK_NBYTES, min(nbytes, _MOST_TASK_NBYTES))
+        return ceil_div(blocks, ceil_div(blocks * self.column.block_nbytes, nbytes) or 1) or 1
 
     def count(self, what: str, count: int) -> None:
         self._counter.mine()[what] += count

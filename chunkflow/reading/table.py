@@ -64,6 +64,11 @@ class Column:
         shape = (self.block_rows, *self.array.shape[1:])
         return cell_count(shape, self.array.chunks or shape)
 
+    @cached_property
+    def thread_nbytes(self) -> int:
+        """A thread holds a block, and a stored or picked copy of it, beside what decoding takes."""
+        return 2 * self.most_block_nbytes + self.array.scratch_nbytes
+
     @property
     def most_block_nbytes(self) -> int:
         return self.array.sizes.box_nbytes((self.block_rows, *self.array.shape[1:]))
@@ -176,10 +181,7 @@ class Table:
     @cached_property
     def costs(self) -> ReadCosts:
         columns = self.columns.values()
-        # A thread holds a block, and a stored or picked copy of it, beside what decoding takes.
-        thread = max(
-            2 * column.most_block_nbytes + column.array.scratch_nbytes for column in columns
-        )
+        thread = max(column.thread_nbytes for column in columns)
         indexes = sum(column.array.index_nbytes for column in columns)
         fixed = indexes + sum(excess for _, excess in self._chunk_bounds)
         costs = ReadCosts(fixed, thread, is_remote=any(c.array.is_remote for c in columns))

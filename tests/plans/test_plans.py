@@ -10,10 +10,10 @@ from chunkflow.base.sizes import MiB
 from chunkflow.plans.chunking import ColumnGrain, choose_chunk_rows
 from chunkflow.plans.copying import plan_copy
 from chunkflow.plans.layout import Footprint, choose_layouts
+from chunkflow.plans.moves import Line
 from chunkflow.plans.partitions import PartitionPlan
 from chunkflow.plans.permutation import permutation, permute, random_keys
 from chunkflow.plans.regions import cells, overlaps, within
-from chunkflow.plans.moves import Line
 from chunkflow.plans.working_set import ReadCosts, WorkingSet, default_window, widen
 
 seeds = st.integers(0, 2**63)
