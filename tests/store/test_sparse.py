@@ -36,7 +36,7 @@ def test_a_vast_dataset_goes_there_and_back_with_a_file_for_each_written_part(
     report = chunkflow.convert(source, target)
     assert len(shard_files(target)) == 4 * len(ROWS)
     assert report.files == sum(path.is_file() for path in target.rglob("*"))
-    again = chunkflow.convert(target, tmp_path / "again.zarr", chunks=500).target
+    again = chunkflow.convert(target, tmp_path / "again.zarr", chunks=50_000).target
     back = chunkflow.export(again, tmp_path / "back.h5").target
     assert back.stat().st_size < 10**7
     for other in (source, back, again):
