@@ -65,7 +65,6 @@ class Pipeline:
         # Weak, or a paused pass would keep a table that the budget has let go.
         cached = CachedTable.find(table)
         self._cached = weakref.ref(cached) if cached else lambda: None
-        # NumPy can scatter rows quickly only within one array.
         sparing = memory.sparing_a_batch(is_busy=options.transform is not None)
         fills = bool(sparing and kernel.is_compiled and not cached and not table.samples.shape)
         batch_rows = max(1, min(plan.given.batch_rows, plan.given.row_count))

@@ -21,10 +21,11 @@ from chunkflow.base.patterns import lineage
 from chunkflow.base.workers import stop_if_closed
 from chunkflow.io.files import ByteSource, SourceFile
 from chunkflow.io.paths import AnyPath, is_remote
-from chunkflow.model.arrays import Array, Checksummed, KnowsStoredSize, PicksRows, Shortcut, view
+from chunkflow.model.arrays import Array, Checksummed, KnowsStoredSize, Shortcut, view
 from chunkflow.model.fields import field_names, field_type, numpy_nodes
 from chunkflow.model.forms import Values, form_of
-from chunkflow.model.raw import SCRATCH_NBYTES, raw_grain, read_raw, read_rows
+from chunkflow.model.raw import SCRATCH_NBYTES, raw_grain, read_raw
+from chunkflow.model.raw_array import RawArray
 from chunkflow.model.tree import Group, Node, Source, Unreadable
 from chunkflow.plans.permutation import Integers
 from chunkflow.plans.regions import Region, Shape, clip
@@ -35,7 +36,7 @@ _MOST_HEADER_CHARACTERS = 10_000  # as in NumPy
 
 
 @dataclass(eq=False, kw_only=True)
-class NumpyArray(Checksummed, Shortcut, KnowsStoredSize, PicksRows):
+class NumpyArray(Checksummed, Shortcut, KnowsStoredSize, RawArray):
     """The values of an `.npy` file or of a member of an `.npz`, read by their offsets."""
 
     file: SourceFile
@@ -56,15 +57,11 @@ class NumpyArray(Checksummed, Shortcut, KnowsStoredSize, PicksRows):
             self.file.check_unchanged()
 
     @property
-    def picks_cheaply(self) -> bool:
+    def has_whole_rows(self) -> bool:
         return bool(self.shape) and not (self.fortran_order or self.is_stream or self.is_remote)
 
-    def pick_rows(self, rows: Integers, out: Values) -> int:
-        assert self.picks_cheaply
-        step = self.sizes.row_nbytes
-        return read_rows(
-            self.file, self.shape, self.stored_dtype, rows, lambda n: self.offset + n * step, out
-        )
+    def offsets_of(self, rows: Integers) -> Integers:
+        return self.offset + rows * self.sizes.row_nbytes
 
     def check(self) -> None:
         if self.member is None or self.is_stream:
@@ -101,7 +98,7 @@ class _MappedArray(NumpyArray):
     """The same values through NumPy's own memory map, to verify against."""
 
     @property
-    def picks_cheaply(self) -> bool:
+    def has_whole_rows(self) -> bool:
         return False
 
     def read(self, region: Region, out: Values) -> int:

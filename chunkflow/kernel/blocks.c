@@ -39,7 +39,8 @@ static bool fetch(const Block *block, Bytes *buffer, Bytes *chunk) {
         if (!make_room(buffer, block->nbytes)) return false;
         *chunk = (Bytes){buffer->at, block->nbytes};
     }
-    if (chunk->nbytes != block->nbytes || chunk->nbytes <= 0 || block->memory.readonly) return false;
+    if (chunk->nbytes != block->nbytes || chunk->nbytes <= 0) return false;
+    if (block->memory.readonly) return false;
     if (pread(block->descriptor, chunk->at, chunk->nbytes, block->offset) != chunk->nbytes)
         return false;
     if (!block->is_checksummed) return true;
@@ -113,10 +114,10 @@ static bool take_pieces(PyObject *pieces, Py_buffer *views, Target *target) {
 }
 
 PyObject *scatter(PyObject *module, PyObject *args) {
-    PyObject *pieces, *items;
+    PyObject *pieces, *items, *unused;
     long long shift, limit;
     Integers runs, rows, places;
-    if (!PyArg_ParseTuple(args, "(O!LL)O!O&O&O&", &PyTuple_Type, &pieces, &shift, &limit,
+    if (!PyArg_ParseTuple(args, "(O!LLO)O!O&O&O&", &PyTuple_Type, &pieces, &shift, &limit, &unused,
                           &PyTuple_Type, &items, integers, &runs, integers_or_none, &rows,
                           integers_or_none, &places))
         return NULL;

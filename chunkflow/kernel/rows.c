@@ -127,7 +127,7 @@ static const char *gather_rows(const Py_buffer *source, int64_t stride, const In
     const int64_t size = out->len / rows->count;
     if (out->len % rows->count || stride <= 0 || size > source->len) return NO_SUCH_ROW;
     const uint64_t last = (source->len - size) / stride;
-    const bool streams = size >= WIDE_NBYTES && getenv("ST");
+    const bool streams = size >= WIDE_NBYTES;
     Queue queue;
     queue.count = 0;
     for (int64_t n = 0; n < rows->count; n++) {

@@ -16,7 +16,7 @@ from chunkflow.kernel.arguments import Block, Chunk, Integers, Memory, Target
 
 _STRIP = 2**16
 _BLOSC_HEADER = struct.Struct("<4xI4xI")
-_CHECKSUM_NBYTES = _LENGTH_NBYTES = 4
+_LENGTH_NBYTES = 4
 _NO_SUCH_ROW = "a row lies outside its block"
 _NO_SUCH_ITEM = "an item lies outside its heap"
 
@@ -37,18 +37,34 @@ def scatter(
     _require_integers(runs, rows, places)
     target, groups = _of_items(target), groupby(runs.reshape(-1, 4).tolist(), itemgetter(0))
     dtype = target.pieces[0].dtype
-    for done, (block, (_, own)) in enumerate(zip(blocks, groups, strict=True)):
-        if not isinstance(block, Chunk):
-            if len(values := _as_items(block)) and values.dtype != dtype:
-                raise ValueError("a block has rows of another size than its target")
-        elif (content := _content(block)) is not None:
+    for done, (block, (_, group)) in enumerate(zip(blocks, groups, strict=True)):
+        own = list(group)
+        if isinstance(block, Chunk):
+            out = _room_for(block, target, own) if rows is None and places is None else None
+            if (content := _content(block, out)) is None:
+                return done
+            if out is not None:
+                continue
             values = np.frombuffer(content, dtype, len(content) // dtype.itemsize)
-        else:
-            return done
+        elif len(values := _as_items(block)) and values.dtype != dtype:
+            raise ValueError("a block has rows of another size than its target")
         for _, origin, start, stop in own:
             picked = _picked(values, rows, origin, start, stop)
             _put(target, picked, None if places is None else _part(places, start, stop), start)
     return len(blocks)
+
+
+def _room_for(chunk: Chunk, target: Target, runs: list[list[int]]) -> memoryview | None:
+    """Return the part of a target that takes a whole chunk as it is, which spares a copy."""
+    (_, origin, start, stop), *more_runs = runs
+    piece, first = target.pieces[0], start + target.shift
+    if more_runs or target.is_in_use or not 0 <= start == origin or first < 0:
+        return None
+    out = piece[first : max(first, min(stop + target.shift, target.limit))]
+    nbytes = chunk.decoded_nbytes or (chunk.content_nbytes if chunk.memory is None else 0)
+    return (
+        out.view(np.uint8).data if 0 < out.nbytes == nbytes and len(out) == stop - start else None
+    )
 
 
 def _require_integers(*arrays: Integers | None) -> None:
@@ -62,12 +78,12 @@ def _require_contiguous(values: NDArray[Any]) -> None:
 
 
 def _of_items(target: Target) -> Target:
-    pieces, shift, limit = target
+    pieces, shift, limit, _ = target
     if any(not piece.size or piece.nbytes != pieces[0].nbytes for piece in pieces):
         raise ValueError("the pieces of a target have one size, which is not 0")
     if not pieces or abs(shift) >> 62 or not 0 <= limit <= len(pieces[0]) * len(pieces):
         raise ValueError("a target has no room for its places")
-    return Target(tuple(map(_as_items, pieces)), shift, limit)
+    return target._replace(pieces=tuple(map(_as_items, pieces)))
 
 
 def _as_items(values: NDArray[Any]) -> NDArray[Any]:
@@ -101,7 +117,7 @@ def _checked(rows: Integers, count: int, fault: str = _NO_SUCH_ROW) -> Integers:
 
 
 def _put(target: Target, values: NDArray[Any], places: Integers | None, start: int) -> None:
-    pieces, shift, limit = target
+    pieces, shift, limit, _ = target
     if places is None and len(pieces) == 1 and 0 <= start + shift <= limit - len(values):
         pieces[0][start + shift :][: len(values)] = values
         return
@@ -118,28 +134,35 @@ def _put(target: Target, values: NDArray[Any], places: Integers | None, start: i
         pieces[number][places[numbers == number]] = values[numbers == number]
 
 
-def _content(chunk: Chunk) -> memoryview | None:
-    if chunk.memory is None and (chunk.descriptor < 0 or chunk.nbytes <= 0):
-        return None
+def _content(chunk: Chunk, out: memoryview | None) -> memoryview | None:
+    """Return a chunk's values, in `out` if there is one, or None if it is not sound."""
     with suppress(BufferError, MemoryError, OSError, RuntimeError, struct.error):
-        memory: Any = np.empty(chunk.nbytes, np.uint8) if chunk.memory is None else chunk.memory
-        stored = memoryview(memory) if chunk.descriptor < 0 else _fetched(chunk, memoryview(memory))
+        stored = _stored(chunk, None if chunk.decoded_nbytes else out)
         if stored is None or not chunk.decoded_nbytes:
             return stored
         if _BLOSC_HEADER.unpack_from(stored) == (chunk.decoded_nbytes, len(stored)):
-            return memoryview(blosc.decompress(stored))
+            return memoryview(blosc.decompress(stored, out))
     return None
 
 
-def _fetched(chunk: Chunk, memory: memoryview) -> memoryview | None:
-    if not 0 < chunk.nbytes == len(memory) == os.preadv(chunk.descriptor, [memory], chunk.offset):
+def _stored(chunk: Chunk, out: memoryview | None) -> memoryview | None:
+    memory: Any = chunk.memory
+    if chunk.descriptor < 0:
+        return None if memory is None else memoryview(memory)
+    if chunk.content_nbytes < 0 or (memory is not None and len(memory) != chunk.nbytes):
+        return None
+    if out is None:
+        whole = memoryview(np.empty(chunk.nbytes, np.uint8) if memory is None else memory)
+        out, end = whole[: chunk.content_nbytes], whole[chunk.content_nbytes :]
+    else:
+        end = memoryview(bytearray(chunk.nbytes - len(out)))
+    if not 0 < chunk.nbytes == os.preadv(chunk.descriptor, [out, end], chunk.offset):
         return None
     if not chunk.is_checksummed:
-        return memory
-    stored = memory[:-_CHECKSUM_NBYTES]
-    (checksum,) = struct.unpack("<I", memory[len(stored) :])
+        return out
+    checksum = int.from_bytes(end, "little")
     is_listed = chunk.checksum < 0 or chunk.checksum == checksum
-    return stored if is_listed and crc32.iscsi(stored) == checksum else None
+    return out if is_listed and crc32.iscsi(out) == checksum else None
 
 
 def gather(source: NDArray[Any], stride: int, rows: Integers, out: NDArray[Any]) -> None:

@@ -7,6 +7,7 @@ format knows better than the function beside it, which is how other code asks an
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import groupby
@@ -14,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from chunkflow.kernel.arguments import Chunk
 from chunkflow.model.forms import Form, Values
 from chunkflow.plans.coverage import Boxes, blocks
 from chunkflow.plans.layout import Footprint
@@ -167,16 +169,21 @@ def nbytes_on_disk(array: Array) -> int:
     return array.measure_stored() if isinstance(array, KnowsStoredSize) else array.nbytes
 
 
-class PicksRows(Array):
-    """An array of which a row alone may cost no more than its bytes and a system call."""
+class AddressedArray(Array):
+    """An array that can leave it to the kernel to read blocks of its rows."""
+
+    @abstractmethod
+    def chunks_at(
+        self, blocks: list[int], block_rows: int
+    ) -> AbstractContextManager[dict[int, Chunk]]:
+        """Hold open the files of some blocks. Leave out any that `read` has to see to."""
+
+    def prefetch(self, blocks: list[int]) -> None:
+        """Hear of blocks that will soon be read."""
 
     @property
-    @abstractmethod
-    def picks_cheaply(self) -> bool: ...
-
-    @abstractmethod
-    def pick_rows(self, rows: Integers, out: Values) -> int:
-        """Fill a contiguous `out` with whole rows, in any order, and return the bytes read."""
+    def file_count(self) -> int:
+        return 1
 
 
 class KnowsItemSizes(Array):

@@ -3,7 +3,6 @@
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -11,7 +10,6 @@ from itertools import islice
 import numpy as np
 
 from chunkflow.base.sizes import MiB
-from chunkflow.kernel.arguments import Chunk
 from chunkflow.model.arrays import Array, Buffer, view
 from chunkflow.model.forms import Ragged, Values
 from chunkflow.model.items import Items
@@ -113,22 +111,6 @@ class ChunkedArray(Array):
             chunk = np.empty(self.chunks, self.dtype)
             self.decode_chunk(index, stored, chunk)
             out[...] = view(chunk, part)
-
-
-class AddressedArray(ChunkedArray):
-    """An array that can leave it to the kernel to read its chunks, if they hold whole rows."""
-
-    @abstractmethod
-    def chunks_at(self, numbers: list[int]) -> AbstractContextManager[dict[int, Chunk]]:
-        """Hold open the files of some chunks. Leave out any that `read` has to see to."""
-
-    @abstractmethod
-    def prefetch(self, numbers: list[int]) -> None:
-        """Hear of chunks that will soon be read."""
-
-    @property
-    @abstractmethod
-    def file_count(self) -> int: ...
 
 
 @dataclass(slots=True)

@@ -1,7 +1,6 @@
 """Reading regions of arrays that lie uncompressed in a file."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -46,28 +45,6 @@ def read_raw(
     strides = tuple(dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     start = offset + sum(axis.start * stride for axis, stride in zip(region, strides, strict=True))
     return _read_strided(file, start, strides, dtype, out)
-
-
-def read_rows(
-    file: SourceFile,
-    shape: Shape,
-    dtype: np.dtype[Any],
-    rows: Integers,
-    offsets_of: Callable[[Integers], Integers],
-    out: Values,
-) -> int:
-    """Read whole rows of a local file, and return their size. A negative offset skips its row."""
-    if out.shape != (len(rows), *shape[1:]) or not out.flags.c_contiguous:
-        raise ValueError(f"{len(rows)} rows of {shape} need a contiguous array of their shape")
-    if len(rows) and not 0 <= rows.min() <= rows.max() < shape[0]:
-        raise IndexError(f"rows {rows.min()} to {rows.max()} are not all among {shape[0]}")
-    for start in range(0, len(rows) if out.size else 0, SPANS_AT_ONCE):
-        part = slice(start, start + SPANS_AT_ONCE)
-        spans = np.empty((len(rows[part]), 2), np.int64)
-        spans[:, 0], spans[:, 1] = offsets_of(rows[part]), out.nbytes // len(rows)
-        read_spans(file, spans, dtype, out[part])
-    file.check_unchanged()
-    return out.nbytes
 
 
 def read_spans(file: SourceFile, spans: Integers, dtype: np.dtype[Any], out: Values) -> None:

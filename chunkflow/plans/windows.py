@@ -53,7 +53,8 @@ class Window:
         return order if self.starts is None else self.starts[order]
 
     def arrange(self) -> Arrangement:
-        if self.starts is None and self.shuffle_key is not None:
+        # NumPy holds the GIL while it scatters a few rows, but not while it gathers a batch.
+        if self.starts is None and self.shuffle_key is not None and kernel.is_compiled:
             return Arrangement(kernel.shuffle(len(self), self.shuffle_key, inverts=True), None)
         return Arrangement(None, self.order())
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from chunkflow.base.sizes import MiB
 from chunkflow.plans.chunking import WINDOW_CHUNKS
 
-# Rows in order need a window only to keep the threads busy.
-_ORDERED_WINDOW_NBYTES = 16 * MiB
+# Rows in order need a window only to keep the threads busy, and to spread the cost of planning.
+_ORDERED_WINDOW_NBYTES = 48 * MiB
 # Handing a task to a thread costs about as much as copying this much, so small batches share one.
 _TASK_NBYTES = 4 * MiB
 _MOST_BATCHES_PER_TASK = 64

@@ -11,12 +11,13 @@ from chunkflow.base.sizes import KiB
 from chunkflow.kernel.arguments import Chunk
 from chunkflow.memory.cache import CachePriority
 from chunkflow.memory.ledger import ENTRY_OVERHEAD_NBYTES, Entry
-from chunkflow.model.arrays import Buffer
-from chunkflow.model.chunked import AddressedArray, ChunkedArray, StoredRegion
+from chunkflow.model.arrays import AddressedArray, Buffer
+from chunkflow.model.chunked import ChunkedArray, StoredRegion
 from chunkflow.model.forms import Values
 from chunkflow.model.items import Items, has_spans
+from chunkflow.model.raw_array import RawArray
 from chunkflow.model.stacked import StackedArray, Stored, StoredParts, has_compressed_chunks
-from chunkflow.plans.regions import Index, Region, overlaps
+from chunkflow.plans.regions import Index, Region, ceil_div, overlaps
 from chunkflow.reading.table import Column, Table
 
 Counts = Counter[str]
@@ -61,12 +62,13 @@ class BlockSource:
         # Nearly all blocks of a store are one chunk each, and need no work with regions.
         is_one_chunk = self.chunked and array.chunks == (column.block_rows, *array.shape[1:])
         self._plain_blocks = array.shape[0] // column.block_rows if is_one_chunk else 0
-        self._across = (0,) * (len(array.shape) - 1)
-
-    @property
-    def decoded_nbytes(self) -> int | None:
+        self.decoded_nbytes: int | None = None
         """What a `Chunk` says of those that `find` gives, if the kernel can decode them."""
-        return self.chunked.decoded_nbytes if self.chunked and self._plain_blocks else None
+        if self.chunked and self._plain_blocks:
+            self.decoded_nbytes = self.chunked.decoded_nbytes
+        elif isinstance(array, RawArray) and array.is_addressed:
+            self.decoded_nbytes, self._plain_blocks = 0, ceil_div(array.shape[0], column.block_rows)
+        self._across = (0,) * (len(array.shape) - 1)
 
     @property
     def reads_for_the_cache(self) -> bool:
@@ -115,7 +117,7 @@ class BlockSource:
             yield {}
             return
         with ExitStack() as claim:
-            with array.chunks_at(plain) as chunks:
+            with array.chunks_at(plain, column.block_rows) as chunks:
                 sizes, entries = [chunk.nbytes for chunk in chunks.values()], list[Entry]()
                 memory: list[memoryview] = []
                 if self._priority is not None:

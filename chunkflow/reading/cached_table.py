@@ -22,7 +22,10 @@ class CachedTable:
     """The arrays fill as their blocks are needed. The cache counts all of them from the start."""
 
     def __init__(self, table: Table) -> None:
-        self.trays = {name: Tray(c.empty(table.length)) for name, c in table.columns.items()}
+        self.trays = {
+            name: Tray(column.empty(table.length), is_in_use=True)
+            for name, column in table.columns.items()
+        }
         self._is_filled = {
             name: np.zeros(ceil_div(table.length, column.block_rows), bool)
             for name, column in table.columns.items()
@@ -55,6 +58,10 @@ class CachedTable:
         """Look again for each read, as the cache may have had to let it go."""
         (found,) = table.ledger.get(table.cache_owner, [_NUMBER], CachePriority.RECENT)
         return found if isinstance(found, CachedTable) else None
+
+    @property
+    def is_full(self) -> bool:
+        return all(is_filled.all() for is_filled in self._is_filled.values())
 
     def has(self, reader: ColumnReader, moves: Moves) -> bool:
         return bool(self._is_filled[reader.column.name][moves.blocks].all())

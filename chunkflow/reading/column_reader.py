@@ -13,9 +13,9 @@ from chunkflow.base.sizes import KiB, MiB
 from chunkflow.base.workers import core_count
 from chunkflow.kernel.arguments import Chunk
 from chunkflow.memory.cache import CachePriority
-from chunkflow.model.arrays import Buffer, PicksRows
-from chunkflow.model.chunked import AddressedArray
+from chunkflow.model.arrays import AddressedArray, Buffer
 from chunkflow.model.items import Items
+from chunkflow.model.raw_array import RawArray
 from chunkflow.plans.moves import Line, Moves
 from chunkflow.plans.permutation import Integers
 from chunkflow.plans.regions import ceil_div
@@ -31,7 +31,7 @@ _COPIES_OF_A_REGION = 3  # as it arrives, as values, and cut into blocks
 _LEAST_TASK_NBYTES, _MOST_TASK_NBYTES = MiB, 32 * MiB
 _MOST_OPEN_FILES = 128
 # A row that is read alone costs a system call, and is not cached, so it has to save most reading.
-_PICK_NBYTES, _LEAST_SAVING = 4 * KiB, 4
+_PICK_NBYTES, _LEAST_SAVING = KiB, 4
 
 
 class ColumnReader:
@@ -46,7 +46,7 @@ class ColumnReader:
         decoding: AbstractContextManager[object],
         reads_all: bool,
     ) -> None:
-        self.column, self._ledger, self._counter = column, table.ledger, table.counter
+        self.column, self._counter = column, table.counter
         self._decoding, self._cores, array = decoding, core_count(), column.array
         early_nbytes = reads.fetch_ahead if reads_all else 0
         self._source = source = BlockSource(table, column, priority, decoding, early_nbytes)
@@ -65,7 +65,7 @@ class ColumnReader:
             self._blocks_at_once = files if self._addressed.file_count > files else sys.maxsize
 
     def tasks(self, line: Line, moves: Moves, tray: Tray) -> Iterator[ReadTask]:
-        if isinstance(array := self.column.array, PicksRows) and self._picks(array, line, moves):
+        if isinstance(array := self.column.array, RawArray) and self._picks(array, line, moves):
             rows, blocks = line.as_array(), ceil_div(len(line), self.column.block_rows)
             self.count("misses", len(moves.blocks))
             self.count("decodes", len(moves.blocks))
@@ -95,12 +95,12 @@ class ColumnReader:
     def count(self, what: str, count: int) -> None:
         self._counter.mine()[what] += count
 
-    def _picks(self, array: PicksRows, line: Line, moves: Moves) -> bool:
+    def _picks(self, array: RawArray, line: Line, moves: Moves) -> bool:
         cost = len(line) * (array.sizes.row_nbytes + _PICK_NBYTES)
         is_sparse = _LEAST_SAVING * cost < len(moves.blocks) * self.column.block_nbytes
-        return is_sparse and array.picks_cheaply and not self._source.counts_on_cache(moves.blocks)
+        return is_sparse and array.has_whole_rows and not self._source.counts_on_cache(moves.blocks)
 
-    def _pick(self, array: PicksRows, rows: Integers, positions: range, tray: Tray) -> None:
+    def _pick(self, array: RawArray, rows: Integers, positions: range, tray: Tray) -> None:
         values = self.column.empty(min(len(positions), self.column.block_rows))
         for start in range(0, len(positions), len(values)):
             part = positions[start:][: len(values)]
@@ -137,8 +137,9 @@ class ColumnReader:
             if done < count:
                 ready[done] = None
                 chunks.pop(number := moves.blocks[done], None)
-                values = self._source.decode(number, found[done], counts)
-                done += tray.put([values], moves.part(done, done + 1))
+                # Two decoded blocks at a time would make the allocator map and unmap them.
+                own = moves.part(done, done + 1)
+                done += tray.put([self._source.decode(number, found[done], counts)], own)
         compressed = sum(isinstance(block, Chunk) for block in ready) if self._decoded_nbytes else 0
         counts["decodes"] += compressed or len(chunks)
         counts["bytes_read"] += sum(chunk.content_nbytes for chunk in chunks.values())

@@ -8,6 +8,7 @@ from functools import cache, cached_property, partial
 from chunkflow.base.workers import Workers, core_count, finish
 from chunkflow.memory.cache import CachePriority
 from chunkflow.plans.moves import Line, Moves
+from chunkflow.plans.regions import ceil_div
 from chunkflow.plans.rows import Rows
 from chunkflow.plans.working_set import ReadCosts, fit_reads
 from chunkflow.reading.cached_table import CachedTable
@@ -58,6 +59,11 @@ class Reader:
 
     def filling_tasks(self, pieces: Sequence[Rows], cached: CachedTable) -> Iterator[ReadTask]:
         """Yield the tasks after which a cached table has the pieces."""
+        if cached.is_full:  # planning its moves would be a sixth of a short pass
+            rows = sum(map(len, pieces))
+            for reader in self._fillers:
+                reader.count("hits", ceil_div(rows, reader.column.block_rows))
+            return
         for reader, moves in _plan(self._fillers, Line.of(pieces)):
             if cached.has(reader, moves):
                 reader.count("hits", len(moves.blocks))

@@ -10,7 +10,8 @@ import pytest
 from chunkflow import ChunkflowError, kernel
 from chunkflow.formats.hdf5 import chunks
 from chunkflow.io.locations import AccessOptions
-from chunkflow.model.arrays import PicksRows, independent
+from chunkflow.model.arrays import independent
+from chunkflow.model.raw_array import RawArray
 from chunkflow.plans.regions import whole
 from chunkflow.sources import open_source
 from tests.helpers import assert_same, flip, write_hdf5
@@ -47,7 +48,7 @@ def array_in(path):
 
 
 def pick(array, rows):
-    assert array.picks_cheaply
+    assert array.has_whole_rows
     out = np.ones((len(rows), *array.shape[1:]), array.dtype)
     array.pick_rows(np.array(rows, np.int64), out)
     return out
@@ -92,7 +93,7 @@ def test_items_of_any_fixed_type_are_picked(tmp_path, dtype):
 def test_rows_that_are_not_in_one_piece_are_only_read(tmp_path, name, values, options):
     with array_in(write(tmp_path / name, values, options)) as array:
         for each in (array, independent(array)):
-            assert not (isinstance(each, PicksRows) and each.picks_cheaply)
+            assert not (isinstance(each, RawArray) and each.has_whole_rows)
             assert_same(each.values(whole(values.shape)), values)
 
 

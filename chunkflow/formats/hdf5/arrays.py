@@ -18,13 +18,13 @@ from chunkflow.model.arrays import (
     Array,
     KnowsStoredSize,
     PartlyAllocated,
-    PicksRows,
     Shortcut,
     view,
 )
 from chunkflow.model.attributes import Names
 from chunkflow.model.forms import Values
-from chunkflow.model.raw import SCRATCH_NBYTES, as_bytes, raw_grain, read_raw, read_rows
+from chunkflow.model.raw import SCRATCH_NBYTES, as_bytes, raw_grain, read_raw
+from chunkflow.model.raw_array import RawArray
 from chunkflow.plans.coverage import Boxes
 from chunkflow.plans.permutation import Integers
 from chunkflow.plans.regions import (
@@ -140,7 +140,7 @@ class ShortcutArray(Hdf5Array, Shortcut):
 
 
 @dataclass(eq=False, kw_only=True)
-class ContiguousArray(ShortcutArray, PicksRows):
+class ContiguousArray(ShortcutArray, RawArray):
     """A dataset that lies in one piece, at an offset in the file."""
 
     offset: int
@@ -151,15 +151,11 @@ class ContiguousArray(ShortcutArray, PicksRows):
         return nbytes
 
     @property
-    def picks_cheaply(self) -> bool:
+    def has_whole_rows(self) -> bool:
         return bool(self.shape) and not self.is_remote
 
-    def pick_rows(self, rows: Integers, out: Values) -> int:
-        assert self.picks_cheaply
-        step = self.sizes.row_nbytes
-        return read_rows(
-            self.file, self.shape, self.stored_dtype, rows, lambda n: self.offset + n * step, out
-        )
+    def offsets_of(self, rows: Integers) -> Integers:
+        return self.offset + rows * self.sizes.row_nbytes
 
     @property
     def scratch_nbytes(self) -> int:

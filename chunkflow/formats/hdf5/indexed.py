@@ -15,7 +15,7 @@ from chunkflow.formats.hdf5 import chunks, filters
 from chunkflow.formats.hdf5.arrays import ShortcutArray
 from chunkflow.formats.hdf5.library import H5PY_ERRORS
 from chunkflow.io.files import ByteRange, ByteSource
-from chunkflow.model.arrays import Buffer, PicksRows
+from chunkflow.model.arrays import Buffer
 from chunkflow.model.chunked import REMOTE_FETCH_NBYTES, ChunkedArray, StoredRegion
 from chunkflow.model.forms import Values
 from chunkflow.model.raw import (
@@ -23,9 +23,9 @@ from chunkflow.model.raw import (
     SPANS_AT_ONCE,
     extent,
     read_raw,
-    read_rows,
     read_spans,
 )
+from chunkflow.model.raw_array import RawArray
 from chunkflow.plans.permutation import Integers
 from chunkflow.plans.regions import (
     Index,
@@ -88,11 +88,11 @@ class IndexedArray(ShortcutArray):
 
 
 @dataclass(eq=False, kw_only=True)
-class UnfilteredArray(IndexedArray, PicksRows):
+class UnfilteredArray(IndexedArray, RawArray):
     """A dataset of uncompressed chunks, of which any part can be read alone."""
 
     def read(self, region: Region, out: Values) -> int:
-        is_rows = self.picks_cheaply and out.shape[1:] == self.shape[1:] and out.flags.c_contiguous
+        is_rows = self.has_whole_rows and out.shape[1:] == self.shape[1:] and out.flags.c_contiguous
         if is_rows and out.size and out.dtype == self.dtype:
             nbytes = self._read_run(region[0], out)
         else:
@@ -108,7 +108,7 @@ class UnfilteredArray(IndexedArray, PicksRows):
             bounds = np.arange(start - start % length, stop + length, length)
             bounds[0], bounds[-1] = start, stop
             spans = np.empty((len(bounds) - 1, 2), np.int64)
-            spans[:, 0] = self._offsets_of(bounds[:-1])
+            spans[:, 0] = self.offsets_of(bounds[:-1])
             spans[:, 1] = (bounds[1:] - bounds[:-1]) * self.sizes.row_nbytes
             part = out[start - rows.start : stop - rows.start]
             read_spans(self.file, spans, self.stored_dtype, part)
@@ -136,21 +136,10 @@ class UnfilteredArray(IndexedArray, PicksRows):
         return nbytes
 
     @property
-    def picks_cheaply(self) -> bool:
+    def has_whole_rows(self) -> bool:
         return self.chunks[1:] == self.shape[1:] and not self.is_remote
 
-    def pick_rows(self, rows: Integers, out: Values) -> int:
-        assert self.picks_cheaply
-        nbytes = read_rows(self.file, self.shape, self.stored_dtype, rows, self._offsets_of, out)
-        for start in range(0, len(rows), SPANS_AT_ONCE):
-            offsets = self._offsets_of(rows[start : start + SPANS_AT_ONCE])
-            for number in (start + np.flatnonzero(offsets < 0)).tolist():
-                nbytes -= self._read_unlisted(int(rows[number]), out[number : number + 1])
-        self.file.check_unchanged()
-        return nbytes
-
-    def _offsets_of(self, rows: Integers) -> Integers:
-        """A row whose chunk is not listed has a negative one."""
+    def offsets_of(self, rows: Integers) -> Integers:
         numbers, in_chunk = np.divmod(rows, self.chunks[0])
         offsets, sizes = self._places.reshape(-1, 2)[numbers].T
         return np.where(sizes, offsets + in_chunk * self.sizes.row_nbytes, -1)

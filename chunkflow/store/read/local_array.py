@@ -14,8 +14,7 @@ from chunkflow.base.errors import SourceError
 from chunkflow.base.sizes import KiB
 from chunkflow.io.files import identity
 from chunkflow.kernel.arguments import Chunk
-from chunkflow.model.arrays import Buffer
-from chunkflow.model.chunked import AddressedArray
+from chunkflow.model.arrays import AddressedArray, Buffer
 from chunkflow.model.forms import Values
 from chunkflow.model.raw import as_bytes
 from chunkflow.plans.regions import Index, Region
@@ -63,9 +62,10 @@ class LocalArray(DirectArray, AddressedArray):
         return chunks
 
     @contextmanager
-    def chunks_at(self, numbers: list[int]) -> Iterator[dict[int, Chunk]]:
+    def chunks_at(self, blocks: list[int], block_rows: int) -> Iterator[dict[int, Chunk]]:
+        assert block_rows == self.chunks[0]
         with ExitStack() as files:
-            yield self._chunks_at(numbers, files)
+            yield self._chunks_at(blocks, files)
         self._check_not_rewritten()
 
     def _chunks_at(self, numbers: list[int], files: ExitStack) -> dict[int, Chunk]:
@@ -89,17 +89,17 @@ class LocalArray(DirectArray, AddressedArray):
                         chunks[number] = Chunk(None, decoded, descriptor, offset, size, *checks)
         return chunks
 
-    def prefetch(self, numbers: list[int]) -> None:
+    def prefetch(self, blocks: list[int]) -> None:
         """Have the system read them while the threads decode others, unless it has them."""
         if not hasattr(os, "posix_fadvise"):
             return
         with ExitStack() as files:
-            sample = self._chunks_at(numbers[:1] + numbers[-1:], files).values()
+            sample = self._chunks_at(blocks[:1] + blocks[-1:], files).values()
             if all(
                 chunk.nbytes < _WORTH_EXPECTING_NBYTES or _is_in_memory(chunk) for chunk in sample
             ):
                 return
-        for _, own in groupby(numbers, lambda number: number // self._shard_grid[0]):
+        for _, own in groupby(blocks, lambda number: number // self._shard_grid[0]):
             with suppress(OSError), ExitStack() as files:
                 for _, _, descriptor, offset, size, *_ in self._chunks_at([*own], files).values():
                     os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)
