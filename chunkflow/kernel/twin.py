@@ -62,9 +62,8 @@ def _room_for(chunk: Chunk, target: Target, runs: list[list[int]]) -> memoryview
         return None
     out = piece[first : max(first, min(stop + target.shift, target.limit))]
     nbytes = chunk.decoded_nbytes or (chunk.content_nbytes if chunk.memory is None else 0)
-    return (
-        out.view(np.uint8).data if 0 < out.nbytes == nbytes and len(out) == stop - start else None
-    )
+    is_whole = 0 < out.nbytes == nbytes and len(out) == stop - start
+    return out.view(np.uint8).data if is_whole else None
 
 
 def _require_integers(*arrays: Integers | None) -> None:

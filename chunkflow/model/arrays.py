@@ -178,9 +178,6 @@ class AddressedArray(Array):
     ) -> AbstractContextManager[dict[int, Chunk]]:
         """Hold open the files of some blocks. Leave out any that `read` has to see to."""
 
-    def prefetch(self, blocks: list[int]) -> None:
-        """Hear of blocks that will soon be read."""
-
     @property
     def file_count(self) -> int:
         return 1

@@ -81,23 +81,26 @@ class Line:
         if not len(self):
             return Moves([], [0], np.empty((0, 4), np.int64), None)
         if self.rows is None:
-            runs = _runs_of_ranges(self.ranges, block_rows)
-        else:
-            bounds = block_bounds(self.rows, block_rows)
-            blocks = self.rows[bounds[:-1]] // block_rows
-            runs = np.column_stack([blocks, blocks * block_rows, bounds[:-1], bounds[1:]])
-        runs = runs[np.argsort(runs[:, 0], kind="stable")]
-        firsts = [0, *(np.flatnonzero(runs[1:, 0] != runs[:-1, 0]) + 1).tolist()]
-        return Moves(runs[firsts, 0].tolist(), [*firsts, len(runs)], runs, self.rows)
+            runs = sorted(_runs_of_ranges(self.ranges, block_rows))
+            firsts = [n for n, run in enumerate(runs) if not n or run[0] != runs[n - 1][0]]
+            blocks = [runs[first][0] for first in firsts]
+            return Moves(blocks, [*firsts, len(runs)], np.array(runs, np.int64), None)
+        bounds = block_bounds(self.rows, block_rows)
+        numbers = self.rows[bounds[:-1]] // block_rows
+        table = np.column_stack([numbers, numbers * block_rows, bounds[:-1], bounds[1:]])
+        table = table[np.argsort(numbers, kind="stable")]
+        firsts = [0, *(np.flatnonzero(table[1:, 0] != table[:-1, 0]) + 1).tolist()]
+        return Moves(table[firsts, 0].tolist(), [*firsts, len(table)], table, self.rows)
 
 
-def _runs_of_ranges(ranges: list[range], block_rows: int) -> Integers:
-    starts, stops = np.array([(rows.start, rows.stop) for rows in ranges], np.int64).T
-    leads = stops - np.cumsum(stops - starts)  # of a row's number over its position
-    first_blocks, end_blocks = starts // block_rows, (stops - 1) // block_rows + 1
-    counts = end_blocks - first_blocks
-    blocks = np.arange(counts.sum()) + (end_blocks - np.cumsum(counts)).repeat(counts)
-    tops, leads = blocks * block_rows, leads.repeat(counts)
-    starts = np.maximum(starts.repeat(counts), tops)
-    stops = np.minimum(stops.repeat(counts), tops + block_rows)
-    return np.column_stack([blocks, tops - leads, starts - leads, stops - leads])
+def _runs_of_ranges(ranges: list[range], block_rows: int) -> Iterator[tuple[int, int, int, int]]:
+    """A window has few, and each call of NumPy would cost as much as twenty of them."""
+    position = 0
+    for rows in ranges:
+        lead, start = rows.start - position, rows.start  # of a row's number over its position
+        while start < rows.stop:
+            top = start - start % block_rows
+            stop = min(rows.stop, top + block_rows)
+            yield start // block_rows, top - lead, start - lead, stop - lead
+            start = stop
+        position += len(rows)

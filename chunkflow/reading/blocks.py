@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
+from chunkflow import kernel
 from chunkflow.base.errors import ChunkflowError, RemoteError, SourceError
 from chunkflow.base.sizes import KiB
-from chunkflow.kernel.arguments import Chunk
+from chunkflow.kernel.arguments import Chunk, Target
 from chunkflow.memory.cache import CachePriority
 from chunkflow.memory.ledger import ENTRY_OVERHEAD_NBYTES, Entry
 from chunkflow.model.arrays import AddressedArray, Buffer
@@ -17,6 +18,7 @@ from chunkflow.model.forms import Values
 from chunkflow.model.items import Items, has_spans
 from chunkflow.model.raw_array import RawArray
 from chunkflow.model.stacked import StackedArray, Stored, StoredParts, has_compressed_chunks
+from chunkflow.plans.moves import Moves
 from chunkflow.plans.regions import Index, Region, ceil_div, overlaps
 from chunkflow.reading.table import Column, Table
 
@@ -68,6 +70,10 @@ class BlockSource:
             self.decoded_nbytes = self.chunked.decoded_nbytes
         elif isinstance(array, RawArray) and array.is_addressed:
             self.decoded_nbytes, self._plain_blocks = 0, ceil_div(array.shape[0], column.block_rows)
+        if not kernel.takes_chunks():
+            self.decoded_nbytes = None
+        is_addressed = self.decoded_nbytes is not None
+        self.addressable = array if isinstance(array, AddressedArray) and is_addressed else None
         self._across = (0,) * (len(array.shape) - 1)
 
     @property
@@ -83,13 +89,6 @@ class BlockSource:
     def _held(self, blocks: list[int]) -> list[object]:
         return self._ledger.get(self.column.cache_owner, blocks, CachePriority.RECENT)
 
-    def prefetch(self, blocks: list[int]) -> None:
-        if isinstance(self.chunked, AddressedArray):
-            pairs = zip(blocks, self._held(blocks), strict=True)
-            self.chunked.prefetch(
-                [n for n, held in pairs if held is None and n < self._plain_blocks]
-            )
-
     def find(self, blocks: list[int], counts: Counts, *, leaves_chunks: bool) -> list[object]:
         """Return blocks in the form that the cache keeps, or None for those still to be read.
 
@@ -104,7 +103,9 @@ class BlockSource:
             counts["misses"] += len(missing)
             if leaves_chunks:
                 missing = [block for block in missing if block >= self._plain_blocks]
-            fresh = self._read(missing, counts) if missing else {}
+            fresh = self._decode_for_the_cache(missing, counts) if missing else {}
+            if missing := [block for block in missing if block not in fresh]:
+                fresh |= self._read(missing, counts)
         return list(map(fresh.get, blocks, held))
 
     @contextmanager
@@ -134,6 +135,27 @@ class BlockSource:
                 if n in chunks
             ]
 
+    def _decode_for_the_cache(self, missing: list[int], counts: Counts) -> dict[int, object]:
+        """Have the kernel decode what it can in one call, if the cache takes values."""
+        column, array, rows = self.column, self.addressable, self.column.block_rows
+        whole = [n for n in missing if n < self._plain_blocks and column.rows_in(n) == rows]
+        if not (array and whole and self._keeps_decoded and self._is_wanted(column.block_nbytes)):
+            return {}
+        with array.chunks_at(whole, rows) as chunks:
+            values = tuple(column.empty(rows) for _ in chunks)
+            runs = Moves.of_whole_blocks(list(range(len(values))), rows, len(values) * rows).runs
+            target, stored = Target(values, 0, len(values) * rows), tuple(chunks.values())
+            done = kernel.scatter(target, stored, runs, None, None) if chunks else 0
+        counts["decodes"] += done
+        counts["bytes_read"] += sum(chunk.content_nbytes for chunk in stored[:done])
+        fresh: dict[int, Any] = dict(zip(chunks, values[:done], strict=False))
+        self._keep(list(map(self._entry, fresh, fresh.values())))
+        return fresh
+
+    def _keep(self, entries: list[Entry]) -> None:
+        if self._priority is not None:
+            self._ledger.put(self.column.cache_owner, entries, self._priority)
+
     def _read(self, missing: list[int], counts: Counts) -> dict[int, object]:
         entries: list[Entry] = []
         if self.chunked and self._early_nbytes:
@@ -150,8 +172,7 @@ class BlockSource:
                     self._entry(block, self.decode(block, fresh.pop(block, None), counts))
                     for block in wanted
                 ]
-        if self._priority is not None:
-            self._ledger.put(self.column.cache_owner, entries, self._priority)
+        self._keep(entries)
         return fresh | {block: values for block, values, _ in entries}
 
     def _neighbours(self, array: ChunkedArray, blocks: list[int]) -> list[int]:

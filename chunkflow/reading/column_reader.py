@@ -8,12 +8,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from chunkflow import kernel
 from chunkflow.base.sizes import KiB, MiB
 from chunkflow.base.workers import core_count
 from chunkflow.kernel.arguments import Chunk
 from chunkflow.memory.cache import CachePriority
-from chunkflow.model.arrays import AddressedArray, Buffer
+from chunkflow.model.arrays import Buffer
 from chunkflow.model.items import Items
 from chunkflow.model.raw_array import RawArray
 from chunkflow.plans.moves import Line, Moves
@@ -50,10 +49,8 @@ class ColumnReader:
         self._decoding, self._cores, array = decoding, core_count(), column.array
         early_nbytes = reads.fetch_ahead if reads_all else 0
         self._source = source = BlockSource(table, column, priority, decoding, early_nbytes)
-        self._decoded_nbytes = source.decoded_nbytes if kernel.takes_chunks() else None
-        self._addressed: AddressedArray | None = None
-        if isinstance(array, AddressedArray) and self._decoded_nbytes is not None:
-            self._addressed = None if source.reads_for_the_cache else array
+        self._decoded_nbytes = source.decoded_nbytes
+        self._addressed = None if source.reads_for_the_cache else source.addressable
         copies = _COPIES_OF_A_REGION if array.is_remote and not source.chunked else 1
         self._table_row_nbytes = table.row_nbytes
         # Beside a wide column, a narrow one leaves most of a thread's memory unused.
@@ -73,8 +70,6 @@ class ColumnReader:
             for start in range(0, len(rows), step):
                 yield partial(self._pick, array, rows, range(len(rows))[start:][:step], tray)
             return
-        if len(moves.blocks) > 1 and self._source.chunked and not self._source.is_shared:
-            yield partial(self._source.prefetch, moves.blocks)
         yield from (partial(self.copy, part, tray) for part in self.divide(moves))
 
     def divide(self, moves: Moves) -> Iterator[Moves]:

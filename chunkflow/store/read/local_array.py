@@ -25,7 +25,7 @@ from chunkflow.store.spec.codecs import CHECKSUM, DamagedChunkError
 from chunkflow.store.spec.format import read_document
 
 # For smaller chunks, the calls cost more than the disk makes the threads wait.
-_WORTH_EXPECTING_NBYTES = 128 * KiB
+_WORTH_READING_AHEAD_NBYTES = 16 * KiB
 
 
 @dataclass(eq=False, kw_only=True)
@@ -65,7 +65,9 @@ class LocalArray(DirectArray, AddressedArray):
     def chunks_at(self, blocks: list[int], block_rows: int) -> Iterator[dict[int, Chunk]]:
         assert block_rows == self.chunks[0]
         with ExitStack() as files:
-            yield self._chunks_at(blocks, files)
+            chunks = self._chunks_at(blocks, files)
+            _read_ahead(list(chunks.values()))
+            yield chunks
         self._check_not_rewritten()
 
     def _chunks_at(self, numbers: list[int], files: ExitStack) -> dict[int, Chunk]:
@@ -88,21 +90,6 @@ class LocalArray(DirectArray, AddressedArray):
                         checks = is_checksummed, listed if self._lists_checksums else -1
                         chunks[number] = Chunk(None, decoded, descriptor, offset, size, *checks)
         return chunks
-
-    def prefetch(self, blocks: list[int]) -> None:
-        """Have the system read them while the threads decode others, unless it has them."""
-        if not hasattr(os, "posix_fadvise"):
-            return
-        with ExitStack() as files:
-            sample = self._chunks_at(blocks[:1] + blocks[-1:], files).values()
-            if all(
-                chunk.nbytes < _WORTH_EXPECTING_NBYTES or _is_in_memory(chunk) for chunk in sample
-            ):
-                return
-        for _, own in groupby(blocks, lambda number: number // self._shard_grid[0]):
-            with suppress(OSError), ExitStack() as files:
-                for _, _, descriptor, offset, size, *_ in self._chunks_at([*own], files).values():
-                    os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)
 
     @contextmanager
     def _opened(self, file: Index) -> Iterator[int]:
@@ -182,6 +169,15 @@ class LocalArray(DirectArray, AddressedArray):
         root = read_document(self.folder.path) if self._is_unforeseen(file, stamp) else None
         self._require_stamp(file, stamp, root)
         return places
+
+
+def _read_ahead(chunks: list[Chunk]) -> None:
+    """Have the system read them while the first are decoded, unless it has them."""
+    if len(chunks) < 2 or chunks[0].nbytes < _WORTH_READING_AHEAD_NBYTES:
+        return
+    with suppress(AttributeError, OSError):  # not each system takes advice
+        for chunk in [] if _is_in_memory(chunks[-1]) else chunks:
+            os.posix_fadvise(chunk.descriptor, chunk.offset, chunk.nbytes, os.POSIX_FADV_WILLNEED)
 
 
 def _is_in_memory(chunk: Chunk) -> bool:
