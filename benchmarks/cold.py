@@ -14,7 +14,8 @@ _READ_NBYTES = 8 * 2**20
 def measure_store(store: Path, size: int) -> tuple[float, float, float, float, int]:
     """Return the seconds to the first batch, of a cold and a warm epoch, and of reading the files.
 
-    The cold epoch's memory comes last.
+    The first batch, and the memory that comes last, are of an earlier cold epoch. A process's first
+    is slower, whatever the page cache has.
     """
     files, firsts = sorted(filter(Path.is_file, store.rglob("*"))), []
 
@@ -28,10 +29,12 @@ def measure_store(store: Path, size: int) -> tuple[float, float, float, float, i
 
     chunkflow.open_dataset(store)  # for its imports
     _drop_from_page_cache(files)
+    growth = measure(epoch).growth
+    _drop_from_page_cache(files)
     cold = measure(epoch)
     _drop_from_page_cache(files)
     disk = measure(lambda: _read_through(files))
-    return firsts[0], cold.seconds, measure(epoch).seconds, disk.seconds, cold.growth
+    return firsts[0], cold.seconds, measure(epoch).seconds, disk.seconds, growth
 
 
 def _drop_from_page_cache(files: list[Path]) -> None:

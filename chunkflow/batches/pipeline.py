@@ -104,7 +104,8 @@ class Pipeline:
             while cuts := list(islice(load.cuts, self._memory.batches_per_task)):
                 work = [(cut, self._raw_batch_for(load.window, cut)) for cut in cuts]
                 if self._only_hands_over:  # a worker would first have to finish its reading
-                    yield self._fill(load, work)
+                    if batches := self._fill(load, work):  # or the caller would wait for the next
+                        yield batches
                     continue
                 after: list[Future[Any]] = [load.loaded]
                 after += [recent[-1]] if cuts[0].offset else []  # it began this batch

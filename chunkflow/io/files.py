@@ -107,8 +107,8 @@ class SourceFile:
     def __init__(self, path: Path) -> None:
         self.path: AnyPath = path
         self._name = str(path)
-        self._descriptor: _Descriptor | None = None
-        descriptor = _Descriptor(open_for_reading(path))
+        self._descriptor: Descriptor | None = None
+        descriptor = Descriptor(open_for_reading(path))
         self._version = self._last_seen = Version.of(descriptor.number)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -195,7 +195,7 @@ class SourceFile:
         """Close the file, once the reads that are under way have ended."""
         self._descriptor = None
 
-    def descriptor(self) -> "_Descriptor":
+    def descriptor(self) -> "Descriptor":
         """Its number is good for as long as the result is held."""
         if (descriptor := self._descriptor) is None:
             descriptor = self._descriptor = self._open_by_name()
@@ -204,17 +204,17 @@ class SourceFile:
                 oldest.release()
         return descriptor
 
-    def _open_by_name(self) -> "_Descriptor":
+    def _open_by_name(self) -> "Descriptor":
         try:
-            descriptor = _Descriptor(open_for_reading(self._name))
+            descriptor = Descriptor(open_for_reading(self._name))
         except OSError as error:
             raise SourceError(f"Cannot open {self.path}: {error.strerror}.") from error
         self._require_version(descriptor.number)
         return descriptor
 
 
-class _Descriptor:
-    """An open file, which is closed when the last reader lets go of it."""
+class Descriptor:
+    """An open file or folder, which is closed when the last reader lets go of it."""
 
     def __init__(self, number: int) -> None:
         self.number = number

@@ -19,12 +19,10 @@ class Target(NamedTuple):
     """It is added to each place."""
     limit: int
     """A row is left out unless its place is then from 0 up to this."""
-    is_in_use: bool = False
-    """Whether other threads may be reading the rows, which must then get no passing values."""
 
     @classmethod
-    def of(cls, values: NDArray[Any], *, is_in_use: bool = False) -> "Target":
-        return cls((values,), 0, len(values), is_in_use)
+    def of(cls, values: NDArray[Any]) -> "Target":
+        return cls((values,), 0, len(values))
 
 
 class Chunk(NamedTuple):

@@ -114,10 +114,10 @@ static bool take_pieces(PyObject *pieces, Py_buffer *views, Target *target) {
 }
 
 PyObject *scatter(PyObject *module, PyObject *args) {
-    PyObject *pieces, *items, *unused;
+    PyObject *pieces, *items;
     long long shift, limit;
     Integers runs, rows, places;
-    if (!PyArg_ParseTuple(args, "(O!LLO)O!O&O&O&", &PyTuple_Type, &pieces, &shift, &limit, &unused,
+    if (!PyArg_ParseTuple(args, "(O!LL)O!O&O&O&", &PyTuple_Type, &pieces, &shift, &limit,
                           &PyTuple_Type, &items, integers, &runs, integers_or_none, &rows,
                           integers_or_none, &places))
         return NULL;

@@ -58,7 +58,7 @@ def _room_for(chunk: Chunk, target: Target, runs: list[list[int]]) -> memoryview
     """Return the part of a target that takes a whole chunk as it is, which spares a copy."""
     (_, origin, start, stop), *more_runs = runs
     piece, first = target.pieces[0], start + target.shift
-    if more_runs or target.is_in_use or not 0 <= start == origin or first < 0:
+    if more_runs or not 0 <= start == origin or first < 0:
         return None
     out = piece[first : max(first, min(stop + target.shift, target.limit))]
     nbytes = chunk.decoded_nbytes or (chunk.content_nbytes if chunk.memory is None else 0)
@@ -77,7 +77,7 @@ def _require_contiguous(values: NDArray[Any]) -> None:
 
 
 def _of_items(target: Target) -> Target:
-    pieces, shift, limit, _ = target
+    pieces, shift, limit = target
     if any(not piece.size or piece.nbytes != pieces[0].nbytes for piece in pieces):
         raise ValueError("the pieces of a target have one size, which is not 0")
     if not pieces or abs(shift) >> 62 or not 0 <= limit <= len(pieces[0]) * len(pieces):
@@ -116,7 +116,7 @@ def _checked(rows: Integers, count: int, fault: str = _NO_SUCH_ROW) -> Integers:
 
 
 def _put(target: Target, values: NDArray[Any], places: Integers | None, start: int) -> None:
-    pieces, shift, limit, _ = target
+    pieces, shift, limit = target
     if places is None and len(pieces) == 1 and 0 <= start + shift <= limit - len(values):
         pieces[0][start + shift :][: len(values)] = values
         return

@@ -1,7 +1,7 @@
 """A table that fits the cache is kept as whole arrays, so that batches need no window."""
 
-import threading
-from contextlib import nullcontext, suppress
+from contextlib import suppress
+from threading import Lock
 
 import numpy as np
 
@@ -22,18 +22,14 @@ class CachedTable:
     """The arrays fill as their blocks are needed. The cache counts all of them from the start."""
 
     def __init__(self, table: Table) -> None:
-        self.trays = {
-            name: Tray(column.empty(table.length), is_in_use=True)
-            for name, column in table.columns.items()
-        }
+        self.trays = {name: Tray(c.empty(table.length)) for name, c in table.columns.items()}
         self._is_filled = {
             name: np.zeros(ceil_div(table.length, column.block_rows), bool)
             for name, column in table.columns.items()
         }
-        self._turns = {
-            name: threading.Lock() if table.is_shared(column) else nullcontext()
-            for name, column in table.columns.items()
-        }
+        self._claims: dict[str, dict[int, Lock]] = {name: {} for name in table.columns}
+        """For a block, a lock that is held while a thread fills it."""
+        self._claiming = Lock()
 
     @classmethod
     def admit(cls, table: Table) -> None:
@@ -67,15 +63,23 @@ class CachedTable:
         return bool(self._is_filled[reader.column.name][moves.blocks].all())
 
     def fill(self, reader: ColumnReader, moves: Moves) -> None:
-        column, is_filled = reader.column, self._is_filled[reader.column.name]
-        with self._turns[column.name]:
-            missing = [block for block in moves.blocks if not is_filled[block]]
-            reader.count("hits", len(moves.blocks) - len(missing))
-            if missing:
-                # Another pass may be using the rows already, and only sees them written again.
-                whole = Moves.of_whole_blocks(missing, column.block_rows, column.array.shape[0])
-                reader.copy(whole, self.trays[column.name])
-                is_filled[missing] = True
+        """Fill the blocks that no other thread is filling, and wait for the rest."""
+        column, hits = reader.column, len(moves.blocks)
+        is_filled, claims = self._is_filled[column.name], self._claims[column.name]
+        while missing := [block for block in moves.blocks if not is_filled[block]]:
+            with (claim := Lock()):
+                with self._claiming:
+                    others = {held for held in map(claims.get, missing) if held and held.locked()}
+                    own = [n for n in missing if claims.get(n) not in others and not is_filled[n]]
+                    claims.update(dict.fromkeys(own, claim))
+                if own:
+                    whole = Moves.of_whole_blocks(own, column.block_rows, column.array.shape[0])
+                    reader.copy(whole, self.trays[column.name])
+                    is_filled[own], hits = True, hits - len(own)
+            for held in others:
+                with held:
+                    pass
+        reader.count("hits", hits)
 
     def copy(self, reader: ColumnReader, moves: Moves, tray: Tray) -> None:
         self.fill(reader, moves)

@@ -20,9 +20,9 @@ from chunkflow.plans.windows import BatchCuts
 class Tray:
     """One array. It takes a line of rows between `open` and `close`, and may then take another."""
 
-    def __init__(self, values: Values, *, is_in_use: bool = False) -> None:
+    def __init__(self, values: Values) -> None:
         self.values = values
-        self._target = Target.of(values, is_in_use=is_in_use)
+        self._target = Target.of(values)
         self._places: Integers | None = None
 
     def open(self, places: Integers | None, cuts: BatchCuts | None = None) -> None:

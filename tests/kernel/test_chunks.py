@@ -84,6 +84,21 @@ def test_a_chunk_is_read_into_given_memory_and_taken_from_there_again(loops, des
 
 
 @each_kernel
+@pytest.mark.parametrize("codec", CODECS, ids=str)
+@pytest.mark.parametrize("is_checksummed", [False, True])
+def test_rows_in_order_go_only_where_they_belong(loops, descriptor, codec, is_checksummed):
+    chunk = append(descriptor, VALUES[0], codec, is_checksummed)
+    cases = product([0, 3], [ROWS - 2, ROWS], [-9, 0, 9, ROWS + 9], [ROWS, 2 * ROWS], [1, 2])
+    for start, stop, shift, limit, count in cases:
+        out = np.zeros((2 * ROWS, 6), np.int32)
+        expected, rows = out.copy(), np.arange(max(start, -shift), min(stop, limit - shift))
+        expected[rows + shift] = VALUES[0, rows]
+        target = Target(tuple(np.split(out, count)), shift, limit)
+        assert loops.scatter(target, (chunk,), integers((0, 0, start, stop)), None, None) == 1
+        assert np.array_equal(out, expected)
+
+
+@each_kernel
 @pytest.mark.parametrize("codec", CODECS[:2], ids=str)
 def test_no_flipped_bit_or_cut_gets_past_the_checksum(loops, descriptor, codec):
     chunk = append(descriptor, VALUES[1], codec)._replace(checksum=-1)

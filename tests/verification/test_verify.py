@@ -86,9 +86,7 @@ def test_a_fault_in_the_fast_path_is_caught(tmp_path, target, monkeypatch):
     source = write_hdf5(
         tmp_path / "in.h5", {"x": np.ones(2000)}, chunks=(1000,), compression="gzip"
     )
-    monkeypatch.setattr(
-        filters, "inflate", lambda stored, shape, *_, **__: np.full((len(stored), *shape), 2.0)
-    )
+    monkeypatch.setattr(filters, "inflate", lambda *arguments, **_: arguments[-1].fill(2.0))
     chunkflow.convert(source, target)
     assert "2,000 values" in str(chunkflow.verify(target, source))
 

@@ -12,7 +12,7 @@ from zarr.abc.store import Store
 from zarr.storage import LocalStore
 
 from chunkflow.base.errors import SourceError
-from chunkflow.io.files import identity, open_for_reading
+from chunkflow.io.files import Descriptor, identity, open_for_reading
 from chunkflow.io.paths import AnyPath, end_of, folder_nbytes, folders_in
 from chunkflow.store.spec.format import METADATA, read_root_mark
 
@@ -80,7 +80,7 @@ class LocalFolder(Folder):
 
     def __init__(self, path: Path, store_id: str | None) -> None:
         super().__init__(path, store_id)
-        self._descriptor: _Descriptor | None = None
+        self._descriptor: Descriptor | None = None
         self._is_pinned = False
         self._status: os.stat_result | None = None
         self._root_status: object = None
@@ -119,7 +119,7 @@ class LocalFolder(Folder):
         with suppress(FileNotFoundError, NotADirectoryError):
             held = None
             if os.open in os.supports_dir_fd and len(_held_open) < _MOST_HELD_OPEN:
-                held = self._descriptor = _Descriptor(self.path)
+                held = self._descriptor = Descriptor(open_for_reading(self.path))
                 _held_open.add(self)
             self._status = os.fstat(held.number) if held else self.path.stat()
         self.check_still_there()
@@ -149,14 +149,6 @@ class LocalFolder(Folder):
                 return False
             self._root_status = seen
         return True
-
-
-class _Descriptor:
-    """An open folder, which is closed when the last reader lets go of it."""
-
-    def __init__(self, path: Path) -> None:
-        self.number = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self.number)
 
 
 def _fail(error: OSError) -> None:
