@@ -19,7 +19,7 @@ from chunkflow.plans.regions import ceil_div
 from chunkflow.plans.rows import Rows, in_stored_order, stored_order
 from chunkflow.plans.weighting import Weighting, Weights
 from chunkflow.plans.windows import PassPlan
-from chunkflow.plans.working_set import WorkingSet, deepen, widen
+from chunkflow.plans.working_set import WorkingSet, deepen, lengthen, widen
 from chunkflow.reading.table import Table
 
 
@@ -153,7 +153,8 @@ class Schedule:
         self, least: WorkingSet, plan: PassPlan, position: Position, room: int
     ) -> WorkingSet:
         table, cores = self.table, max(1, core_count() // position.stages[-1].workers)
-        is_cached = self.options.cache and table.ledger.decoded_nbytes <= table.ledger.limit - room
+        ledger = table.ledger
+        is_cached = self.options.cache and ledger.decoded_nbytes <= ledger.limit - room
         if self._whole.returns_to_chunks and not is_cached and not self._connection:
             lengths = {column.block_rows for column in table.columns.values()}
             blocks = sum(ceil_div(table.length, rows) for rows in lengths)
@@ -164,7 +165,12 @@ class Schedule:
                 return deep
         # What a transform returns has no known size, so as few as possible wait.
         group = self.options.transform is None
-        return widen(least, plan.lane.window_count, room, cores, group_batches=group)
+        memory = widen(least, plan.lane.window_count, room, cores, group_batches=group)
+        # The room is worth more to other passes, and to a cache that could have most of the data.
+        is_spare = room >= ledger.first_offer and ledger.decoded_nbytes > 2 * ledger.limit
+        if is_spare and not self.shuffles and plan.stride == 1 and not self._connection:
+            return lengthen(memory, len(plan.lane.chunks), room)
+        return memory
 
     def _in_windows_of(self, memory: WorkingSet, plan: PassPlan) -> PassPlan:
         """Rows in order come out the same from windows of any length."""

@@ -37,9 +37,9 @@ class RawArray(AddressedArray):
     def pick_rows(self, rows: Integers, out: Values) -> int:
         """Fill a contiguous `out` with whole rows, in any order, and return the bytes read."""
         if out.shape != (len(rows), *self.shape[1:]) or not out.flags.c_contiguous:
-            raise ValueError(f"{len(rows)} rows of {self.shape} need a contiguous array like them")
+            raise ValueError(f"{len(rows)} rows need a contiguous array of their shape")
         if len(rows) and not 0 <= rows.min() <= rows.max() < self.shape[0]:
-            raise IndexError(f"rows {rows.min()} to {rows.max()} are not all in {self.shape}")
+            raise IndexError(f"the rows are not all among {self.shape[0]}")
         nbytes, across = 0, tuple(slice(0, length) for length in self.shape[1:])
         for start in range(0, len(rows) if out.size else 0, SPANS_AT_ONCE):
             own, part = rows[start:][:SPANS_AT_ONCE], out[start:][:SPANS_AT_ONCE]

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from chunkflow.base.sizes import MiB
 from chunkflow.plans.chunking import WINDOW_CHUNKS
 
-# Rows in order need a window only to keep the threads busy, and to spread the cost of planning.
-_ORDERED_WINDOW_NBYTES = 48 * MiB
+# Rows in order need a window only to keep the threads busy. A long one takes less planning.
+_ORDERED_WINDOW_NBYTES, _LONG_WINDOW_NBYTES = 16 * MiB, 48 * MiB
 # Handing a task to a thread costs about as much as copying this much, so small batches share one.
 _TASK_NBYTES = 4 * MiB
 _MOST_BATCHES_PER_TASK = 64
@@ -128,6 +128,14 @@ def widen(
         if wider.nbytes <= room:
             best = wider
     return best
+
+
+def lengthen(memory: WorkingSet, chunk_count: int, room: int) -> WorkingSet:
+    """Spend what is left of `room` on long windows, for rows in order."""
+    more = max(0, room - memory.nbytes) // (memory.windows * memory.chunk_nbytes)
+    wanted = min(_LONG_WINDOW_NBYTES // memory.chunk_nbytes, WINDOW_CHUNKS, chunk_count)
+    chunks = max(memory.window_chunks, min(wanted, memory.window_chunks + more))
+    return replace(memory, window_chunks=chunks)
 
 
 def deepen(

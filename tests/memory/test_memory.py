@@ -209,3 +209,13 @@ def test_the_library_has_few_of_many_joined_files_open(tmp_path):
     before, ds = open_files(), chunkflow.open_dataset(tmp_path / "*.h5")
     assert_same(ds.take(slice(None))["x"], np.repeat(np.arange(40), 9))
     assert open_files() - before <= 8
+
+
+@pytest.mark.parametrize(("rows", "window"), [(ROWS, 16 * MiB), (20 * ROWS, 48 * MiB)])
+def test_only_data_far_beyond_the_budget_is_read_in_long_windows(tmp_path, rows, window):
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        file.create_dataset("x", (rows, 4000), np.uint8)
+        file["label"] = np.arange(rows)
+    ds = chunkflow.open_dataset(tmp_path / "in.h5", memory_budget="256MiB")
+    assert window < (loader := ds.batches(500)).explain().window_bytes <= 2 * window
+    assert_same(np.concatenate([batch["label"] for batch in loader]), np.arange(rows))
