@@ -217,5 +217,6 @@ def test_only_data_far_beyond_the_budget_is_read_in_long_windows(tmp_path, rows,
         file.create_dataset("x", (rows, 4000), np.uint8)
         file["label"] = np.arange(rows)
     ds = chunkflow.open_dataset(tmp_path / "in.h5", memory_budget="256MiB")
-    assert window < (loader := ds.batches(500)).explain().window_bytes <= 2 * window
+    loader = ds.batches(500)
+    assert window < loader.explain().window_bytes <= 2 * window
     assert_same(np.concatenate([batch["label"] for batch in loader]), np.arange(rows))
