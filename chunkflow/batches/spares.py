@@ -1,5 +1,6 @@
 """The memory of a table's batches, which one pass leaves to the next while the budget has room."""
 
+import os
 from typing import Self
 
 from chunkflow.memory.recycling import Recycler, is_worth_recycling
@@ -12,6 +13,7 @@ class Spares:
     def __init__(self, table: Table, *, are_kept: bool) -> None:
         self._table, self._are_kept = table, are_kept
         self._recyclers: dict[str, Recycler] = {}
+        self._process = os.getpid()
 
     def __enter__(self) -> Self:
         left = self._table.ledger.take_spare(self._table.cache_owner)
@@ -30,6 +32,7 @@ class Spares:
         return self._recyclers
 
     def __exit__(self, *_: object) -> None:
-        if self._are_kept and self._recyclers:
+        # After a fork, a thread that the child lacks may hold their locks.
+        if self._are_kept and self._recyclers and self._process == os.getpid():
             nbytes = sum(recycler.nbytes for recycler in self._recyclers.values())
             self._table.ledger.keep_spare(self._table.cache_owner, self._recyclers, nbytes)

@@ -49,7 +49,7 @@ class Ledger:
         _ledgers[self._name] = self
 
     def _reset(self) -> None:
-        self.peak = 0
+        self.peak = self._left_by_failures = 0
         # Reentrant, as the garbage collector may end a reservation on a thread that holds it.
         self._lock = threading.RLock()
         self._reservations: dict[object, int] = {}
@@ -109,6 +109,9 @@ class Ledger:
     def reserve(self, fit: Callable[[int], D]) -> Iterator[D]:
         """Hold the memory of `fit(offer)`, which exceeds that only where it cannot do with less."""
         token = object()
+        if self._left_by_failures > self.limit // 8:
+            self._left_by_failures = 0
+            gc.collect()
         try:
             if (demand := self._try_reserve(token, fit)) is None:
                 gc.collect()  # an abandoned iterator may be waiting for it
@@ -123,6 +126,10 @@ class Ledger:
                     f"the budget to {format_size(needed, round_up=True)} or more."
                 )
             yield demand
+        except Exception:
+            # An error, its frames and its future form a cycle, which holds what the job had.
+            self._left_by_failures += self._reservations.get(token, 0)
+            raise
         finally:
             self._reservations.pop(token, None)
 

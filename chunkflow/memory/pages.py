@@ -7,8 +7,11 @@ for the thread that took it, where each pass has new threads.
 import ctypes
 import math
 import mmap
+from collections.abc import Callable
 from contextlib import suppress
-from itertools import accumulate, groupby
+from functools import cache, partial
+from itertools import accumulate, groupby, starmap
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -31,9 +34,17 @@ def mapped(shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
 
 def _mapping(nbytes: int) -> mmap.mmap:
     mapping = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
-    with suppress(AttributeError, OSError):  # only Linux has it, and not each one
+    if _has_huge_pages():
         mapping.madvise(mmap.MADV_HUGEPAGE)
     return mapping
+
+
+@cache
+def _has_huge_pages() -> bool:
+    with suppress(AttributeError, OSError):  # only Linux has them, and not each one
+        mmap.mmap(-1, mmap.PAGESIZE, access=mmap.ACCESS_COPY).madvise(mmap.MADV_HUGEPAGE)
+        return True
+    return False
 
 
 class Arena:
@@ -41,16 +52,16 @@ class Arena:
 
     def __init__(self, slab_nbytes: int) -> None:
         self._slab_nbytes = slab_nbytes
-        self._rest: _Pages | None = None
+        self._slab: mmap.mmap | None = None
+        self._used = 0
 
     def take(self, nbytes: int) -> Memory:
         """Return memory that is freed by itself, however long its neighbours are kept."""
         room = round_up(nbytes, LINE_NBYTES)
-        if not self._rest or self._rest.stop - self._rest.start < room:
-            size = max(room, self._slab_nbytes)
-            self._rest = _Pages(_mapping(size), 0, size)
-        start, self._rest.start = self._rest.start, self._rest.start + room
-        return np.asarray(_Pages(self._rest.mapping, start, start + nbytes))
+        if self._slab is None or len(self._slab) - self._used < room:
+            self._slab, self._used = _mapping(max(room, self._slab_nbytes)), 0
+        start, self._used = self._used, self._used + room
+        return np.asarray(_Pages(self._slab, start, start + nbytes))
 
     def take_many(self, sizes: list[int]) -> list[memoryview]:
         """Return memory of which neighbours, up to a MiB or so, are freed together."""
@@ -71,21 +82,22 @@ class _Pages:
 
     def __init__(self, mapping: mmap.mmap, start: int, stop: int) -> None:
         self.mapping, self.start, self.stop = mapping, start, stop
+        # A page at either end may be a neighbour's as well.
+        first, end = round_up(start, mmap.PAGESIZE), stop - stop % mmap.PAGESIZE
+        self._free: Callable[[], object] = tuple
+        if first < end and hasattr(mmap, "MADV_DONTNEED"):
+            # The system would fill the gaps again, to make huge pages of what is left.
+            advice = [(mmap.MADV_NOHUGEPAGE,)] if _has_huge_pages() else []
+            calls = starmap(mapping.madvise, [*advice, (mmap.MADV_DONTNEED, first, end - first)])
+            self._free = partial(tuple, calls)
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
         part = np.frombuffer(self.mapping, np.uint8, self.stop - self.start, self.start)
         return part.__array_interface__
 
-    def __del__(self) -> None:
-        # A page at either end may be a neighbour's as well. At exit, the modules may be gone.
-        try:
-            start, stop = -(-self.start // mmap.PAGESIZE), self.stop // mmap.PAGESIZE
-            if start < stop:
-                pages = start * mmap.PAGESIZE, (stop - start) * mmap.PAGESIZE
-                self.mapping.madvise(mmap.MADV_DONTNEED, *pages)
-        except (AttributeError, OSError):
-            pass
+    # No Python runs in it, which could swallow the caller's Ctrl-C.
+    __del__ = property(attrgetter("_free"))
 
 
 def trim_heap() -> None:

@@ -249,6 +249,13 @@ class BlockSource:
         form = self.column.array.form
         return Items.of(values, form) if has_spans(form) else values
 
+    def values(self, block: int, stored: object, counts: Counts) -> Decoded:
+        """Decode a block that the kernel could not take. One that is read only now is cached."""
+        values = self.decode(block, stored, counts)
+        if stored is None and self._keeps_decoded:
+            self._keep([self._entry(block, values)])
+        return values
+
     def decode(self, block: int, stored: Any, counts: Counts) -> Decoded:
         """Decode what `find` gave, with the array's own checks and messages."""
         counts["decodes"] += 1

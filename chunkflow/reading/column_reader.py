@@ -134,12 +134,16 @@ class ColumnReader:
                 chunks.pop(number := moves.blocks[done], None)
                 # Two decoded blocks at a time would make the allocator map and unmap them.
                 own = moves.part(done, done + 1)
-                done += tray.put([self._source.decode(number, found[done], counts)], own)
+                done += tray.put([self._source.values(number, found[done], counts)], own)
         compressed = sum(isinstance(block, Chunk) for block in ready) if self._decoded_nbytes else 0
         counts["decodes"] += compressed or len(chunks)
         counts["bytes_read"] += sum(chunk.content_nbytes for chunk in chunks.values())
 
     def _for_the_kernel(self, held: object) -> object:
         if isinstance(held, Buffer):
-            return None if self._decoded_nbytes is None else Chunk(held, self._decoded_nbytes)
+            # The kernel would take a plain chunk of any size.
+            is_odd = self._source.chunked and len(held) != self.column.block_nbytes
+            if self._decoded_nbytes is None or (is_odd and not self._decoded_nbytes):
+                return None
+            return Chunk(held, self._decoded_nbytes)
         return held if isinstance(held, np.ndarray | Items) else None

@@ -4,11 +4,14 @@ import gc
 import hashlib
 import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import islice
 
+import fsspec
 import h5py
 import numpy as np
 import pytest
+import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -133,13 +136,15 @@ def test_default_windows_give_the_orders_of_the_first_release(sources, source, t
     assert [order_digest(sources[source], budget) for budget in (TIGHT, ROOMY)] == [tight, roomy]
 
 
+def held_nbytes(collects=True):
+    if collects:
+        gc.collect()
+    alive = (each for each in gc.get_objects() if type(each) is pages._Pages)
+    return sum(each.stop - each.start for each in alive)
+
+
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_a_batch_that_is_kept_holds_only_its_own_memory(sources, shuffle):
-    def held_nbytes():
-        gc.collect()
-        alive = (each for each in gc.get_objects() if type(each) is pages._Pages)
-        return sum(each.stop - each.start for each in alive)
-
     before = held_nbytes()
     with chunkflow.open_dataset(sources["store"], memory_budget=TIGHT) as ds:
         (kept,) = islice(ds.batches(64, shuffle), 7, 8)
@@ -183,3 +188,41 @@ def test_passes_that_fill_a_cached_table_together_decode_each_block_once(sources
         for epoch in threads.map(joined, loaders):
             assert_rows(epoch, DATA, epoch["id"])
     assert ds.stats.decodes == alone.stats.decodes
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_data_that_fits_only_beside_a_pass_is_read_once(sources, source):
+    ds = chunkflow.open_dataset(sources[source], memory_budget="44MiB")
+    loader = ds.batches(64, shuffle=True, shuffle_window=2)
+    joined(loader)
+    first = ds.stats.bytes_read
+    assert_rows(epoch := joined(loader), DATA, epoch["id"])
+    assert ds.stats.bytes_read == first
+
+
+def test_the_memory_of_a_failed_pass_is_freed_before_the_next_read(sources):
+    def fail(batch):
+        raise ZeroDivisionError
+
+    ds = chunkflow.open_dataset(sources["store"], memory_budget=TIGHT)
+    before = held_nbytes()
+    gc.disable()
+    try:
+        with suppress(chunkflow.ChunkflowError):
+            list(ds.batches(64, shuffle=True, transform=fail, cache=False))
+        ds.take([0], cache=False)
+        assert held_nbytes(collects=False) == before
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("change", [lambda b: bytes(8) + b, lambda b: b[8:]])
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_a_plain_chunk_of_another_size_gives_no_rows(tmp_path, change, is_remote):
+    place = f"memory://{tmp_path}/in.zarr" if is_remote else str(tmp_path / "in.zarr")
+    zarr.create_array(place, name="x", data=np.arange(3 << 17), chunks=(1 << 17,), compressors=None)
+    files, path = fsspec.url_to_fs(f"{place}/x/c/1")
+    files.pipe(path, change(files.cat(path)))
+    for cache in (False, True):
+        with pytest.raises(SourceError, match="damaged"):
+            chunkflow.open_dataset(place).take([1 << 17], cache=cache)

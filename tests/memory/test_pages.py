@@ -37,3 +37,11 @@ def test_spare_memory_gives_way_to_a_reservation(reserved, is_kept):
     ledger.keep_spare("owner", "spare", 6 * MiB)
     with ledger.reserve(lambda room: fit_reads(ReadCosts(reserved, 0), 0, 1)):
         assert ledger.take_spare("owner") == ("spare" if is_kept else None)
+
+
+def test_no_python_runs_as_a_part_is_freed_where_it_could_swallow_ctrl_c():
+    part, calls = Arena(MiB).take(MiB // 2), []
+    sys.setprofile(lambda frame, event, _: calls.append(event))
+    del part
+    sys.setprofile(None)
+    assert "call" not in calls
