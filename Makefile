@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 ALL_VENV ?= .venv-all
 ALL_PYTHON ?= $(PYTHON)
 # On Linux, the usual torch brings CUDA along. Set PIP_FIND_LINKS to where a CPU build is.
-FRAMEWORKS ?= torch==2.13.0 torchdata "tensorflow-cpu>=2.22" jax
+FRAMEWORKS ?= torch==2.13.0 torchdata lightning accelerate transformers "tensorflow-cpu>=2.22" jax
 
 DOCS_VENV ?= .venv-docs
 DOCS_TOOLS = "mkdocs>=1.6,<2" "mkdocs-material>=9.6,<10" "mkdocstrings[python]>=0.30" ruff

@@ -20,6 +20,7 @@ nav:
       - loading.md
       - training.md
       - pytorch.md
+      - trainers.md
       - tensorflow-and-jax.md
       - writing.md
       - objects.md

@@ -33,10 +33,12 @@ if TYPE_CHECKING:
     from chunkflow.conversion.convert import convert
     from chunkflow.conversion.export import ExportReport, export
     from chunkflow.conversion.report import ArrayReport, ConversionReport
+    from chunkflow.dataset.concatenating import concat
     from chunkflow.dataset.dataset import Dataset
     from chunkflow.dataset.loader import Loader
     from chunkflow.dataset.opening import open_dataset, open_datatree
     from chunkflow.dataset.partitions import Partition
+    from chunkflow.frameworks.hugging_face import HuggingFaceMixin
     from chunkflow.memory.budget import MemoryBudget
     from chunkflow.objects.loading import load
     from chunkflow.objects.mapping import open_mapping
@@ -56,6 +58,7 @@ __all__ = [
     "Dataset",
     "DeniedError",
     "ExportReport",
+    "HuggingFaceMixin",
     "Loader",
     "MemoryBudget",
     "MissingPackageError",
@@ -68,6 +71,7 @@ __all__ = [
     "UsageError",
     "VerificationReport",
     "Writer",
+    "concat",
     "convert",
     "export",
     "load",
@@ -86,11 +90,13 @@ _HOMES = {
     "ConversionReport": "chunkflow.conversion.report",
     "Dataset": "chunkflow.dataset.dataset",
     "ExportReport": "chunkflow.conversion.export",
+    "HuggingFaceMixin": "chunkflow.frameworks.hugging_face",
     "Loader": "chunkflow.dataset.loader",
     "MemoryBudget": "chunkflow.memory.budget",
     "Partition": "chunkflow.dataset.partitions",
     "VerificationReport": "chunkflow.verification.verify",
     "Writer": "chunkflow.writing.writer",
+    "concat": "chunkflow.dataset.concatenating",
     "convert": "chunkflow.conversion.convert",
     "export": "chunkflow.conversion.export",
     "load": "chunkflow.objects.loading",

@@ -111,7 +111,8 @@ PROTOCOLS = {"__contains__", "__enter__", "__getitem__", "__getitems__", "__iter
 def members(value):
     """Yield what the classes of chunkflow give an object."""
     own = [kind for kind in type(value).__mro__ if kind.__module__.startswith("chunkflow")]
-    for name in sorted({name for holder in (value, *own) for name in vars(holder)}):
+    is_ours = not hasattr(value, "collate_fn")  # a DataLoader's attributes are PyTorch's
+    for name in sorted({name for holder in (*[value] * is_ours, *own) for name in vars(holder)}):
         if name in PROTOCOLS or not name.startswith("_"):
             member, label = getattr(type(value), name, None), f"{type(value).__name__}.{name}"
             yield signature(label, member) if inspect.isroutine(member) else label
@@ -152,6 +153,7 @@ def test_the_public_names_are_those_that_are_pinned(store, tmp_path):
 def test_so_are_those_for_pytorch(ds):
     needs("torch")
     found = [*members(ds.batches(1).to_torch()), *members(ds.to_torch())]
+    found += members(ds.batches(1).to_dataloader())
     assert found == [line for line in PINNED if line.startswith("Torch")]
 
 

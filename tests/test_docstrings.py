@@ -22,6 +22,7 @@ HOMES = {
     "Partitions": "chunkflow.dataset.partitions",
     "Records": "chunkflow.objects.mapping",
     "TorchBatches": "chunkflow.frameworks.pytorch",
+    "TorchLoader": "chunkflow.frameworks.torch_loader",
     "TorchRows": "chunkflow.frameworks.pytorch",
 }
 
@@ -55,7 +56,7 @@ def test_a_callable_is_described(name):
 
 @pytest.mark.parametrize("name", CALLABLES)
 def test_the_annotations_of_a_callable_can_be_evaluated(name):
-    needs(*["torch"] * name.endswith("to_torch"))
+    needs(*["torch"] * name.endswith(("to_torch", "to_dataloader")))
     value = find(name)
     hints = get_type_hints(value.__init__ if inspect.isclass(value) else value)
     assert "ForwardRef" not in repr(hints)
@@ -76,7 +77,7 @@ def example_of(name):
 
 @pytest.mark.parametrize("name", [name for name in CALLABLES if name != FOR_TENSORFLOW])
 def test_an_example_runs(name, tmp_path, monkeypatch):
-    needs(*["torch"] * name.endswith("to_torch"))
+    needs(*["torch"] * name.endswith(("to_torch", "to_dataloader")))
     monkeypatch.chdir(tmp_path)
     example, report = doctest.DocTestParser().get_doctest(example_of(name), {}, name, None, 0), []
     failed, _ = doctest.DocTestRunner(verbose=False).run(example, out=report.append)

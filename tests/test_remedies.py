@@ -722,7 +722,10 @@ def test_the_remedies_for_pytorch_work(at):
         ),
         (
             lambda at: list(DataLoader(at.ds().batches(5))),
-            {".to_torch()": lambda at: x_of(DataLoader(at.ds().batches(5).to_torch(), None))},
+            {
+                ".to_torch()": lambda at: x_of(DataLoader(at.ds().batches(5).to_torch(), None)),
+                ".to_dataloader()": lambda at: x_of(at.ds().batches(5).to_dataloader()),
+            },
         ),
         (long_doubles, {"dtypes=": lambda at: long_doubles(at, dtypes="f8")}),
         (lambda at: at.saved(optimizer([1])), {"state_dict()": rates}),

@@ -2,39 +2,28 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from chunkflow.base.errors import ChunkflowError, listing
-from chunkflow.batches.casts import Casts, apply_casts
-from chunkflow.memory.cache import CachePriority
+from chunkflow.base.errors import ChunkflowError, UsageError, listing
+from chunkflow.batches.casts import apply_casts, naming_the_cast
+from chunkflow.batches.options import BatchOptions
 from chunkflow.memory.recycling import Recycler
 from chunkflow.model.forms import form_of
+from chunkflow.model.items import has_spans
+from chunkflow.plans.bucketing import Lengths
 from chunkflow.plans.moves import Line
 from chunkflow.plans.permutation import Integers
 from chunkflow.plans.rows import describe_rows
 from chunkflow.plans.samples import Sequences
 from chunkflow.plans.windows import Arrangement, BatchCut, BatchCuts, Window
 from chunkflow.reading.kinds import PlainKind, kind_of
+from chunkflow.reading.lengths import read_lengths
+from chunkflow.reading.padding import PaddedKind
 from chunkflow.reading.table import Batch, Table
 from chunkflow.reading.trays import Tray
-
-
-@dataclass(frozen=True)
-class BatchOptions:
-    """What the user has asked to be done to each batch, and whether its blocks are cached."""
-
-    casts: Casts
-    transform: Callable[[Batch], Any] | None
-    row_index: str | None
-    cache: bool
-    reads_gaps: bool = False
-    """Whether a window has the rows between its sequences too, which spares their numbers."""
-
-    @property
-    def priority(self) -> CachePriority | None:
-        return CachePriority.EACH_PASS if self.cache else None
 
 
 @dataclass(slots=True)
@@ -82,9 +71,16 @@ class Batcher:
             name: kind_of(name, array, shape, recycler(name), fills_batches=fills_batches)
             for name, array in table.arrays.items()
         }
+        for name, padding in options.paddings.items():
+            array = table.arrays[name]
+            assert has_spans(array.form)
+            self._kinds[name] = PaddedKind(
+                name, array.form, shape, array.shape[1:], padding=padding
+            )
+        # No column has an empty name.
         self._numbers = PlainKind(options.row_index or "", form_of(np.dtype(np.int64)), (), ())
         self._all_kinds = self._kinds | (
-            {self._numbers.name: self._numbers} if options.row_index else {}
+            {self._numbers.name: self._numbers} if options.needs_numbers else {}
         )
 
     def trays(self, rows: int) -> dict[str, Tray]:
@@ -107,7 +103,7 @@ class Batcher:
             places = line.places if places is None else places[line.places]
         for tray in trays.values():
             tray.open(places, cuts)
-        numbers = window.rows(arrangement) if self.options.row_index else None
+        numbers = window.rows(arrangement) if self.options.needs_numbers else None
         return Loaded(trays, arrangement.starts, numbers)
 
     def give(self, loaded: Loaded, cut: BatchCut, raw: RawBatch) -> None:
@@ -116,7 +112,8 @@ class Batcher:
         picked = run if starts is None else starts[run]
         for name, kind in self._kinds.items():
             columns[name] = kind.give(trays[name], picked, cut, columns.get(name))
-        if (name := self._numbers.name) and numbers is not None:
+        if self.options.needs_numbers and numbers is not None:
+            name = self._numbers.name
             columns[name] = self._numbers.give(Tray(numbers), run, cut, columns.get(name))
 
     def join(self, parts: list[RawBatch]) -> RawBatch:
@@ -127,14 +124,36 @@ class Batcher:
         return RawBatch(columns, [origin for part in parts for origin in part.origins])
 
     def complete(self, raw: RawBatch) -> Any:
-        batch: Batch = {}
+        batch, options = Batch(), self.options
         for name, kind in self._all_kinds.items():
-            batch |= kind.finish(raw.columns.pop(name))
-        batch = apply_casts(batch, self.options.casts, raw.describe_rows)
+            if name in options.paddings:
+                with naming_the_cast(name, raw.describe_rows):
+                    batch |= kind.finish(raw.columns.pop(name))
+            else:
+                batch |= kind.finish(raw.columns.pop(name))
+        batch = apply_casts(batch, options.casts, raw.describe_rows)
+        if options.augment:
+            rows = batch[options.row_index] if options.row_index else batch.pop("")
+            batch = self._call(
+                "augment function", options.augment, raw, batch, options.generator_for(rows)
+            )
+            if batch is None:
+                raise UsageError("The augment function returned None. Have it return the batch.")
+        return (
+            self._call("transform", options.transform, raw, batch) if options.transform else batch
+        )
+
+    def _call(self, role: str, function: Callable[..., Any], raw: RawBatch, *arguments: Any) -> Any:
         try:
-            return self.options.transform(batch) if self.options.transform else batch
+            return function(*arguments)
         except Exception as error:
             raise ChunkflowError(
-                f"The transform raised {error!r} on {raw.describe_rows()} of columns "
+                f"The {role} raised {error!r} on {raw.describe_rows()} of columns "
                 f"{listing(map(repr, self.table.columns))}."
             ) from error
+
+
+def lengths_for(table: Table, options: BatchOptions) -> Lengths | None:
+    return (
+        partial(read_lengths, table, options.bucket, options.priority) if options.bucket else None
+    )

@@ -1,7 +1,8 @@
 """The `dtypes` of a loader."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,16 +11,21 @@ from numpy.typing import DTypeLike
 from chunkflow.base.casting import cast
 from chunkflow.base.errors import ChunkflowError, UsageError
 from chunkflow.base.patterns import unknown_name
+from chunkflow.model.forms import Ragged
 from chunkflow.reading.table import Batch, Table
 
 Casts = dict[str, np.dtype[Any]]
+Dtypes = DTypeLike | Mapping[str, DTypeLike] | None
 
 _NUMBERS = "biufc"
 
 
-def resolve_casts(dtypes: DTypeLike | Mapping[str, DTypeLike] | None, table: Table) -> Casts:
+def resolve_casts(dtypes: Dtypes, table: Table, padded: Collection[str] = ()) -> Casts:
     """Return the columns that change type. A single type stands for every column of numbers."""
-    stored = {name: column.array.form.shown_dtype for name, column in table.columns.items()}
+    stored = {
+        name: (form.element if name in padded and isinstance(form, Ragged) else form).shown_dtype
+        for name, form in ((name, array.form) for name, array in table.arrays.items())
+    }
     if dtypes is None:
         return {}
     numeric = [name for name, dtype in stored.items() if dtype.kind in _NUMBERS]
@@ -55,11 +61,17 @@ def casts_nbytes(casts: Casts, table: Table) -> int:
 
 def apply_casts(batch: Batch, casts: Casts, describe_rows: Callable[[], str]) -> Batch:
     for name, dtype in casts.items():
-        try:
+        with naming_the_cast(name, describe_rows):
             batch[name] = cast(batch[name], dtype)
-        except ValueError as error:
-            raise ChunkflowError(
-                f"Cannot cast column {name!r} in {describe_rows()}: {error}. "
-                "Choose a wider type, or round the values in a transform."
-            ) from None
     return batch
+
+
+@contextmanager
+def naming_the_cast(name: str, describe_rows: Callable[[], str]) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ChunkflowError(
+            f"Cannot cast column {name!r} in {describe_rows()}: {error}. "
+            "Choose a wider type, or round the values in a transform."
+        ) from None

@@ -11,7 +11,8 @@ from distributed import Client
 
 from chunkflow.base.workers import Workers
 from chunkflow.batches.ahead import ahead
-from chunkflow.batches.batching import Batcher, BatchOptions, RawBatch
+from chunkflow.batches.batching import Batcher, RawBatch, lengths_for
+from chunkflow.batches.options import BatchOptions
 from chunkflow.cluster.executor import ReadyResult
 from chunkflow.plans.moves import Line
 from chunkflow.plans.windows import BatchCut, PassPlan, Window
@@ -40,7 +41,7 @@ def cluster_batches(
     def boxes() -> Iterator[list[Any]]:
         with ExitStack() as stack:
             cut = stack.enter_context(closing(_cut(batcher, plan, memory, placed)))
-            if options.transform:  # a batch that spans windows has yet to get it
+            if options.calls_the_user:  # a batch that spans windows has yet to get that
                 tasks = ((item, None) for item in cut)
                 work = partial(_complete, options)
                 batches = stack.enter_context(closing(placed.stream(work, table.span, tasks, 0)))
@@ -68,7 +69,8 @@ def _cut(
             sent.append((window, list(cuts)))
             # Only rows in order come in the same windows in every epoch.
             first = window.pieces[0]
-            yield sent[-1], (first[0], len(first)) if plan.lane.key is None else None
+            task = window.measured_by(None), sent[-1][1]
+            yield task, (first[0], len(first)) if plan.lane.key is None else None
 
     work, parts = partial(_work, batcher.options, least), []
     with closing(
@@ -96,7 +98,7 @@ def _work(
 ) -> list[Any]:
     """On a worker: cut a window into batches. Dask can tell the size of a list, and spill it."""
     batcher, results = Batcher(table, options), []
-    window, cuts = batcher.as_read(task[0]), task[1]
+    window, cuts = batcher.as_read(task[0].measured_by(lengths_for(table, options))), task[1]
     if (needed := replace(least, windows=_COPIES)).nbytes <= table.ledger.limit:
         least = needed
     table.require(least.nbytes, "this loader", " Or give a smaller shuffle_window.")
@@ -113,6 +115,6 @@ def _work(
             raw = RawBatch(origins=[(window, cut)])
             batcher.give(loaded, BatchCut(cut.start, cut.stop, 0, cut.stop - cut.start), raw)
             # Without a transform, casts are left to the client, so that the small type travels.
-            is_ready = options.transform and cut.ends_batch and not cut.offset
+            is_ready = options.calls_the_user and cut.ends_batch and not cut.offset
             results.append(batcher.complete(raw) if is_ready else _Unfinished(raw.columns))
     return results

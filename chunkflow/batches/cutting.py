@@ -3,8 +3,9 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from chunkflow.batches.batching import BatchOptions
 from chunkflow.batches.casts import casts_nbytes
+from chunkflow.batches.options import BatchOptions
+from chunkflow.model.items import has_spans
 from chunkflow.plans.chunking import Chunking
 from chunkflow.plans.regions import ceil_div, round_up
 from chunkflow.plans.rows import Rows, block_changes, is_ascending, is_run
@@ -14,6 +15,7 @@ from chunkflow.reading.table import Table
 
 _NUMBER_NBYTES = 8
 _PICKING_NUMBERS = 3
+_PADDED_LENGTHS = 8  # the longest row of a batch, in rows of the mean length
 
 # Rows of up to this size weigh less than the numbers that shuffle their sequences.
 _NARROW_NBYTES = 32
@@ -102,11 +104,11 @@ class ChunkCutter:
 
     def least(self, workers: int) -> WorkingSet:
         table, options = self.table, self.options
-        row_nbytes = table.reserved_row_nbytes + _NUMBER_NBYTES * bool(options.row_index)
+        row_nbytes = table.reserved_row_nbytes + _NUMBER_NBYTES * options.needs_numbers
         takes_turns = workers > 1 and not self.shuffles
         are_picked = takes_turns or self.weights is not None or table.span or not is_run(self.rows)
         # For each row of a window: its place in the order, and for picked rows the way there.
-        numbers = self.shuffles + _PICKING_NUMBERS * bool(are_picked)
+        numbers = self.shuffles + _PICKING_NUMBERS * (bool(are_picked) + bool(options.bucket))
         if self.piece_rows:  # only the first row of each sequence has those
             rows, numbered = self.stored_rows_per_chunk, self._most_sequences
         else:
@@ -117,8 +119,21 @@ class ChunkCutter:
         return WorkingSet(
             table.costs,
             chunk_nbytes=max(1, rows * row_nbytes + numbered * numbers * _NUMBER_NBYTES),
-            batch_nbytes=batch_rows * (row_nbytes + casts_nbytes(options.casts, table)),
+            batch_nbytes=batch_rows
+            * (row_nbytes + casts_nbytes(options.casts, table) + self._padding),
         )
+
+    @property
+    def _padding(self) -> int:
+        """The bytes of a padded row and its mask. Only the rows themselves would tell for sure."""
+        nbytes = 0
+        for name, padding in self.options.paddings.items():
+            array = self.table.arrays[name]
+            assert has_spans(array.form)
+            assert array.sizes.by_row
+            elements = array.sizes.by_row.total // array.form.element.dtype.itemsize
+            nbytes += ceil_div(elements, max(1, array.shape[0])) * (padding.dtype.itemsize + 1)
+        return _PADDED_LENGTHS * nbytes
 
     @property
     def _most_sequences(self) -> int:

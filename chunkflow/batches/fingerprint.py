@@ -1,7 +1,7 @@
 """Telling one dataset from another, wherever each lies and without reading it all."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -16,7 +16,9 @@ from chunkflow.reading.table import Table
 _SAMPLE_NBYTES = 256 * KiB
 
 
-def fingerprint(table: Table, rows: Rows, weights: Weights | None) -> str:
+def fingerprint(
+    table: Table, rows: Rows, weights: Weights | None, settings: Mapping[str, object]
+) -> str:
     """Hash what an order depends on, and the start, middle and end of each column."""
     digest = hashlib.blake2b(digest_size=16)
 
@@ -40,6 +42,8 @@ def fingerprint(table: Table, rows: Rows, weights: Weights | None) -> str:
         add_numbers(weights[strip] for strip in strips(len(rows)))
     for name, array in sorted(table.arrays.items()):
         add(repr((name, array.shape, array.form.name)).encode(), *_samples(array))
+    if settings:
+        add(repr(sorted(settings.items())).encode())
     return digest.hexdigest()
 
 

@@ -19,7 +19,8 @@ from typing import Any
 from chunkflow import kernel
 from chunkflow.base.workers import Workers
 from chunkflow.batches.ahead import ahead
-from chunkflow.batches.batching import Batcher, BatchOptions, Loaded, RawBatch
+from chunkflow.batches.batching import Batcher, Loaded, RawBatch
+from chunkflow.batches.options import BatchOptions
 from chunkflow.batches.spares import Spares
 from chunkflow.plans.moves import Line
 from chunkflow.plans.windows import BatchCut, BatchCuts, PassPlan, Window
@@ -65,7 +66,7 @@ class Pipeline:
         # Weak, or a paused pass would keep a table that the budget has let go.
         cached = CachedTable.find(table)
         self._cached = weakref.ref(cached) if cached else lambda: None
-        sparing = memory.sparing_a_batch(is_busy=options.transform is not None)
+        sparing = memory.sparing_a_batch(is_busy=options.calls_the_user)
         fills = bool(sparing and kernel.is_compiled and not cached and not table.samples.shape)
         batch_rows = max(1, min(plan.given.batch_rows, plan.given.row_count))
         alive = memory.queued_tasks * memory.batches_per_task + _CALLERS_BATCHES
@@ -74,7 +75,7 @@ class Pipeline:
         self._memory = sparing if sparing and fills and recyclers else memory
         self._batcher = Batcher(table, options, recyclers, fills_batches=fills)
         self._only_hands_over = (fills or not recyclers) and not (
-            options.transform or options.casts
+            options.calls_the_user or options.casts or options.paddings
         )
         self._workers = Workers(memory.threads)
         self._unfinished: RawBatch | None = None

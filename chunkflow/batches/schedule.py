@@ -1,26 +1,39 @@
 """What a loader gives, and the memory that takes, from any position and in any layout."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from chunkflow.base.errors import UsageError, counted
 from chunkflow.base.workers import core_count
-from chunkflow.batches.batching import Batcher, BatchOptions
+from chunkflow.batches.batching import Batcher, lengths_for
 from chunkflow.batches.cutting import ChunkCutter
 from chunkflow.batches.fingerprint import fingerprint
 from chunkflow.batches.forecast import Forecast, forecast
+from chunkflow.batches.options import BatchOptions
 from chunkflow.batches.pipeline import Pipeline
 from chunkflow.batches.spares import Spares
 from chunkflow.cluster.connection import Connection
+from chunkflow.memory.recycling import Allocate
 from chunkflow.plans.epoch import EpochPlan, Position, Stage
 from chunkflow.plans.regions import ceil_div
 from chunkflow.plans.rows import Rows, in_stored_order, stored_order
-from chunkflow.plans.weighting import Weighting, Weights
+from chunkflow.plans.steps import rank_steps
+from chunkflow.plans.weighting import Mixture, Weighting, Weights
 from chunkflow.plans.windows import PassPlan
 from chunkflow.plans.working_set import WorkingSet, deepen, lengthen, widen
 from chunkflow.reading.table import Table
+
+
+class Delivery(NamedTuple):
+    """What a framework has done to each batch, on the threads that read."""
+
+    finish: Callable[[Any], Any] | None = None
+    """The last step, such as making tensors."""
+    allocate: Allocate | None = None
+    """Gives the memory into which wide columns are written."""
 
 
 class Schedule:
@@ -37,6 +50,7 @@ class Schedule:
         shuffle_window: int | None,
         drop_last: bool,
         weights: Weights | None,
+        mixture: Mixture | None,
         connection: Connection | None,
     ) -> None:
         self._connection = connection
@@ -45,6 +59,7 @@ class Schedule:
         if shuffles:
             weights = None if weights is None else weights.reordered(stored_order(rows))
             rows = in_stored_order(rows)
+            weights = Weights.mixed(weights, rows, mixture) if mixture and len(rows) else weights
         self._whole = ChunkCutter(table, rows, weights, batch_rows, options, shuffles)
         self._cuttings = {0: self._whole}
         self._piece_rows_by_budget: dict[tuple[int, int], int] = {}
@@ -55,7 +70,24 @@ class Schedule:
 
     @cached_property
     def fingerprint(self) -> str:
-        return fingerprint(self.table, self._whole.rows, self._whole.weights)
+        return fingerprint(self.table, self._whole.rows, self._whole.weights, self._settings)
+
+    @property
+    def _settings(self) -> dict[str, object]:
+        """Those that change the order, and that a position does not record."""
+        return {"bucket": self.options.bucket} if self.options.bucket else {}
+
+    def step_count(self, ranks: int) -> int:
+        return len(rank_steps(self.row_count, 0, ranks, self.batch_rows, drop_last=self.drop_last))
+
+    def is_possible(self, position: Position) -> bool:
+        """Whether no stage has taken more steps than it had."""
+        rows = self.row_count
+        for stage in position.stages:
+            if stage.steps > len(stage.steps_of(0, rows)):
+                return False
+            rows = sum(stage.rows_left(rank, rows) for rank in range(stage.ranks))
+        return position.anchor is None
 
     @property
     def piece_lengths(self) -> range:
@@ -101,25 +133,34 @@ class Schedule:
     def plan(self, position: Position, rank: int, turn: int) -> PassPlan:
         cut = self._cutting(position).chunks
         chunks = cut.draws(position.seed, position.epoch) if isinstance(cut, Weighting) else cut
-        try:
-            return EpochPlan(chunks, position).pass_of(rank, turn)
-        except UsageError as error:
-            if not position.steps:
-                raise
-            raise UsageError(
-                f"Epoch {position.epoch} is nearly done, and its last {error} Or go on with "
-                f"set_epoch({position.epoch + 1})."
-            ) from None
+        with _naming_the_rest(position):
+            lengths_of = lengths_for(self.table, self.options)
+            return EpochPlan(chunks, position, lengths_of).pass_of(rank, turn)
+
+    def steps_left(self, position: Position) -> int:
+        rows, (*earlier, last) = self.row_count, position.stages
+        for stage in earlier:
+            rows = sum(stage.rows_left(rank, rows) for rank in range(stage.ranks))
+        with _naming_the_rest(position):
+            return len(last.steps_of(0, rows)) - last.steps
+
+    def batches(
+        self, position: Position, rank: int, turn: int, delivery: Delivery
+    ) -> Generator[Any, None, None]:
+        """Yield one worker's batches, by its turn after a position that is laid out."""
+        return self.run(self.plan(position, rank, turn), position, delivery)
 
     def run(
-        self, plan: PassPlan, position: Position, then: Callable[[Any], Any] | None = None
+        self, plan: PassPlan, position: Position, delivery: Delivery
     ) -> Generator[Any, None, None]:
-        """Yield the batches of a pass. `then` is applied to each, though not by the caller."""
         least, cutting = self._require(position, len(plan.lane.chunks)), self._cutting(position)
-        options = replace(self.options, reads_gaps=bool(cutting.piece_rows))
-        table, then = self.table, then or (lambda batch: batch)
+        seed = self.options.seed if position.seed is None else position.seed
+        options = replace(
+            self.options, seed=seed, epoch=position.epoch, reads_gaps=bool(cutting.piece_rows)
+        )
+        table, then = self.table, delivery.finish or (lambda batch: batch)
         with (
-            Spares(table, are_kept=options.cache) as spares,
+            Spares(table, delivery.allocate, are_kept=options.cache) as spares,
             table.ledger.reserve(partial(self._widen, least, plan, position)) as memory,
         ):
             if self._connection:
@@ -164,7 +205,7 @@ class Schedule:
             if deep is not least:
                 return deep
         # What a transform returns has no known size, so as few as possible wait.
-        group = self.options.transform is None
+        group = not self.options.calls_the_user
         memory = widen(least, plan.lane.window_count, room, cores, group_batches=group)
         # The room is worth more to other passes, and to a cache that could have most of the data.
         is_spare = room >= ledger.first_offer and ledger.decoded_nbytes > 2 * ledger.limit
@@ -191,3 +232,16 @@ class Schedule:
             remedy = " Or give a smaller shuffle_window."
         self.table.require(least.nbytes, job, remedy)
         return least
+
+
+@contextmanager
+def _naming_the_rest(position: Position) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        if not position.steps:
+            raise
+        raise UsageError(
+            f"Epoch {position.epoch} is nearly done, and its last {error} Or go on with "
+            f"set_epoch({position.epoch + 1})."
+        ) from None

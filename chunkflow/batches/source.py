@@ -10,17 +10,15 @@ from chunkflow.base.errors import counted
 from chunkflow.base.progress import progress_bar
 from chunkflow.batches.forecast import Forecast
 from chunkflow.batches.ranks import Rank, detect_rank
-from chunkflow.batches.schedule import Schedule
+from chunkflow.batches.schedule import Delivery, Schedule
 from chunkflow.batches.state import Bookmark, PositionTracker, State, load_state, save_state
 from chunkflow.plans.epoch import Position
-from chunkflow.plans.steps import rank_steps
 from chunkflow.plans.windows import PassPlan
 
 _log = logging.getLogger(__name__)
 
 Batches = Generator[Any, None, None]
-Finish = Callable[[Any], Any] | None
-"""The last step of each batch, such as making tensors. It runs on the reading threads."""
+AS_IT_IS = Delivery()
 
 
 class BatchSource:
@@ -45,13 +43,19 @@ class BatchSource:
         return self.progress.upcoming.epoch
 
     @property
+    def row_count(self) -> int:
+        return self._schedule.row_count
+
+    @property
+    def pads(self) -> bool:
+        return bool(self._schedule.options.paddings)
+
+    @property
     def rows_in_every_batch(self) -> int | None:
         return self._schedule.batch_rows if self._schedule.drop_last else None
 
     def __len__(self) -> int:
-        schedule = self._schedule
-        rows, drop_last = schedule.row_count, schedule.drop_last
-        return len(rank_steps(rows, *self.rank, schedule.batch_rows, drop_last=drop_last))
+        return self._schedule.step_count(self.rank.world_size)
 
     def __repr__(self) -> str:
         position, (rank, world_size) = self._upcoming(), self.rank
@@ -83,15 +87,21 @@ class BatchSource:
         position = bookmark.position
         _log.info("A loader resumes at epoch %d, step %d.", position.epoch, position.steps)
 
-    def next_pass(self, finish: Finish = None) -> Batches:
+    def next_pass(self, delivery: Delivery = AS_IT_IS) -> Batches:
         """Yield the rest of the epoch, and keep track of how far the caller has come."""
-        progress, start, position = self.progress, self.progress.upcoming, self._upcoming()
-        plan = self._plan(position)
+        return self.follow(
+            lambda start: self._schedule.batches(start, self.rank.number, 0, delivery)
+        )
+
+    def follow(self, run: Callable[[Position], Batches], workers: int = 1) -> Batches:
+        """Do the same for batches that `run` has some workers make, from the position given it."""
+        progress, start = self.progress, self.progress.upcoming
+        position = self.laid_out(start, self.rank.world_size, workers)
         begun, following = Bookmark(position), position.at_epoch(position.epoch + 1)
         shows_bar, title = self.rank.number == 0 and self._shows_bar, f"Epoch {position.epoch}"
         with (
-            closing(self._schedule.run(plan, position, finish)) as batches,
-            progress_bar(title, len(plan.given), shows_bar, "batches") as advance,
+            closing(run(position)) as batches,
+            progress_bar(title, self.steps_left(position), shows_bar, "batches") as advance,
         ):
             for steps, batch in enumerate(batches, 1):
                 if steps == 1:
@@ -102,23 +112,34 @@ class BatchSource:
         progress.count_pass(start, following)
         progress.reach(Bookmark(progress.upcoming))
 
+    def hand_out(self, workers: int) -> Position:
+        """Count a pass that another will run, and return where it starts."""
+        start = self.progress.upcoming
+        position = self.laid_out(start, self.rank.world_size, workers)
+        self.progress.count_pass(start, position.at_epoch(position.epoch + 1))
+        return position
+
+    def steps_left(self, position: Position) -> int:
+        """Count those of the epoch, after a position that is laid out."""
+        return self._schedule.steps_left(position)
+
     def rows_in_next_batch(self) -> int:
         """Return 0 if the next pass has no batch."""
-        steps = self._plan(self._upcoming()).given
-        return steps.rows_in(0) if len(steps) else 0
+        position = self._upcoming()
+        return self._plan(position).given.rows_in(0) if self.steps_left(position) else 0
 
-    def peek(self, finish: Finish = None) -> Any:
+    def peek(self, delivery: Delivery) -> Any:
         """Return the next pass's first batch, which still counts as not received."""
-        with closing(self.batches_from(self._upcoming(), self.rank.number, 0, finish)) as batches:
+        with closing(self.batches_from(self._upcoming(), self.rank.number, 0, delivery)) as batches:
             return next(batches)
 
     def laid_out(self, position: Position, ranks: int, workers: int = 1) -> Position:
         """Divide what is left of a position's epoch among ranks, and each rank's workers."""
         return self._schedule.laid_out(position, ranks, workers)
 
-    def batches_from(self, position: Position, rank: int, turn: int, finish: Finish) -> Batches:
+    def batches_from(self, position: Position, rank: int, turn: int, delivery: Delivery) -> Batches:
         """Yield one worker's batches, by its turn after a position that is laid out."""
-        return self._schedule.run(self._schedule.plan(position, rank, turn), position, finish)
+        return self._schedule.batches(position, rank, turn, delivery)
 
     def share_budget(self, workers: int) -> None:
         """Take only one worker's part of the budget, in the process of that worker."""

@@ -3,15 +3,15 @@
 import os
 from typing import Self
 
-from chunkflow.memory.recycling import Recycler, is_worth_recycling
+from chunkflow.memory.recycling import Allocate, Recycler, is_worth_recycling
 from chunkflow.reading.table import Table
 
 
 class Spares:
     """Enter it before the pass's reservation, which would otherwise push out what was left."""
 
-    def __init__(self, table: Table, *, are_kept: bool) -> None:
-        self._table, self._are_kept = table, are_kept
+    def __init__(self, table: Table, allocate: Allocate | None, *, are_kept: bool) -> None:
+        self._table, self._allocate, self._are_kept = table, allocate, are_kept
         self._recyclers: dict[str, Recycler] = {}
         self._process = os.getpid()
 
@@ -24,8 +24,8 @@ class Spares:
         """Return one for each column that is large in a batch."""
         left, self._recyclers = self._recyclers, {}
         for name, array in self._table.arrays.items():
-            wanted = self._table.shown_shape(name, batch_rows), array.dtype, most
-            if (old := left.get(name)) and (old.shape, old.dtype, old.most) == wanted:
+            wanted = self._table.shown_shape(name, batch_rows), array.dtype, most, self._allocate
+            if (old := left.get(name)) and (old.shape, old.dtype, old.most, old.allocate) == wanted:
                 self._recyclers[name] = old
             elif is_worth_recycling(*wanted[:2]):
                 self._recyclers[name] = Recycler(*wanted)

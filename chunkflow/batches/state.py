@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from chunkflow.base.errors import UsageError, counted
 from chunkflow.batches.schedule import Schedule
-from chunkflow.plans.epoch import Position, Stage
+from chunkflow.plans.epoch import Anchor, Position, Stage
 
 State = dict[str, Any]
 
@@ -23,23 +24,38 @@ class Bookmark(NamedTuple):
     """The worker of a DataLoader whose turn it is."""
 
     def to_json(self) -> State:
-        seed, epoch, stages = self.position.seed, self.position.epoch, self.position.stages
-        stages_json = [stage._asdict() for stage in stages]
-        return {
-            "seed": seed,
-            "epoch": epoch,
-            "stages": stages_json,
-            "piece_rows": self.position.piece_rows,
-            "next_worker": self.next_worker,
-        }
+        return {**_position_to_json(self.position), "next_worker": self.next_worker}
 
     @classmethod
     def from_json(cls, state: Mapping[str, Any]) -> "Bookmark":
-        stages = tuple(_stage(**entry) for entry in state["stages"])
-        seed = None if state["seed"] is None else _count(state["seed"], most=math.inf)
-        piece_rows = None if state["piece_rows"] is None else _count(state["piece_rows"])
-        position = Position(seed, _count(state["epoch"]), stages, piece_rows)
-        return cls(position, _count(state["next_worker"]))
+        return cls(_position_from_json(state), _count(state["next_worker"]))
+
+
+def _position_to_json(position: Position) -> State:
+    state: State = {
+        "seed": position.seed,
+        "epoch": position.epoch,
+        "stages": [stage._asdict() for stage in position.stages],
+        "piece_rows": position.piece_rows,
+    }
+    if anchor := position.anchor:
+        state["anchor"] = anchor._asdict() | {"in_data": _position_to_json(anchor.in_data)}
+    return state
+
+
+def _position_from_json(state: Mapping[str, Any]) -> Position:
+    stages = tuple(_stage(**entry) for entry in state["stages"])
+    seed = None if state["seed"] is None else _count(state["seed"], most=math.inf)
+    piece_rows = None if state["piece_rows"] is None else _count(state["piece_rows"])
+    is_vast = any(stage.ranks * stage.workers > _MOST_RANKS for stage in stages)
+    if is_vast or (stages and piece_rows is None) or not all(each.steps for each in stages[:-1]):
+        raise ValueError
+    anchor = _anchor(**state["anchor"]) if "anchor" in state else None
+    return Position(seed, _count(state["epoch"]), stages, piece_rows, anchor)
+
+
+def _anchor(epoch: object, steps: object, in_data: Mapping[str, Any]) -> Anchor:
+    return Anchor(_count(epoch), _count(steps), _position_from_json(in_data))
 
 
 def _stage(drop_last: object, steps: object, **sizes: object) -> Stage:
@@ -117,11 +133,10 @@ def _load_one(state: Mapping[str, Any], schedule: Schedule) -> Bookmark:
         )
     try:
         bookmark, rows, data = Bookmark.from_json(state), _count(state["rows"]), state["data"]
-        _check_steps(bookmark.position, rows)
     except (KeyError, TypeError, ValueError):
         raise UsageError(_DAMAGED) from None
     if (rows, data) != (schedule.row_count, schedule.fingerprint):
-        difference = "other values, columns, rows, chunks or weights"
+        difference = "other values, columns, rows, chunks or weights, or another bucket or steps"
         if rows != schedule.row_count:
             difference = f"{counted(rows, 'row')}, where this has {schedule.row_count:,}"
         raise UsageError(
@@ -135,18 +150,10 @@ def _load_one(state: Mapping[str, Any], schedule: Schedule) -> Bookmark:
         )
     if (piece_rows := bookmark.position.piece_rows) and piece_rows not in schedule.piece_lengths:
         raise UsageError(_DAMAGED)
-    return bookmark
-
-
-def _check_steps(position: Position, rows: int) -> None:
-    if position.stages and position.piece_rows is None:
-        raise ValueError
-    for stage in position.stages:
-        if stage.ranks * stage.workers > _MOST_RANKS or stage.steps > len(stage.steps_of(0, rows)):
-            raise ValueError
-        rows = sum(stage.rows_left(rank, rows) for rank in range(stage.ranks))
-    if not all(stage.steps for stage in position.stages[:-1]):
-        raise ValueError
+    with suppress(ValueError):  # its ranks could not have had equal steps
+        if schedule.is_possible(bookmark.position):
+            return bookmark
+    raise UsageError(_DAMAGED)
 
 
 class PositionTracker:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from numpy.typing import ArrayLike, DTypeLike
@@ -10,22 +11,25 @@ from numpy.typing import ArrayLike, DTypeLike
 from chunkflow.base.arguments import whole_number
 from chunkflow.base.errors import UsageError
 from chunkflow.base.hints import deferred
-from chunkflow.batches.batching import BatchOptions
 from chunkflow.batches.casts import resolve_casts
+from chunkflow.batches.fixed_epochs import FixedEpochs
+from chunkflow.batches.options import Augment, BatchOptions
 from chunkflow.batches.ranks import given_rank
 from chunkflow.batches.schedule import Schedule
 from chunkflow.cluster.connection import ClientChoice, connection_of
 from chunkflow.dataset import dividing, views, xarray_views
+from chunkflow.dataset.assigning import with_columns
 from chunkflow.dataset.lifetime import Lifetime
 from chunkflow.dataset.loader import ClosableBatchSource, Loader
 from chunkflow.dataset.mapping import map_partitions
-from chunkflow.dataset.origins import SourceRows
+from chunkflow.dataset.origins import Origin, SourceRows
 from chunkflow.dataset.partitions import Partitions
 from chunkflow.dataset.row_values import RowValues, weights_of
 from chunkflow.dataset.summary import Summary
 from chunkflow.memory.cache import CachePriority
 from chunkflow.model.arrays import Array
 from chunkflow.plans.rows import Rows, pick, positions_of
+from chunkflow.plans.weighting import Mixture
 from chunkflow.reading.reader import read_rows
 from chunkflow.reading.stats import Stats
 from chunkflow.reading.table import Batch, Table
@@ -65,8 +69,10 @@ class Dataset:
         is_shuffled: bool,
         episodes: Sequence[Array],
         lifetime: Lifetime,
+        origins: Sequence[Origin],
+        mixture: Mixture | None = None,
     ) -> None:
-        self._lifetime = lifetime
+        self._lifetime, self._origins, self._mixture = lifetime, origins, mixture
         self._table, self._rows, self.attrs, self._labels = table, rows, attrs, labels
         self.sources, self._is_shuffled, self._episodes = sources, is_shuffled, episodes
 
@@ -353,6 +359,37 @@ class Dataset:
             )
         return self._with_rows(starts, replace(self._table, span=length))
 
+    def assign(self, **columns: Any) -> "Dataset":
+        """Make a dataset that has further columns. No file or store changes.
+
+        Parameters
+        ----------
+        columns
+            By name, a NumPy or Dask array or a list, with a value for each row of this dataset. It
+            replaces a column of the same name.
+
+        Returns
+        -------
+        Dataset
+            It shares this one's budget and `stats`, and holds a copy of each NumPy array.
+
+        Raises
+        ------
+        UsageError
+            An array has another length, or this dataset is of sequences or repeats a row.
+
+        Examples
+        --------
+        >>> ds = chunkflow.open_dataset("data.h5").subset([1, 4])
+        >>> ds.assign(weight=[0.5, 2.0]).take([1])["weight"]
+        array([2.])
+        """
+        with self._lifetime.in_use():
+            derived = self._with_rows(self._rows, with_columns(self._table, self._rows, columns))
+        derived._labels = self._labels.with_plain(columns)
+        derived._origins = [origin.without(columns) for origin in self._origins]
+        return derived
+
     def partitions(
         self,
         count: int | None = None,
@@ -469,6 +506,10 @@ class Dataset:
         balance: RowValues | None = None,
         client: "ClientChoice" = None,
         progress: bool | None = False,
+        augment: Augment | None = None,
+        pad: float | Mapping[str, float] | None = None,
+        bucket: str | None = None,
+        steps: int | None = None,
     ) -> Loader:
         """Return a loader of dicts of NumPy arrays, which are the caller's to keep or change.
 
@@ -502,6 +543,16 @@ class Dataset:
             A Dask client, or a scheduler's address, whose workers make the very same batches.
         progress
             Show a bar for each epoch, on the first rank. None shows one only on a terminal.
+        augment
+            Called with each batch and a `numpy.random.Generator`, after `dtypes` and `pad` and
+            before `transform`. The generator follows from the seed, the epoch and the batch's rows.
+        pad
+            A value, or one for each column named, with which ragged rows become one array. Each
+            such column gains a "NAME_mask", which is false for padding.
+        bucket
+            A ragged column. Within a shuffle window, rows of like length in it share a batch.
+        steps
+            The length of an epoch. Each goes on through the data from where the last one stopped.
 
         Returns
         -------
@@ -521,31 +572,46 @@ class Dataset:
         >>> [batch["id"].tolist() for batch in ds.batches(4)]
         [[0, 1, 2, 3], [4, 5]]
         """
-        if transform is not None and not callable(transform):
-            raise UsageError(f"transform must be a function of a batch, not {transform!r}.")
-        if row_index is not None and (
-            not isinstance(row_index, str) or not row_index or row_index in self
-        ):
-            raise UsageError(f"row_index must be a name that no column has, not {row_index!r}.")
-        needing = {"shuffle_window": shuffle_window, "weights": weights, "balance": balance}
+        needing = {
+            "shuffle_window": shuffle_window,
+            "weights": weights,
+            "balance": balance,
+            "bucket": bucket,
+        }
         for name, value in needing.items():
             if value is not None and not shuffle:
                 raise UsageError(f"{name} has no effect on rows in order. Add shuffle=True.")
         if shuffle_window is not None:
             shuffle_window = whole_number("shuffle_window", shuffle_window, 1)
+        seed = whole_number("seed", seed, 0) if shuffle or augment else 0
+        make: Callable[..., Schedule] = Schedule
+        if steps is not None:
+            make = partial(FixedEpochs, steps=whole_number("steps", steps, 1))
         with self._lifetime.in_use():
-            schedule = Schedule(
+            options = BatchOptions.checked(
+                self._table,
+                dtypes,
+                pad,
+                row_index=row_index,
+                augment=augment,
+                transform=transform,
+                bucket=bucket,
+                cache=cache,
+                seed=seed,
+            )
+            schedule = make(
                 self._table,
                 self._rows,
                 whole_number("batch_size", batch_size, 1),
-                BatchOptions(resolve_casts(dtypes, self._table), transform, row_index, cache),
+                options,
                 shuffles=bool(shuffle),
                 shuffle_window=shuffle_window,
                 drop_last=bool(drop_last),
                 weights=weights_of(self._table, self._rows, weights, balance),
+                mixture=self._mixture,
                 connection=connection_of(client),
             )
-            order = whole_number("seed", seed, 0) if shuffle else None
+            order = seed if shuffle else None
             return Loader(
                 ClosableBatchSource(
                     schedule, order, given_rank(rank, world_size), progress, self._lifetime

@@ -18,16 +18,26 @@ class Lifetime:
     Closing waits for nothing. If another thread is reading, that one does the freeing as it ends.
     """
 
-    def __init__(self, location: str, files: Sequence[Handle], is_closed: bool = False) -> None:
+    def __init__(
+        self,
+        location: str,
+        files: Sequence[Handle],
+        is_closed: bool = False,
+        parts: Sequence["Lifetime"] = (),
+    ) -> None:
+        self._parts = parts
+        """Those of the datasets that were joined. Closing any of them closes this."""
         self._location, self._files, self._is_closed = location, files, is_closed
         self._uses: set[object] = set()
         self._passes: WeakSet[Generator[Any, None, None]] = WeakSet()
         self._closed_tables: list[Table] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._location, self._files, self._is_closed)
+        return type(self), (self._location, self._files, self._is_closed, self._parts)
 
     def require_open(self) -> None:
+        for part in self._parts:
+            part.require_open()
         if self._is_closed:
             raise UsageError(
                 f"The dataset of {self._location} is closed, and so are its subsets, partitions "

@@ -1,20 +1,23 @@
 """Batches of a dataset, an epoch at a time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from chunkflow.base.arguments import whole_number
 from chunkflow.base.hints import deferred
 from chunkflow.batches.forecast import Forecast
 from chunkflow.batches.ranks import Rank
-from chunkflow.batches.schedule import Schedule
-from chunkflow.batches.source import Batches, BatchSource, Finish
+from chunkflow.batches.schedule import Delivery, Schedule
+from chunkflow.batches.source import Batches, BatchSource
 from chunkflow.batches.state import State
 from chunkflow.dataset.lifetime import Lifetime
 from chunkflow.plans.epoch import Position
 
 if TYPE_CHECKING:
     from chunkflow.frameworks.pytorch import TorchBatches
+    from chunkflow.frameworks.torch_loader import TorchLoader
 else:
+    TorchLoader = deferred("chunkflow.frameworks.torch_loader:TorchLoader")
     TorchBatches = deferred("chunkflow.frameworks.pytorch:TorchBatches")
 
 
@@ -74,11 +77,14 @@ class Loader:
 
         Examples
         --------
-        >>> chunkflow.open_dataset("data.h5").batches(4)[0]
+        >>> chunkflow.open_dataset("data.h5").batches(4)[0]  # doctest: +ELLIPSIS
         Traceback (most recent call last):
-        TypeError: A loader is for looping over. For a DataLoader, use .to_torch().
+        TypeError: A loader is for looping over. Use .to_dataloader(), ...
         """
-        raise TypeError("A loader is for looping over. For a DataLoader, use .to_torch().")
+        raise TypeError(
+            "A loader is for looping over. Use .to_dataloader(), or .to_torch() for a DataLoader "
+            "of your own. Hugging Face's Trainer takes it with chunkflow.HuggingFaceMixin."
+        )
 
     def explain(self) -> Forecast:
         """Say how the budget will divide and what the cache will spare, without reading a row.
@@ -174,8 +180,15 @@ class Loader:
         """
         self._source.load_state(state)
 
-    def to_torch(self) -> "TorchBatches":
+    def to_torch(self, device: Any = None, pin_memory: bool = False) -> "TorchBatches":
         """Give these batches to PyTorch, as tensors.
+
+        Parameters
+        ----------
+        device
+            Copy them to this device, a batch ahead.
+        pin_memory
+            Write them into pinned memory, from which a CUDA device copies faster.
 
         Returns
         -------
@@ -184,6 +197,8 @@ class Loader:
 
         Raises
         ------
+        UsageError
+            There is no such device.
         MissingPackageError
             PyTorch is not installed.
 
@@ -195,7 +210,40 @@ class Loader:
         """
         from chunkflow.frameworks.pytorch import TorchBatches
 
-        return TorchBatches(self._source)
+        return TorchBatches(self._source, device, pin_memory)
+
+    def to_dataloader(self, num_workers: int = 0, **options: Any) -> "TorchLoader":
+        """Give these batches to Lightning, accelerate or any loop that wants a `DataLoader`.
+
+        Parameters
+        ----------
+        num_workers
+            Processes that make the batches. They pay only where a transform is slow Python.
+        options
+            Those of a `DataLoader`, such as `pin_memory` and `persistent_workers`.
+
+        Returns
+        -------
+        torch.utils.data.DataLoader
+            It shares this loader's position, and has its methods for epochs and states.
+
+        Raises
+        ------
+        UsageError
+            An option, such as `batch_size` or `sampler`, is the loader's own to decide.
+        MissingPackageError
+            PyTorch is not installed.
+
+        Examples
+        --------
+        >>> loader = chunkflow.open_dataset("data.h5").batches(4)
+        >>> next(iter(loader.to_dataloader()))["id"]
+        tensor([0, 1, 2, 3])
+        """
+        from chunkflow.frameworks.torch_loader import to_dataloader
+
+        workers = whole_number("num_workers", num_workers, 0)
+        return to_dataloader(self._source, {**options, "num_workers": workers})
 
     def to_tensorflow(self, signature: Any = None) -> Any:
         """Give these batches to TensorFlow.
@@ -243,11 +291,11 @@ class ClosableBatchSource(BatchSource):
         self._lifetime = lifetime
         super().__init__(schedule, seed, rank, shows_bar)
 
-    def next_pass(self, finish: Finish = None) -> Batches:
-        return self._lifetime.while_open(super().next_pass(finish))
+    def follow(self, run: Callable[[Position], Batches], workers: int = 1) -> Batches:
+        return self._lifetime.while_open(super().follow(run, workers))
 
-    def batches_from(self, position: Position, rank: int, turn: int, finish: Finish) -> Batches:
-        return self._lifetime.while_open(super().batches_from(position, rank, turn, finish))
+    def batches_from(self, position: Position, rank: int, turn: int, delivery: Delivery) -> Batches:
+        return self._lifetime.while_open(super().batches_from(position, rank, turn, delivery))
 
     def forecast(self) -> Forecast:
         with self._lifetime.in_use():

@@ -10,14 +10,14 @@ from chunkflow.base.patterns import unknown_name
 from chunkflow.dataset.choosing import check_readable, choose_columns, reachable
 from chunkflow.dataset.dataset import Dataset
 from chunkflow.dataset.lifetime import Lifetime
-from chunkflow.dataset.origins import sources_of
+from chunkflow.dataset.origins import Origin, sources_of
 from chunkflow.dataset.xarray_views import labels_of, to_datatree
 from chunkflow.io.locations import DEFAULT_CACHE_SIZE, AccessOptions, StorageOptions
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
 from chunkflow.model.attributes import values_of
 from chunkflow.model.tree import Group, Source, Unreadable
 from chunkflow.reading.table import Table
-from chunkflow.sources import Locations, open_source
+from chunkflow.sources import Locations, expand, open_source
 from chunkflow.transforms.episodes import episode_columns
 from chunkflow.transforms.joining.options import JoinOptions
 
@@ -87,7 +87,9 @@ def open_dataset(
     """
     ledger = ledger_of(memory_budget)
     access = AccessOptions.of(storage_options, cache_dir, cache_size, allow_outside=allow_outside)
-    opened = open_source(source, access, JoinOptions.of(sort, stack, group))
+    joining = JoinOptions.of(sort, stack, group)
+    paths = expand(source, access, joining.sort)
+    opened = open_source(paths, access, joining)
     path = _find_group(opened, group)
     leaves = choose_columns(opened, path, columns)
     arrays = {name: leaf.array for name, leaf in leaves.items()}
@@ -105,7 +107,8 @@ def open_dataset(
     labels = labels_of(opened, reachable(opened, path), leaves, is_whole=columns is None)
     sources = sources_of(opened, path, next(iter(leaves.values())))
     rows, lifetime = range(table.length), Lifetime(opened.location, opened.handles)
-    return Dataset(table, rows, attrs, labels, sources, is_shuffled, episodes, lifetime)
+    origin = Origin(paths, access, joining, path, frozenset(arrays))
+    return Dataset(table, rows, attrs, labels, sources, is_shuffled, episodes, lifetime, [origin])
 
 
 def open_datatree(

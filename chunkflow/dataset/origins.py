@@ -1,14 +1,20 @@
-"""Which rows of a dataset come from which source."""
+"""Where a dataset comes from, and which of its rows from which source."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
+from chunkflow.io.locations import AccessOptions
+from chunkflow.io.paths import AnyPath
 from chunkflow.model.attributes import Attribute, values_of
 from chunkflow.model.stacked import StackedArray
 from chunkflow.model.tree import Leaf, Source
+from chunkflow.sources import open_source
 from chunkflow.store.spec.records import refusing_malformed
+from chunkflow.transforms.joining.options import JoinOptions
+from chunkflow.transforms.pruning import rooted_at
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +34,31 @@ class SourceRows:
     name: str
     rows: range
     attrs: dict[str, Any]
+
+
+class Origin(NamedTuple):
+    """How a dataset was opened. It keeps no tree, which may be large."""
+
+    paths: list[AnyPath]
+    access: AccessOptions
+    joining: JoinOptions
+    group: str
+    columns: frozenset[str]
+
+    @property
+    def place(self) -> tuple[str, ...]:
+        return *map(str, self.paths), self.group
+
+    def without(self, columns: Iterable[str]) -> "Origin":
+        return self._replace(columns=self.columns.difference(columns))
+
+    def reopen(self, as_root: bool) -> Source:
+        source = open_source(self.paths, self.access, self.joining)
+        return (
+            replace(source, nodes=rooted_at(source, self.group))
+            if as_root and self.group
+            else source
+        )
 
 
 def sources_of(source: Source, group: str, column: Leaf) -> list[SourceRows]:

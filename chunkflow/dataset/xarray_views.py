@@ -1,6 +1,6 @@
 """Datasets and trees as xarray would open their source, before it decodes them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -38,6 +38,16 @@ class ViewMetadata(NamedTuple):
     """The names that the axes of those have from the data."""
     coordinates: list[str]
     is_netcdf: bool
+
+    def with_plain(self, columns: Collection[str]) -> "ViewMetadata":
+        """Add columns that have no attributes, in place of any variables of their names."""
+        others = {name: array for name, array in self.others.items() if name not in columns}
+        return self._replace(attributes=self.attributes | {n: {} for n in columns}, others=others)
+
+    def of_columns(self, columns: Collection[str]) -> "ViewMetadata":
+        """Keep only what columns have. Other variables belong to one source's rows."""
+        attributes = {name: self.attributes.get(name, {}) for name in columns}
+        return ViewMetadata(attributes, {}, {}, [], self.is_netcdf)
 
 
 def labels_of(

@@ -7,17 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from chunkflow.base.errors import needing
+from chunkflow.base.errors import UsageError, needing
 
 with needing("to_torch()", "torch"):
     import torch
     from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from chunkflow.batches.casts import Casts, apply_casts
-from chunkflow.batches.source import BatchSource
+from chunkflow.batches.schedule import Delivery
+from chunkflow.batches.source import Batches, BatchSource
 from chunkflow.batches.state import Bookmark, State
 from chunkflow.frameworks.arrays import as_numbers, map_leaves
+from chunkflow.frameworks.callers import find_caller
 from chunkflow.frameworks.pass_registry import PassEntry
+from chunkflow.frameworks.torch_devices import Placement, pinned, pinned_memory
 from chunkflow.frameworks.torch_workers import SharedPositionTracker
 from chunkflow.memory.cache import CachePriority
 from chunkflow.plans.epoch import Position
@@ -29,7 +32,11 @@ from chunkflow.reading.table import Table
 class TorchBatches(IterableDataset):
     """Loop over it, or give it to a `DataLoader` with `batch_size=None`."""
 
-    def __init__(self, source: BatchSource) -> None:
+    # With `dataset`, what Hugging Face's Trainer asks of a DataLoader that it resumes.
+    batch_size, drop_last, prefetch_factor = None, False, None
+
+    def __init__(self, source: BatchSource, device: Any, pin_memory: bool) -> None:
+        self._placement = Placement.checked(device, pin_memory)
         if not isinstance(source.progress, SharedPositionTracker):
             source.progress = SharedPositionTracker(source.progress)
         self._source, self._progress = source, source.progress
@@ -47,6 +54,11 @@ class TorchBatches(IterableDataset):
 
     def __repr__(self) -> str:
         return f"{self._source!r}.to_torch()"
+
+    @property
+    def dataset(self) -> IterableDataset:
+        """The same batches, for a trainer that takes this for a `DataLoader`."""
+        return _Batches(self)
 
     @property
     def epoch(self) -> int:
@@ -68,6 +80,7 @@ class TorchBatches(IterableDataset):
         >>> loader.epoch
         3
         """
+        find_caller().require_whole_batches(self._source.rank)  # accelerate calls this on each rank
         self._source.set_epoch(epoch)
 
     def state_dict(self) -> State:
@@ -135,11 +148,27 @@ class TorchBatches(IterableDataset):
         """
         if (worker := get_worker_info()) is None:
             self._progress.reach(Bookmark(self._progress.upcoming))
-            return self._source.next_pass(to_tensors)
+            return self._own_batches()
+        if self._placement != Placement():
+            raise UsageError(
+                "A DataLoader's workers cannot use device or pin_memory of to_torch(). Use "
+                "to_dataloader(num_workers, pin_memory=True), and move each batch in the loop."
+            )
         self._source.share_budget(worker.num_workers)
         rank = self._source.given_rank or self._progress.rank
+        self._progress.caller.require_whole_batches(rank)
         lay_out = partial(self._source.laid_out, ranks=rank.world_size, workers=worker.num_workers)
         return self._worker_batches(self._progress.join_pass(lay_out), lay_out, rank.number)
+
+    def _own_batches(self) -> Iterator[Any]:
+        (caller := find_caller()).require_whole_batches(self._source.rank)
+        self._source.set_epoch(caller.start_of_pass(self._progress.upcoming).epoch)
+        yield from self._source.follow(self._placed)
+
+    def _placed(self, position: Position) -> Batches:
+        delivery = _AS_PINNED_TENSORS if self._placement.pins else AS_TENSORS
+        batches = self._source.batches_from(position, self._source.rank.number, 0, delivery)
+        return self._placement.deliver(batches)
 
     def _worker_batches(
         self, entry: PassEntry, lay_out: Callable[[Position], Position], rank: int
@@ -147,14 +176,29 @@ class TorchBatches(IterableDataset):
         worker = get_worker_info()
         start, count = self._progress.start_of(entry, lay_out), worker.num_workers
         position, turn = lay_out(start.position), (worker.id - start.next_worker) % count
+        if position.anchor != start.position.anchor:
+            self._progress.restate(entry, start._replace(position=position))
         try:
-            with closing(self._source.batches_from(position, rank, turn, to_tensors)) as batches:
+            with closing(self._source.batches_from(position, rank, turn, AS_TENSORS)) as batches:
                 for number, batch in enumerate(batches):
                     reached = position.after(turn + number * count + 1)
                     self._progress.reach(Bookmark(reached, (worker.id + 1) % count))
                     yield batch
         finally:
             self._progress.leave_pass(entry)
+
+
+class _Batches(IterableDataset):
+    """It has no `dataset` itself, as trainers follow those to the end."""
+
+    def __init__(self, batches: TorchBatches) -> None:
+        self._batches = batches
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._batches)
 
 
 class TorchRows(Dataset):
@@ -248,3 +292,7 @@ def _to_tensor(values: Any) -> Any:
     ):
         values = values.astype(values.dtype.newbyteorder("="), order="C")
     return torch.from_numpy(values)
+
+
+AS_TENSORS = Delivery(to_tensors)
+_AS_PINNED_TENSORS = Delivery(lambda batch: pinned(to_tensors(batch)), pinned_memory)

@@ -11,6 +11,7 @@ from chunkflow.base.errors import UsageError, needing
 with needing("to_tensorflow()", "tensorflow"):
     import tensorflow as tf
 
+from chunkflow.batches.schedule import Delivery
 from chunkflow.batches.source import BatchSource
 from chunkflow.frameworks.arrays import as_numbers, map_leaves
 from chunkflow.model.forms import Values, encode, objects
@@ -28,14 +29,25 @@ def to_tensorflow(source: BatchSource, signature: Any) -> Any:
 
     def batches() -> Iterator[Any]:
         _require_whole_epoch(source)
-        with closing(source.next_pass(_for_tensorflow)) as epoch:
+        with closing(source.next_pass(Delivery(_for_tensorflow))) as epoch:
             for batch in epoch:
                 source.progress.lose_track(_READS_AHEAD)
                 yield batch
         source.progress.lose_track(_READS_AHEAD)
 
     dataset = tf.data.Dataset.from_generator(batches, output_signature=signature)
+    if source.rank.world_size > 1:
+        options = tf.data.Options()
+        options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+        dataset = dataset.with_options(options)
+        if _is_in_a_cluster():  # which cuts each batch into several steps, unknown to Keras
+            return dataset
     return dataset.apply(tf.data.experimental.assert_cardinality(len(source)))
+
+
+def _is_in_a_cluster() -> bool:
+    jobs = {tf.DeviceSpec.from_string(each.name).job for each in tf.config.list_logical_devices()}
+    return bool(jobs - {None, "localhost"})
 
 
 def _require_whole_epoch(source: BatchSource) -> None:
@@ -61,9 +73,11 @@ def _signature(source: BatchSource) -> Any:
             return tf.RaggedTensorSpec(shape, values.dtype, values.ragged_rank)
         tensor = tf.convert_to_tensor(values)
         first = rows if tensor.shape[:1] == [first_rows] else None
-        return tf.TensorSpec((first, *tensor.shape[1:])[: tensor.shape.rank], tensor.dtype)
+        # A transform may have moved the padded axis anywhere.
+        later = [None if source.pads else length for length in tensor.shape[1:]]
+        return tf.TensorSpec((first, *later)[: tensor.shape.rank], tensor.dtype)
 
-    return map_leaves(spec, source.peek(_for_tensorflow))
+    return map_leaves(spec, source.peek(Delivery(_for_tensorflow)))
 
 
 def _for_tensorflow(batch: Any) -> Any:

@@ -10,13 +10,14 @@ from torch.utils.data import get_worker_info
 from chunkflow.base.errors import ChunkflowError
 from chunkflow.batches.ranks import Rank, detect_rank
 from chunkflow.batches.state import Bookmark, PositionTracker, furthest
+from chunkflow.frameworks.callers import Caller, find_caller
 from chunkflow.frameworks.pass_registry import PassEntry, PassRegistry
 from chunkflow.plans.epoch import Position
 
 _WORKERS_KNOW = (
     "A DataLoader's workers have run this loader, and only they know how far it has come. Use "
-    "torchdata's StatefulDataLoader and its state_dict(). Between epochs, set_epoch() gives this "
-    "loader a state of its own again."
+    "to_dataloader(), or torchdata's StatefulDataLoader and its state_dict(). Between epochs, "
+    "set_epoch() gives this loader a state of its own again."
 )
 
 
@@ -32,6 +33,8 @@ class SharedPositionTracker(PositionTracker):
         """The pass that a worker has loaded a state for, and not yet begun."""
         self._running: PassEntry | None = None
         self._parent_rank: Rank | None = None
+        self.caller = Caller()
+        """The trainer that started the workers."""
         _alive.add(self)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -47,6 +50,7 @@ class SharedPositionTracker(PositionTracker):
         if get_worker_info() is not None:
             return
         self._parent_rank = detect_rank()  # a spawned worker cannot ask torch.distributed
+        self.caller = find_caller()
         if self._owner != os.getpid():  # each rank needs a registry of its own
             self._registry, self._owner, self._entry_seen = (
                 PassRegistry(self._upcoming),
@@ -95,7 +99,8 @@ class SharedPositionTracker(PositionTracker):
         entry, self._joined = self._joined, None
         if entry is None:
             found = self._find_pass()
-            entry = self._join(found._replace(start=Bookmark(lay_out(found.start.position))))
+            start = lay_out(self.caller.start_of_pass(found.start.position))
+            entry = self._join(found._replace(start=Bookmark(start)))
         self._upcoming, self._running = entry.following, entry
         self.reach(entry.start)
         return entry
@@ -107,6 +112,10 @@ class SharedPositionTracker(PositionTracker):
         if all(start.position.at_start_of_stage == layout for start in starts):
             return entry.start
         return furthest(starts)
+
+    def restate(self, entry: PassEntry, start: Bookmark) -> None:
+        """Note the layout that a pass has taken, where the next one's start depends on it."""
+        self._upcoming = self._join(entry._replace(start=start)).following
 
     def leave_pass(self, entry: PassEntry) -> None:
         if self._running is entry:  # an abandoned pass may end after the next has begun

@@ -32,6 +32,11 @@ def mapped(shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
     return np.frombuffer(_mapping(nbytes), dtype).reshape(shape)
 
 
+def own_pages(nbytes: int) -> Memory:
+    """Return memory that shares no page with any other."""
+    return np.frombuffer(_mapping(nbytes), np.uint8)
+
+
 def _mapping(nbytes: int) -> mmap.mmap:
     mapping = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
     if _has_huge_pages():

@@ -3,6 +3,7 @@
 import math
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from numpy.typing import NDArray
 from chunkflow.base.sizes import KiB, MiB
 from chunkflow.memory.pages import LINE_NBYTES, Arena, Memory, mapped
 from chunkflow.plans.regions import Shape, round_up
+
+Allocate = Callable[[int], Memory]
 
 _SMALLEST_NBYTES = 64 * KiB
 _SLAB_NBYTES = 64 * MiB
@@ -30,8 +33,10 @@ class _Loan(weakref.ref[NDArray[Any]]):
 class Recycler:
     """Makes arrays of one shape. Of the `most` that it made last, it takes the memory back."""
 
-    def __init__(self, shape: Shape, dtype: np.dtype[Any], most: int) -> None:
-        self.shape, self.dtype, self.most = shape, dtype, most
+    def __init__(
+        self, shape: Shape, dtype: np.dtype[Any], most: int, allocate: Allocate | None = None
+    ) -> None:
+        self.shape, self.dtype, self.most, self.allocate = shape, dtype, most, allocate
         self._nbytes = math.prod(shape) * dtype.itemsize
         room = round_up(max(1, self._nbytes), LINE_NBYTES)
         self._arena = Arena(room * min(most, _SLAB_NBYTES // room))
@@ -62,4 +67,4 @@ class Recycler:
     def _more(self) -> Memory:
         while len(self._loans) >= self.most:  # the caller means to keep the oldest
             del self._loans[next(iter(self._loans))]
-        return self._arena.take(self._nbytes)
+        return (self.allocate or self._arena.take)(self._nbytes)

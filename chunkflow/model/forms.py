@@ -47,6 +47,10 @@ class Form:
         """Return the user's view of values, using up `values` in doing so."""
         return values
 
+    def is_like(self, other: "Form") -> bool:
+        """Whether `present` makes the same of the same values."""
+        return self == other
+
     def to_json(self) -> str | Json:
         return self.dtype.newbyteorder("<").str
 

@@ -50,10 +50,18 @@ class Items:
         return len(self.heap) + self.spans.nbytes
 
 
-def split(joined: Values, sizes: Integers, form: Ragged) -> Values:
-    """Return an array for each item, as a view of the bytes of all."""
+def elements_of(joined: Values, form: Ragged) -> Values:
+    """View the bytes of some items as their elements."""
     dtype = form.element.dtype
     elements = joined.view(dtype.newbyteorder("<")).astype(dtype, copy=False)
-    elements = form.element.present(elements.reshape(-1, *form.shape))
-    stops = (np.cumsum(sizes) // _step(form)).tolist()
+    return form.element.present(elements.reshape(-1, *form.shape))
+
+
+def lengths_of(sizes: Integers, form: Ragged) -> Integers:
+    return sizes // _step(form)
+
+
+def split(joined: Values, sizes: Integers, form: Ragged) -> Values:
+    """Return an array for each item, as a view of the bytes of all."""
+    elements, stops = elements_of(joined, form), np.cumsum(lengths_of(sizes, form)).tolist()
     return objects(map(elements.__getitem__, map(slice, [0, *stops], stops)), sizes.shape)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from chunkflow.plans.bucketing import Bucketing, Lengths
 from chunkflow.plans.chunking import Chunking, Chunks
 from chunkflow.plans.permutation import derive_key, permutation
 from chunkflow.plans.shares import ChunkLine, Share, deal, line_up
@@ -43,6 +44,14 @@ class Stage(NamedTuple):
         return len(rank_rows(rows, rank, self.ranks)) - given
 
 
+class Anchor(NamedTuple):
+    """Where the data's own passes stood at a step of an epoch of a fixed length."""
+
+    epoch: int
+    steps: int
+    in_data: "Position"
+
+
 @dataclass(frozen=True)
 class Position:
     """How far a run has come. It is the same on every rank."""
@@ -56,6 +65,8 @@ class Position:
 
     It is None until a run's first pass is laid out, and then holds for the run.
     """
+    anchor: Anchor | None = None
+    """With epochs of a fixed length, the step at which the layout last changed."""
 
     @property
     def steps(self) -> int:
@@ -68,7 +79,9 @@ class Position:
 
     def at_epoch(self, epoch: int) -> "Position":
         """Return the start of an epoch, with the latest layout so that its window is kept."""
-        return replace(self, epoch=epoch, stages=tuple(stage.layout for stage in self.stages[-1:]))
+        stages = tuple(stage.layout for stage in self.stages[-1:])
+        anchor = self.anchor if self.anchor and self.anchor[:2] <= (epoch, 0) else None
+        return replace(self, epoch=epoch, stages=stages, anchor=anchor)
 
     def going_on_with(self, layout: Stage) -> "Position":
         if self.stages and self.stages[-1].layout == layout:
@@ -86,6 +99,8 @@ class EpochPlan:
 
     chunks: Chunks
     position: Position
+    lengths_of: Lengths | None = None
+    """If given, rows of like length share a batch."""
 
     @property
     def _stage(self) -> Stage:
@@ -113,7 +128,7 @@ class EpochPlan:
         """The rows that the ranks divide. None where one has all, and needs no list of them."""
         seed, ranks = self.position.seed, self._stage.ranks
         if earlier := self.position.stages[:-1]:
-            plan = EpochPlan(self.chunks, replace(self.position, stages=earlier))
+            plan = replace(self, position=replace(self.position, stages=earlier))
             left = [plan._stage.rows_left(r, plan._row_count) for r in range(plan._stage.ranks)]
             return ChunkLine(left, plan._rest_of)
         if ranks == 1:
@@ -136,8 +151,11 @@ class EpochPlan:
             bounds[-1] = len(rows)
             line = deal(share, count, derive_key("workers", seed, rank))
             shares = [line.share(bounds[number], bounds[number + 1]) for number in numbers]
+        bucketing = self.lengths_of and Bucketing(
+            self.lengths_of, stage.batch_rows, stage.drop_last
+        )
         return [
-            Lane(share, stage.window_chunks, self._key(rank, number))
+            Lane(share, stage.window_chunks, self._key(rank, number), bucketing)
             for number, share in zip(numbers, shares, strict=True)
         ]
 

@@ -11,7 +11,14 @@ from numpy.typing import ArrayLike, NDArray
 from chunkflow.base.errors import RowError, UsageError, counted, listing
 from chunkflow.plans.permutation import Integers
 from chunkflow.plans.regions import strips
-from chunkflow.plans.selections import RowRuns, Selection, SplitPart, SteppedRows, rows_at
+from chunkflow.plans.selections import (
+    ChainedRows,
+    RowRuns,
+    Selection,
+    SplitPart,
+    SteppedRows,
+    rows_at,
+)
 
 Rows = range | Selection | Integers
 """Row numbers in the order wanted. A range ascends."""
@@ -76,6 +83,25 @@ def runs_of(rows: Rows, firsts: Integers, counts: Integers, step: int = 1) -> Ro
     return pick(rows, RowRuns(range(len(rows)), firsts[counts > 0], counts[counts > 0], step))
 
 
+def end_to_end(parts: Sequence[Rows], starts: Sequence[int]) -> Rows:
+    """Join the rows of several tables, given where each table starts and the last one ends."""
+    pairs = [(rows, start) for rows, start in zip(parts, starts, strict=False) if len(rows)]
+    if not pairs:
+        return range(0)
+    if any(isinstance(rows, np.ndarray) or not is_ascending(rows) for rows, _ in pairs):
+        return np.concatenate([as_array(rows) + start for rows, start in pairs])
+    chain = ChainedRows(range(starts[-1]), *zip(*pairs, strict=True))
+    is_whole = chain[-1] - chain[0] + 1 == len(chain)
+    return range(chain[0], chain[-1] + 1) if is_whole else chain
+
+
+def count_below(ascending: Rows, rows: Integers) -> Integers:
+    """Count the rows that are smaller than each of some others."""
+    if isinstance(ascending, np.ndarray):
+        return np.searchsorted(ascending, rows)
+    return SteppedRows(ascending, range(len(ascending))).count_below(rows)
+
+
 def is_ascending(rows: Rows) -> bool:
     if isinstance(rows, np.ndarray):
         return bool(np.all(rows[:-1] <= rows[1:]))
@@ -104,8 +130,7 @@ def block_starts(ascending: Rows, block_rows: int) -> Integers:
     """Return the positions at which sorted rows, of which there are some, enter a new block."""
     first, last = (int(ascending[end]) // block_rows for end in (0, -1))
     if not isinstance(ascending, np.ndarray) and last - first < len(ascending):
-        rows = SteppedRows(ascending, range(len(ascending)))
-        return np.unique(rows.count_below(np.arange(first, last + 1) * block_rows))
+        return np.unique(count_below(ascending, np.arange(first, last + 1) * block_rows))
     blocks = as_array(ascending) // block_rows
     return np.append(0, np.flatnonzero(blocks[1:] != blocks[:-1]) + 1)
 

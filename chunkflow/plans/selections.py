@@ -4,7 +4,7 @@ Each stands in for that array, and has to give the same chunks, orders and finge
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, SupportsIndex, overload
@@ -148,6 +148,42 @@ class RowRuns(Selection):
         runs = np.maximum(np.searchsorted(self.firsts, positions, "right") - 1, 0)
         reached = -((self.firsts[runs] - positions) // self.step)
         return self._totals[runs] + np.clip(reached, 0, self.counts[runs])
+
+
+@dataclass(frozen=True, eq=False)
+class ChainedRows(Selection):
+    """Ascending rows of several tables, which lie end to end in `among`."""
+
+    parts: Sequence[range | Selection]
+    starts: Sequence[int]
+    """Those of their tables."""
+
+    @cached_property
+    def _totals(self) -> Integers:
+        return np.cumsum([0, *map(len, self.parts)])
+
+    def __len__(self) -> int:
+        return int(self._totals[-1])
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + sum(getattr(part, "nbytes", 0) for part in self.parts)
+
+    def _positions(self, places: Integers) -> Integers:
+        found, numbers = np.empty_like(places), np.searchsorted(self._totals, places, "right") - 1
+        for number in np.unique(numbers).tolist():
+            own = places[is_own := numbers == number] - self._totals[number]
+            found[is_own] = rows_at(self.parts[number], own) + self.starts[number]
+        return found
+
+    def _count_before(self, positions: Integers) -> Integers:
+        numbers = np.maximum(np.searchsorted(self.starts, positions, "right") - 1, 0)
+        counts: Integers = self._totals[numbers]
+        for number in np.unique(numbers).tolist():
+            own, part = positions[is_own := numbers == number], self.parts[number]
+            whole = SteppedRows(part, range(len(part)))
+            counts[is_own] += whole.count_below(own - self.starts[number])
+        return counts
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,13 +1,14 @@
 """The order in which one reader goes through its chunks: windows, and their cuts into batches."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from chunkflow import kernel
+from chunkflow.plans.bucketing import Bucketing, Lengths
 from chunkflow.plans.chunking import Chunks
 from chunkflow.plans.permutation import Integers, derive_key, permutation, permute, random_keys
 from chunkflow.plans.regions import ceil_div
@@ -36,6 +37,7 @@ class Window:
     shuffle_key: int | None
     starts: Integers | None = None
     """Where each sample begins, if those are not the rows."""
+    bucketing: Bucketing | None = None
 
     def __len__(self) -> int:
         return sum(map(len, self.pieces)) if self.starts is None else len(self.starts)
@@ -43,20 +45,30 @@ class Window:
     def as_read(self, samples: Samples) -> "Window":
         """Return the window of all the rows that the samples of this one take."""
         pieces, starts = samples.rows_of(self.pieces)
-        return Window(pieces, self.shuffle_key, starts)
+        return replace(self, pieces=pieces, starts=starts)
+
+    def measured_by(self, lengths_of: Lengths | None) -> "Window":
+        bucketing = self.bucketing and self.bucketing._replace(lengths_of=lengths_of)
+        return replace(self, bucketing=bucketing)
 
     def order(self) -> Integers | None:
         """Return the window's positions in the order of delivery, or None if that is as it lies."""
         if self.shuffle_key is None:
             return self.starts
         order = permutation(len(self), self.shuffle_key)
+        if self.bucketing:
+            return self.bucketing.regroup(order, self.pieces, self.shuffle_key)
         return order if self.starts is None else self.starts[order]
 
     def arrange(self) -> Arrangement:
         # NumPy holds the GIL while it scatters a few rows, but not while it gathers a batch.
-        if self.starts is None and self.shuffle_key is not None and kernel.is_compiled:
+        if self.starts is not None or self.shuffle_key is None or not kernel.is_compiled:
+            return Arrangement(None, self.order())
+        if not self.bucketing:
             return Arrangement(kernel.shuffle(len(self), self.shuffle_key, inverts=True), None)
-        return Arrangement(None, self.order())
+        places = np.empty(len(self), np.int64)
+        places[self.order()] = np.arange(len(self))
+        return Arrangement(places, None)
 
     def rows(self, arrangement: Arrangement | None = None) -> Integers:
         """Return the samples' own numbers, in the order of delivery."""
@@ -109,6 +121,7 @@ class Lane:
     window_chunks: int
     key: int | None
     """None keeps the rows in order."""
+    bucketing: Bucketing | None = None
 
     @cached_property
     def window_count(self) -> int:
@@ -127,14 +140,15 @@ class Lane:
         dealt = permute(numbers.repeat(len(firsts)), self.window_count, keys)
         return firsts + dealt.reshape(len(numbers), -1)
 
-    def _window(self, number: int, chunks: Integers) -> Window:
+    def _window(self, number: int, chunks: Integers, start: int) -> Window:
         pieces = [piece for piece in self.chunks.pieces(chunks) if len(piece)]
         if self.key is None:
             return Window([joined(pieces)], None)
-        return Window(pieces, self._row_key(number))
-
-    def _row_key(self, number: int) -> int:
-        return derive_key("rows", self.key, number)
+        sorting = self.bucketing and self.bucketing._replace(
+            head=-start % self.bucketing.batch_rows,
+            drops_tail=self.bucketing.drops_tail and number == self.window_count - 1,
+        )
+        return Window(pieces, derive_key("rows", self.key, number), bucketing=sorting)
 
     def _numbered(self) -> Iterator[tuple[int, Integers, range]]:
         """Yield each window's number, its chunks, and its run of the lane's order."""
@@ -153,7 +167,7 @@ class Lane:
             if run.start >= stop:
                 return
             if used := range(len(run))[max(0, start - run.start) : stop - run.start]:
-                yield self._window(number, chunks), run.start, used
+                yield self._window(number, chunks, run.start), run.start, used
 
     def rest(self, rows_done: int) -> Share:
         """Return what is left after the first rows of the order."""
@@ -164,8 +178,12 @@ class Lane:
             if run.stop <= rows_done:
                 rest.counts[chunks] = 0
                 continue
-            is_left = np.ones(len(run), bool)
-            is_left[permutation(len(run), self._row_key(number))[: rows_done - run.start]] = False
+            is_left, order = (
+                np.ones(len(run), bool),
+                self._window(number, chunks, run.start).order(),
+            )
+            assert order is not None
+            is_left[order[: rows_done - run.start]] = False
             ends = np.cumsum(rest.counts[chunks])
             for chunk, kept in zip(chunks.tolist(), np.split(is_left, ends[:-1]), strict=True):
                 if not kept.all():

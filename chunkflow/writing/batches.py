@@ -142,6 +142,12 @@ def prepare(
     return values, found
 
 
+def stored_column(given: object) -> tuple[Values, Form]:
+    """Return the values of one column as they are stored, in the form that suits them."""
+    values, (form, _) = _column(given, None)
+    return values, form
+
+
 def _column(given: object, kind: ColumnType | None) -> tuple[Values, ColumnType]:
     values = _as_values(given, kind and kind.form)
     if not values.shape:

@@ -1,6 +1,11 @@
 """The real TensorFlow and Keras."""
 
+import json
+import os
 import re
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from itertools import islice
 
 import h5py
@@ -97,3 +102,24 @@ def test_the_piano_roll_example_trains():
     assert result.returncode == 0, result.stderr
     first, _, last = map(float, re.findall(r"loss (\S+)", result.stdout))
     assert last < first / 2
+
+
+def test_keras_on_two_workers_fits_every_row_once_however_they_are_divided(store):
+    with ExitStack() as stack:
+        free = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(2)]
+        cluster = {"worker": [f"127.0.0.1:{each.getsockname()[1]}" for each in free]}
+
+    def run(index):
+        config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
+        script = ROOT / "tests/frameworks/keras_runs.py"
+        result = run_python(script, store, env=os.environ | {"TF_CONFIG": config})
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)
+
+    with ThreadPoolExecutor(2) as threads:
+        workers = list(threads.map(run, range(2)))
+    for first, second in zip(*workers, strict=True):
+        assert list(map(len, first)) == list(map(len, second))
+        orders = [flat(own + other) for own, other in zip(first, second, strict=True)]
+        assert list(map(sorted, orders)) == 2 * [list(range(1003))]
+        assert orders[0] != orders[1]

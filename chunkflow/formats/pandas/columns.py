@@ -78,6 +78,9 @@ class _Listed(Form):
     def present(self, values: Values) -> Values:
         return np.asarray(self.items[values])
 
+    def is_like(self, other: Form) -> bool:
+        return self is other
+
 
 @dataclass(frozen=True, eq=False)
 class _Decoded(Form):
@@ -88,6 +91,11 @@ class _Decoded(Form):
     @cached_property
     def shown_dtype(self) -> np.dtype[Any]:
         return self.present(np.empty(0, self.dtype)).dtype
+
+    def is_like(self, other: Form) -> bool:
+        return self is other or (
+            isinstance(other, _Decoded) and self.meaning.facts() == other.meaning.facts()
+        )
 
     def present(self, values: Values) -> Values:
         decoded = self.meaning.decode(values.reshape(-1))

@@ -8,6 +8,7 @@ from chunkflow.formats.meaning.context import Digests
 from chunkflow.formats.meaning.relations import Relations
 from chunkflow.formats.meaning.units import differing_scale, scales_of
 from chunkflow.formats.pandas import is_of_pandas, is_pandas_table, table_facts
+from chunkflow.model.arrays import Array
 from chunkflow.model.tree import Compound, Group, Leaf, Node, Source, Unreadable, is_saved_root
 from chunkflow.transforms.episodes import is_episode_column
 
@@ -142,9 +143,12 @@ def _with_row_shape(node: Node) -> str:
     if is_episode_column(node):
         return "a column of gathered episodes"
     if isinstance(node, Leaf):
-        array = node.array
-        # Strings of a fixed width are as wide as each file's longest.
-        name = {"S": "bytes of fixed size", "U": "Unicode"}.get(array.dtype.kind, array.form.name)
-        name += str(getattr(array.form, "shape", "") or "")
-        return f"{name} in rows of shape {array.shape[1:]}" if array.shape else f"a scalar {name}"
+        return describe_rows_of(node.array)
     return "a group" if isinstance(node, Group) else node.description
+
+
+def describe_rows_of(array: Array) -> str:
+    # Strings of a fixed width are as wide as each file's longest.
+    name = {"S": "bytes of fixed size", "U": "Unicode"}.get(array.dtype.kind, array.form.name)
+    name += str(getattr(array.form, "shape", "") or "")
+    return f"{name} in rows of shape {array.shape[1:]}" if array.shape else f"a scalar {name}"
