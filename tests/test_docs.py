@@ -20,8 +20,8 @@ EXAMPLES = {
     "nested_pandas": "12 records",
     "demo": "0.0 MiB read from the store",
 }
-# The frameworks' own tests run those that train.
-OTHERS = {"sample", "train_recommender", "train_pianoroll"}
+# The frameworks' own tests run those that train, and the pages those that write a file.
+OTHERS = {"sample", "shapes", "train_recommender", "train_pianoroll"}
 PAGES = [
     page
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
@@ -39,6 +39,7 @@ def test_example(name):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page, tmp_path):
     needs(*re.findall(r"^(?:import|from) (torch\w*|tensorflow|keras|jax)", page.read_text(), re.M))
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     write_sample(tmp_path / "train.h5", rows=600)
     result = run_python(ROOT / "tests" / "pages.py", page, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
