@@ -21,6 +21,7 @@ SUITES = {
     for suite in (
         loading.epoch,
         loading.tokens,
+        loading.padding,
         loading.gil,
         loading.later,
         loading.ordered,

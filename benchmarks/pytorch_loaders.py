@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 
 import chunkflow
 import chunkflow.dataset.opening  # imported here, so that no contender is timed importing
-import chunkflow.frameworks.pytorch
+import chunkflow.frameworks.torch_loader
 import chunkflow.store.read.source
 from benchmarks.contenders import BUDGET
 from benchmarks.digests import digest
@@ -49,7 +49,7 @@ def _tensors(store: Path, source: Path, size: int) -> Iterable:
 
 
 def _in_workers(store: Path, source: Path, size: int) -> Iterable:
-    return _data_loader(_tensors(store, source, size), batch_size=None)
+    return _numpy(store, source, size).to_dataloader(_WORKERS, multiprocessing_context="fork")
 
 
 def _h5py_rows(store: Path, source: Path, size: int, shuffle: bool) -> Iterable:
@@ -63,7 +63,8 @@ _data_loader = partial(DataLoader, num_workers=_WORKERS, multiprocessing_context
 WHOLE_EPOCHS = {
     "NumPy batches": _numpy,
     "`to_torch()`": _tensors,
-    "`to_torch()` in two workers": _in_workers,
+    "`to_dataloader()`": lambda *inputs: _numpy(*inputs).to_dataloader(),
+    "`to_dataloader(2)`, in workers": _in_workers,
     "h5py rows in two workers, **in order**": partial(_h5py_rows, shuffle=False),
 }
 LOADERS = WHOLE_EPOCHS | {"h5py rows in two workers": partial(_h5py_rows, shuffle=True)}

@@ -9,7 +9,7 @@ from itertools import product
 
 import click
 
-from benchmarks import cold, limit, picking, trial
+from benchmarks import cold, limit, padded, picking, trial
 from benchmarks import gil as sampling
 from benchmarks import mixing as sorted_data
 from benchmarks.cases import RACE, TWIN, Case
@@ -44,6 +44,27 @@ def tokens(cases: list[Case]) -> None:
     for case in (replace(cases[0], name=name) for name in RAGGED):
         count, _ = case.expected
         case.race(case.versions, _epoch_timer(case), count / 1e6)
+
+
+def padding(cases: list[Case]) -> None:
+    if not (find_spec("torch") and find_spec("datasets")):
+        click.echo("Left out, as torch or datasets is not installed.")
+        return
+    case = replace(cases[0], name="tokens")
+    if not (arrow := case.store.with_suffix(".arrow")).exists():
+        in_new_process(padded.write_arrow, case.store, arrow)
+    places = dict.fromkeys(padded.OURS, case.store) | {padded.PEER: arrow}
+    heading(*(column.replace("GB/s", "Million rows a second") for column in RACE))
+
+    def run(name: str) -> Trial:
+        return in_new_process(padded.time_epoch, name, places[name], case.batch_size)
+
+    case.race(places, run, case.expected[0] / 1e6)
+    heading("Contender", "Padding in a batch")
+    for name, place in places.items():
+        digest, share = in_new_process(padded.inspect_epoch, name, place, case.batch_size)
+        case.check(f"The epoch of {name}", digest)
+        row(name, f"{share:.1%}")
 
 
 def _epoch_timer(case: Case, our_loader: str = "chunkflow") -> Callable[[str], Trial]:
