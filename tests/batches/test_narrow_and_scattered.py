@@ -9,6 +9,7 @@ import pytest
 
 import chunkflow
 from chunkflow import ChunkflowError, MemoryBudget
+from chunkflow.batches.schedule import Delivery
 from chunkflow.plans.permutation import permutation
 from tests.helpers import assert_same, joined, smallest_budget, write_hdf5
 
@@ -192,6 +193,6 @@ def test_workers_that_take_turns_each_fill_their_window(noise):
     loader = ds.subset(order).batches(128, row_index="n", cache=False)
     source = loader._source
     position = source.laid_out(source.progress.upcoming, ranks=1, workers=4)
-    batches = source.batches_from(position, rank=0, turn=1, finish=None)
+    batches = source.batches_from(position, rank=0, turn=1, delivery=Delivery())
     assert starts(batches) == order.reshape(-1, 128)[1::4].tolist()
     assert ds.stats.bytes_read < 5.5 * ds.nbytes  # a quarter of the rows, in windows of 2 MiB

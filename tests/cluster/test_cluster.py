@@ -126,6 +126,7 @@ def test_few_partitions_are_in_flight_and_an_error_names_its_rows(
 
 
 def test_the_workers_caches_add_up_and_stats_sum_over_them(client, tmp_path):
+    client.restart()  # an earlier test's larger budget may last a few seconds more
     source = write_hdf5(tmp_path / "in.h5", {"x": np.arange(5_000_000)})
     store = chunkflow.convert(source, tmp_path / "out.zarr", compression="none").target
     budget = chunkflow.MemoryBudget("28MB")  # for 40 MB
