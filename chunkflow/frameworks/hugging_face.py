@@ -27,6 +27,7 @@ class HuggingFaceMixin:
     eval_dataset: Any
     compute_metrics: Any
 
+    _has_loaders = False
     _rows_by_step: list[int] | None = None
     """Those of this rank, during an evaluation over a loader."""
 
@@ -48,10 +49,11 @@ class HuggingFaceMixin:
     def _prepared(self, dataset: Any) -> Any:
         from chunkflow.frameworks.torch_loader import TorchLoader
 
+        if not isinstance(dataset, TorchLoader) and not hasattr(dataset, "to_dataloader"):
+            return None
+        self._has_loaders = True
         if isinstance(dataset, TorchLoader):
             return self.accelerator.prepare(dataset)
-        if not hasattr(dataset, "to_dataloader"):
-            return None
         if not len(dataset):
             raise UsageError(
                 "This loader has no batch. Give it more rows, or a smaller batch_size."
@@ -68,7 +70,7 @@ class HuggingFaceMixin:
     def _prepare_inputs(self, inputs: Any) -> Any:
         """A model would take the masks of `pad` for options of its own, and attend to padding."""
         main = getattr(self.model, "main_input_name", "input_ids")
-        if isinstance(inputs, dict):
+        if self._has_loaders and isinstance(inputs, dict):
             known = inspect.signature(self.model.forward).parameters
             unknown = {name + MASK_SUFFIX for name in inputs} - known.keys()
             if (own := main + MASK_SUFFIX) in inputs and own in unknown:

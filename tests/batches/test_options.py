@@ -162,3 +162,13 @@ def test_buckets_leave_out_other_rows_in_each_epoch(ragged):
     loader = ds.batches(32, shuffle=True, drop_last=True, bucket="tokens")
     assert len(ds) % 32
     assert len(set(flat(flat(ids(loader)) for _ in range(12)))) == len(ds)
+
+
+def test_the_remedies_work(ragged):
+    def first(ds, size=8, **options):
+        return next(iter(ds.batches(size, **options)))
+
+    assert first(ragged, pad={"tokens": -100}, dtypes={"tokens": "int32"})["tokens"].min() == -100
+    assert len(first(ragged, shuffle=True, bucket="text")["id"]) == 8
+    assert len(first(ragged, 4000, steps=2, drop_last=True)["id"]) == 4000
+    assert "boxes_mask" in first(ragged.assign(tokens_mask=LENGTHS), pad={"boxes": 0})

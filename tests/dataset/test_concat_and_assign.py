@@ -235,3 +235,13 @@ def test_labels_are_balanced_within_each_share(ds, data):
     epoch = joined(concat(parts, [0.9, 0.1], "part").batches(100, shuffle=True, balance="label"))
     counts = np.bincount(2 * epoch["part"] + epoch["label"])
     assert counts == pytest.approx([903, 903, 100, 100], abs=25)
+
+
+def test_the_remedies_for_columns_that_do_not_match_work(ds, store, data):
+    few = open_dataset(store, columns=["id", "x"])
+    for parts in (
+        [open_dataset(store, columns=few.columns), few],
+        [ds, few.assign(**{"nested/tokens": data["nested/tokens"]})],
+    ):
+        found = concat(parts).take([5, 1008])
+        assert_rows(found, {name: data[name] for name in parts[0].columns}, [5, 5])
