@@ -69,6 +69,7 @@ plugins:
         python:
           options:
             docstring_style: numpy
+            inherited_members: [epoch, set_epoch, state_dict, load_state_dict]
             docstring_section_style: list
             filters: ["!^_"]
             separate_signature: true

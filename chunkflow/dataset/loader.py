@@ -7,6 +7,7 @@ from chunkflow.base.arguments import whole_number
 from chunkflow.base.hints import deferred
 from chunkflow.batches.forecast import Forecast
 from chunkflow.batches.ranks import Rank
+from chunkflow.batches.resumable import Resumable
 from chunkflow.batches.schedule import Delivery, Schedule
 from chunkflow.batches.source import Batches, BatchSource
 from chunkflow.batches.state import State
@@ -21,7 +22,7 @@ else:
     TorchBatches = deferred("chunkflow.frameworks.pytorch:TorchBatches")
 
 
-class Loader:
+class Loader(Resumable):
     """What `Dataset.batches` returns. Each pass over it is the next epoch.
 
     It holds no memory and no threads between passes.
@@ -106,79 +107,6 @@ class Loader:
         1.0
         """
         return self._source.forecast()
-
-    @property
-    def epoch(self) -> int:
-        """The epoch of the next pass."""
-        return self._source.epoch
-
-    def set_epoch(self, epoch: int) -> None:
-        """Make the next pass that epoch. A state that was loaded for it still holds.
-
-        Parameters
-        ----------
-        epoch
-            Its number, from 0. With the seed, it decides a shuffled order.
-
-        Raises
-        ------
-        UsageError
-            If that is no whole number from 0.
-
-        Examples
-        --------
-        >>> loader = chunkflow.open_dataset("data.h5").batches(4)
-        >>> loader.set_epoch(3)
-        >>> loader.epoch
-        3
-        """
-        self._source.set_epoch(epoch)
-
-    def state_dict(self) -> State:
-        """Return the position after the last batch that was received.
-
-        Returns
-        -------
-        dict
-            Small, and fit for JSON.
-
-        Raises
-        ------
-        UsageError
-            The dataset is closed, or a framework reads ahead, so that the position is unknown.
-
-        Examples
-        --------
-        >>> loader = chunkflow.open_dataset("data.h5").batches(4)
-        >>> start = loader.state_dict()
-        >>> first = next(iter(loader))
-        >>> loader.state_dict() == start
-        False
-        """
-        return self._source.state()
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Have the next pass go on from a state, which may be of any rank and any layout.
-
-        Parameters
-        ----------
-        state
-            What `state_dict` returned.
-
-        Raises
-        ------
-        UsageError
-            It is no state, or is that of other data.
-
-        Examples
-        --------
-        >>> loader = chunkflow.open_dataset("data.h5").batches(4)
-        >>> first = next(iter(loader))
-        >>> loader.load_state_dict(loader.state_dict())
-        >>> [batch["id"].tolist() for batch in loader]
-        [[4, 5]]
-        """
-        self._source.load_state(state)
 
     def to_torch(self, device: Any = None, pin_memory: bool = False) -> "TorchBatches":
         """Give these batches to PyTorch, as tensors.

@@ -1,6 +1,6 @@
 """PyTorch datasets: one of a loader's batches, and one of a dataset's rows."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing
 from functools import partial
 from typing import Any
@@ -14,9 +14,10 @@ with needing("to_torch()", "torch"):
     from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from chunkflow.batches.casts import Casts, apply_casts
+from chunkflow.batches.resumable import Resumable
 from chunkflow.batches.schedule import Delivery
 from chunkflow.batches.source import Batches, BatchSource
-from chunkflow.batches.state import Bookmark, State
+from chunkflow.batches.state import Bookmark
 from chunkflow.frameworks.arrays import as_numbers, map_leaves
 from chunkflow.frameworks.callers import find_caller
 from chunkflow.frameworks.pass_registry import PassEntry
@@ -29,7 +30,7 @@ from chunkflow.reading.reader import read_rows
 from chunkflow.reading.table import Table
 
 
-class TorchBatches(IterableDataset):
+class TorchBatches(Resumable, IterableDataset):
     """Loop over it, or give it to a `DataLoader` with `batch_size=None`."""
 
     # With `dataset`, what Hugging Face's Trainer asks of a DataLoader that it resumes.
@@ -60,11 +61,6 @@ class TorchBatches(IterableDataset):
         """The same batches, for a trainer that takes this for a `DataLoader`."""
         return _Batches(self)
 
-    @property
-    def epoch(self) -> int:
-        """The epoch of the next pass."""
-        return self._source.epoch
-
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that epoch, in persistent workers too.
 
@@ -82,52 +78,6 @@ class TorchBatches(IterableDataset):
         """
         find_caller().require_whole_batches(self._source.rank)  # accelerate calls this on each rank
         self._source.set_epoch(epoch)
-
-    def state_dict(self) -> State:
-        """Return the position after the last batch that was received.
-
-        Returns
-        -------
-        dict
-            Small, and fit for JSON.
-
-        Raises
-        ------
-        UsageError
-            The dataset is closed, or a framework reads ahead, so that the position is unknown.
-
-        Examples
-        --------
-        >>> loader = chunkflow.open_dataset("data.h5").batches(4).to_torch()
-        >>> start = loader.state_dict()
-        >>> first = next(iter(loader))
-        >>> loader.state_dict() == start
-        False
-        """
-        return self._source.state()
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Have the next pass go on from a state, which may be of any rank and any layout.
-
-        Parameters
-        ----------
-        state
-            What `state_dict` returned.
-
-        Raises
-        ------
-        UsageError
-            It is no state, or is that of other data.
-
-        Examples
-        --------
-        >>> loader = chunkflow.open_dataset("data.h5").batches(4).to_torch()
-        >>> first = next(iter(loader))
-        >>> loader.load_state_dict(loader.state_dict())
-        >>> [batch["id"].tolist() for batch in loader]
-        [[4, 5]]
-        """
-        self._source.load_state(state)
 
     def __iter__(self) -> Iterator[Any]:
         # This is no generator, as a StatefulDataLoader asks for the state before any batch.

@@ -4,7 +4,7 @@ They do all that to a sampler, and none of it to an `IterableDataset`. So the sa
 ticket for each step, and the dataset turns tickets into batches by keeping a pass running.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -14,8 +14,8 @@ with needing("to_dataloader()", "torch"):
     import torch
     from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler
 
+from chunkflow.batches.resumable import Resumable
 from chunkflow.batches.source import Batches, BatchSource
-from chunkflow.batches.state import State
 from chunkflow.frameworks.pytorch import AS_TENSORS
 from chunkflow.plans.epoch import Position
 
@@ -137,7 +137,7 @@ class TicketDataset(Dataset):
             batches.close()
 
 
-class TorchLoader(DataLoader):
+class TorchLoader(Resumable, DataLoader):
     """What `Loader.to_dataloader` returns. It shares that loader's position."""
 
     def __init__(self, dataset: TicketDataset, **options: Any) -> None:
@@ -173,72 +173,6 @@ class TorchLoader(DataLoader):
             yield from super().__iter__()
         finally:
             self.dataset.end_pass()
-
-    @property
-    def epoch(self) -> int:
-        """The epoch of the next pass."""
-        return self._source.epoch
-
-    def set_epoch(self, epoch: int) -> None:
-        """Make the next pass that epoch. A state that was loaded for it still holds.
-
-        Parameters
-        ----------
-        epoch
-            Its number, from 0. With the seed, it decides a shuffled order.
-
-        Examples
-        --------
-        >>> loader = chunkflow.open_dataset("data.h5").batches(4).to_dataloader()
-        >>> loader.set_epoch(3)
-        >>> loader.epoch
-        3
-        """
-        self._source.set_epoch(epoch)
-
-    def state_dict(self) -> State:
-        """Return the position after the last batch that was received, with workers too.
-
-        Returns
-        -------
-        dict
-            Small, and fit for JSON.
-
-        Raises
-        ------
-        UsageError
-            The dataset is closed, or accelerate has read ahead.
-
-        Examples
-        --------
-        >>> loader = chunkflow.open_dataset("data.h5").batches(4).to_dataloader()
-        >>> loader.state_dict()["epoch"]
-        0
-        """
-        return self._source.state()
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Have the next pass go on from a state, which may be of any rank and any layout.
-
-        Parameters
-        ----------
-        state
-            What `state_dict` returned.
-
-        Raises
-        ------
-        UsageError
-            It is no state, or is that of other data.
-
-        Examples
-        --------
-        >>> loader = chunkflow.open_dataset("data.h5").batches(4).to_dataloader()
-        >>> first = next(iter(loader))
-        >>> loader.load_state_dict(loader.state_dict())
-        >>> [batch["id"].tolist() for batch in loader]
-        [[4, 5]]
-        """
-        self._source.load_state(state)
 
 
 def to_dataloader(source: BatchSource, options: dict[str, Any]) -> TorchLoader:

@@ -12,6 +12,7 @@ from chunkflow.model.arrays import AddressedArray
 from chunkflow.model.forms import Values
 from chunkflow.model.raw import SPANS_AT_ONCE, read_spans
 from chunkflow.plans.permutation import Integers
+from chunkflow.plans.regions import whole
 
 
 class RawArray(AddressedArray):
@@ -40,7 +41,7 @@ class RawArray(AddressedArray):
             raise ValueError(f"{len(rows)} rows need a contiguous array of their shape")
         if len(rows) and not 0 <= rows.min() <= rows.max() < self.shape[0]:
             raise IndexError(f"the rows are not all among {self.shape[0]}")
-        nbytes, across = 0, tuple(slice(0, length) for length in self.shape[1:])
+        nbytes, across = 0, whole(self.shape[1:])
         for start in range(0, len(rows) if out.size else 0, SPANS_AT_ONCE):
             own, part = rows[start:][:SPANS_AT_ONCE], out[start:][:SPANS_AT_ONCE]
             spans = np.empty((len(own), 2), np.int64)
