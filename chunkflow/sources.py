@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, partial
 from itertools import takewhile
 from pathlib import Path
@@ -28,9 +29,13 @@ from chunkflow.io.paths import (
 from chunkflow.io.remote_files import open_file
 from chunkflow.model.tree import Source, child
 from chunkflow.store.spec.format import METADATA, stand_ins
+from chunkflow.transforms.decoding.cells import with_cells_decoded
+from chunkflow.transforms.decoding.cf import with_cf_decoded
+from chunkflow.transforms.decoding.uniting import made_alike, without_needless_refusals
 from chunkflow.transforms.joining.join import as_rows, end_to_end, join
 from chunkflow.transforms.joining.options import JoinOptions
 from chunkflow.transforms.joining.order import sorted_by, warn_of_backward_time
+from chunkflow.transforms.row_axis import with_rows_first
 
 Locations: TypeAlias = Location | Iterable[Location]
 
@@ -63,15 +68,18 @@ def open_source(
     """
     paths = expand(location, access, joining.sort)
     if len(paths) == 1 and not joining.stack and not isinstance(joining.sort, str):
-        return _open_one(paths[0], access, lazy)
+        return _read(_open_one(paths[0], access, lazy), joining)
     wholes = cache(partial(_open_one, access=access, lazy=False))
-    sources = [_in_context(_open_one(path, access, lazy=False), path, wholes) for path in paths]
+    opened = [_in_context(_open_one(path, access, lazy=False), path, wholes) for path in paths]
+    sources: Sequence[Source] = [_read(source, joining) for source in opened]
     if isinstance(joining.sort, str):
         sources = sorted_by(sources, joining.sort, joining.group)
     if len(sources) == 1 and not joining.stack:
         return sources[0]
+    sources = made_alike(sources) if joining.decodes else sources
     plan = as_rows(sources, shares_coordinates=True) if joining.stack else end_to_end(sources)
-    joined = join(plan)
+    joined = join(plan._replace(is_decoded=joining.decodes))
+    joined = without_needless_refusals(joined) if joining.decodes else joined
     if not isinstance(joining.sort, bool):
         warn_of_backward_time(plan.sources, plan.rows, joining.group)
     sort = joining.sort
@@ -79,6 +87,17 @@ def open_source(
         sort = child(joining.group, sort)
     joined.record["join"] |= {"sort": sort, "stack": joining.stack}
     return joined
+
+
+def _read(source: Source, joining: JoinOptions) -> Source:
+    for reading in joining.readings:
+        if reading.decode:
+            source = with_cf_decoded(with_cells_decoded(source, may_lift=not joining.group))
+        if reading.row_axis:
+            source = with_rows_first(source, reading.row_axis)
+        readings = [*source.record.get("readings", ()), reading._asdict()]
+        source = replace(source, record=source.record | {"readings": readings})
+    return source
 
 
 def expand(location: object, access: AccessOptions, sort: bool | str | None) -> list[AnyPath]:

@@ -66,7 +66,8 @@ class Batcher:
         self.table, self.options, self._samples = table, options, table.samples
         if isinstance(self._samples, Sequences):
             self._samples = replace(self._samples, with_gaps=options.reads_gaps)
-        shape, recycler = self._samples.shape, (recyclers or {}).get
+        self._recyclers = recyclers or {}
+        shape, recycler = self._samples.shape, self._recyclers.get
         self._kinds = {
             name: kind_of(name, array, shape, recycler(name), fills_batches=fills_batches)
             for name, array in table.arrays.items()
@@ -132,8 +133,15 @@ class Batcher:
             else:
                 batch |= kind.finish(raw.columns.pop(name))
         batch = apply_casts(batch, options.casts, raw.describe_rows)
+        for name in options.dense:
+            batch[name] = _filled_in(batch[name], self._recyclers.get(name))
+        rows = batch.pop(self._numbers.name, np.empty(0, np.int64))
+        if options.row_index:
+            patching = self.table.patching
+            batch[options.row_index] = (
+                patching.corners(rows, options.jitter_key) if patching else rows
+            )
         if options.augment:
-            rows = batch[options.row_index] if options.row_index else batch.pop("")
             batch = self._call(
                 "augment function", options.augment, raw, batch, options.generator_for(rows)
             )
@@ -151,6 +159,13 @@ class Batcher:
                 f"The {role} raised {error!r} on {raw.describe_rows()} of columns "
                 f"{listing(map(repr, self.table.columns))}."
             ) from error
+
+
+def _filled_in(matrix: Any, recycler: Recycler | None) -> Any:
+    if matrix.dtype == np.float16:  # which SciPy does not compute with
+        matrix.data = matrix.data.astype(np.float32)
+        return matrix.toarray().astype(np.float16)
+    return matrix.toarray(out=recycler.empty(matrix.shape[0]) if recycler else None)
 
 
 def lengths_for(table: Table, options: BatchOptions) -> Lengths | None:

@@ -11,7 +11,8 @@ from numpy.typing import DTypeLike
 from chunkflow.base.casting import cast
 from chunkflow.base.errors import ChunkflowError, UsageError
 from chunkflow.base.patterns import unknown_name
-from chunkflow.model.forms import Ragged
+from chunkflow.model.arrays import Array
+from chunkflow.model.forms import Ragged, Sparse, is_sparse_matrix
 from chunkflow.reading.table import Batch, Table
 
 Casts = dict[str, np.dtype[Any]]
@@ -55,14 +56,23 @@ def resolve_casts(dtypes: Dtypes, table: Table, padded: Collection[str] = ()) ->
 
 def casts_nbytes(casts: Casts, table: Table) -> int:
     """Return what the new types take for one stored row."""
-    shapes = {name: table.columns[name].array.shape for name in casts}
-    return sum(math.prod(shapes[name][1:]) * dtype.itemsize for name, dtype in casts.items())
+    return sum(_row_items(table.columns[n].array) * dtype.itemsize for n, dtype in casts.items())
 
 
-def apply_casts(batch: Batch, casts: Casts, describe_rows: Callable[[], str]) -> Batch:
+def _row_items(array: Array) -> int:
+    if isinstance(array.form, Sparse):
+        return array.sizes.row_nbytes // array.form.entry_nbytes
+    return math.prod(array.shape[1:])
+
+
+def apply_casts(batch: dict[str, Any], casts: Casts, describe_rows: Callable[[], str]) -> Batch:
     for name, dtype in casts.items():
         with naming_the_cast(name, describe_rows):
-            batch[name] = cast(batch[name], dtype)
+            if is_sparse_matrix(matrix := batch[name]):
+                matrix.sum_duplicates()  # whose sum might not fit
+                matrix.data = cast(matrix.data, dtype)
+            else:
+                batch[name] = cast(batch[name], dtype)
     return batch
 
 

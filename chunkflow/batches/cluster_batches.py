@@ -110,7 +110,8 @@ def _work(
     with table.ledger.reserve(fit) as memory, Workers(memory.threads) as workers:
         line = Line.of(window.pieces)
         loaded = batcher.open(batcher.trays(len(line)), window, line, window.arrange())
-        workers.run(Reader(table, options.priority, memory.reads).tasks(line, loaded.trays))
+        reader = Reader(table, options.priority, memory.reads, key=options.jitter_key)
+        workers.run(reader.tasks(line, loaded.trays))
         for cut in cuts:
             raw = RawBatch(origins=[(window, cut)])
             batcher.give(loaded, BatchCut(cut.start, cut.stop, 0, cut.stop - cut.start), raw)

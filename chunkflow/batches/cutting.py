@@ -7,6 +7,7 @@ from chunkflow.batches.casts import casts_nbytes
 from chunkflow.batches.options import BatchOptions
 from chunkflow.model.items import has_spans
 from chunkflow.plans.chunking import Chunking
+from chunkflow.plans.permutation import Integers
 from chunkflow.plans.regions import ceil_div, round_up
 from chunkflow.plans.rows import Rows, block_changes, is_ascending, is_run
 from chunkflow.plans.weighting import Weighting, Weights
@@ -36,10 +37,12 @@ class ChunkCutter:
     shuffles: bool
     piece_rows: int = 0
     """As in a `Position`."""
+    bounds: Integers | None = None
+    """Those of blocks of patches, in which the rows then are."""
 
     @cached_property
     def is_scattered(self) -> bool:
-        return not is_ascending(self.rows)
+        return self.bounds is None and not is_ascending(self.rows)
 
     @cached_property
     def returns_to_chunks(self) -> bool:
@@ -61,6 +64,8 @@ class ChunkCutter:
 
     @cached_property
     def chunking(self) -> Chunking:
+        if self.bounds is not None:
+            return Chunking(self.rows, self.table.chunk_rows, self.bounds)
         if self.is_scattered:
             return Chunking(self.rows, max(1, self.table.chunk_rows // self._span))
         return Chunking.along_storage(self.rows, self.piece_rows or self.whole_chunk_rows)
@@ -120,8 +125,13 @@ class ChunkCutter:
             table.costs,
             chunk_nbytes=max(1, rows * row_nbytes + numbered * numbers * _NUMBER_NBYTES),
             batch_nbytes=batch_rows
-            * (row_nbytes + casts_nbytes(options.casts, table) + self._padding),
+            * (row_nbytes + casts_nbytes(options.casts, table) + self._padding + self._dense),
         )
+
+    @property
+    def _dense(self) -> int:
+        sizes = self.options.dense.items()
+        return sum(self.table.shown_shape(name, 1)[1] * dtype.itemsize for name, dtype in sizes)
 
     @property
     def _padding(self) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 from chunkflow.base.sizes import KiB
 from chunkflow.model.arrays import Array
 from chunkflow.model.forms import Values
+from chunkflow.model.sampled import sampled_pieces
 from chunkflow.plans.regions import clip, grow, strips
 from chunkflow.plans.rows import Rows, as_array
 from chunkflow.plans.weighting import Weights
@@ -42,6 +43,7 @@ def fingerprint(
         add_numbers(weights[strip] for strip in strips(len(rows)))
     for name, array in sorted(table.arrays.items()):
         add(repr((name, array.shape, array.form.name)).encode(), *_samples(array))
+        add(*(repr(piece.recipe).encode() for piece in sampled_pieces(array)))
     if settings:
         add(repr(sorted(settings.items())).encode())
     return digest.hexdigest()

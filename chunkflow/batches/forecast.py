@@ -3,10 +3,13 @@
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache
 from importlib.util import find_spec
 from itertools import islice
 from typing import NamedTuple
+
+import numpy as np
 
 from chunkflow import kernel
 from chunkflow.base.errors import counted
@@ -14,14 +17,19 @@ from chunkflow.base.sizes import format_size
 from chunkflow.base.text import aligned
 from chunkflow.memory.ledger import ENTRY_OVERHEAD_NBYTES
 from chunkflow.model.arrays import nbytes_on_disk
+from chunkflow.model.patches import better_chunks
+from chunkflow.model.sampled import SampledArray, pieces_with
 from chunkflow.plans.moves import Line
-from chunkflow.plans.regions import ceil_div
+from chunkflow.plans.patches import draws_for
+from chunkflow.plans.regions import Shape, ceil_div
 from chunkflow.plans.windows import PassPlan
 from chunkflow.plans.working_set import WorkingSet
-from chunkflow.reading.table import Table
+from chunkflow.reading.sample_reader import neighbouring
+from chunkflow.reading.table import Column, Table
 
 # A longer epoch is judged by its beginning.
 _MOST_CHUNKS_PLANNED = 2**14
+_MOST_BLOCKS_OF_SAMPLES_PLANNED = 2**10
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,6 +51,8 @@ class Forecast:
     bytes_read: int | None
     """As stored."""
     decodes: int | None
+    chunks: dict[str, Shape] | None = field(default=None, kw_only=True)
+    """If the stored chunks suit a dataset's patches badly, those to give `convert`."""
 
     def __repr__(self) -> str:
         shares = [
@@ -53,7 +63,9 @@ class Forecast:
         ]
         lines = aligned([["", purpose, format_size(nbytes)] for purpose, nbytes in shares])
         title = f"The memory budget of {format_size(self.budget_bytes)} goes to:"
-        return "\n".join([title, *lines, self._outlook, _about_kernel()])
+        advice = f"The chunks suit these patches badly. Convert with chunks={self.chunks}."
+        outlook = [self._outlook, *[advice] * bool(self.chunks)]
+        return "\n".join([title, *lines, *outlook, _about_kernel()])
 
     @property
     def _outlook(self) -> str:
@@ -112,6 +124,7 @@ def forecast(
     plan: PassPlan,
     memory: WorkingSet,
     *,
+    key: int,
     caches: bool,
     on_cluster: bool,
     is_scattered: bool,
@@ -126,14 +139,15 @@ def forecast(
         memory.reads.total(memory.threads),
         room,
     )
+    chunks = better_chunks(table.arrays.values()) or None
     if on_cluster:
-        return Forecast(*shares, None, None, None)
-    demands = list(_demands(table, plan, table.ledger.decoded_nbytes <= room * caches))
+        return Forecast(*shares, None, None, None, chunks=chunks)
+    demands = list(_demands(table, plan, key, table.ledger.decoded_nbytes <= room * caches))
     hit_rate, nbytes, decodes = _later_epoch(demands, room * caches)
     times = nbytes / max(1, sum(demand.blocks * demand.stored_nbytes for demand in demands))
     if is_scattered and round(times) > 1:
-        return _OfScatteredRows(*shares, hit_rate, nbytes, decodes, times)
-    return Forecast(*shares, hit_rate, nbytes, decodes)
+        return _OfScatteredRows(*shares, hit_rate, nbytes, decodes, times, chunks=chunks)
+    return Forecast(*shares, hit_rate, nbytes, decodes, chunks=chunks)
 
 
 def _later_epoch(demands: list[_Demand], room: int) -> tuple[float, int, int]:
@@ -150,29 +164,43 @@ def _later_epoch(demands: list[_Demand], room: int) -> tuple[float, int, int]:
     return hits / max(1, sum(demand.lookups for demand in demands)), round(nbytes), round(decodes)
 
 
-def _demands(table: Table, plan: PassPlan, all_fits: bool) -> Iterator[_Demand]:
-    lookups, blocks, rows = Counter[int](), defaultdict[int, set[int]](set), 0
-    count = ceil_div(_MOST_CHUNKS_PLANNED, plan.lane.window_chunks)
-    for window, _ in islice(plan.windows(), count):
-        rows += len(window)
-        line = Line.of(window.as_read(table.samples).pieces)
-        for block_rows in {column.block_rows for column in table.columns.values()}:
-            found = line.moves(block_rows).blocks
-            lookups[block_rows] += len(found)
-            blocks[block_rows].update(found)
-    scale = max(1, plan.given.row_count / max(1, rows))
+def _lookups(table: Table, line: Line, key: int) -> Iterator[tuple[Column, list[int]]]:
+    """Yield the blocks that a window asks each cached column for."""
+    moves = cache(line.moves)
     for column in table.columns.values():
-        block_count = max(1, ceil_div(table.length, column.block_rows))
+        if not column.sources:
+            yield column, moves(column.block_rows).blocks
+            continue
+        for positions in neighbouring(table, column, samples := line.as_array()):
+            for piece, places, rows in pieces_with(column.array, numbers := samples[positions]):
+                if isinstance(piece, SampledArray) and piece.nbytes:
+                    rows = piece.rows_for(rows, draws_for(numbers[places], key))
+                    piece = piece.inner
+                if source := column.sources.get(piece):
+                    yield source, np.unique(rows // source.block_rows).tolist()
+
+
+def _demands(table: Table, plan: PassPlan, key: int, all_fits: bool) -> Iterator[_Demand]:
+    lookups, blocks, rows = Counter[Column](), defaultdict[Column, set[int]](set), 0
+    most = _MOST_BLOCKS_OF_SAMPLES_PLANNED if table.has_samples else _MOST_CHUNKS_PLANNED
+    for window, _ in islice(plan.windows(), ceil_div(most, plan.lane.window_chunks)):
+        rows += len(window)
+        for column, found in _lookups(table, Line.of(window.as_read(table.samples).pieces), key):
+            lookups[column] += len(found)
+            blocks[column].update(found)
+    scale = max(1, plan.given.row_count / max(1, rows))
+    for column in table.cached_columns:
+        block_count = max(1, ceil_div(column.array.shape[0], column.block_rows))
         stored = nbytes_on_disk(column.array) / block_count
         is_decoded = table.keeps_decoded(column, all_fits=all_fits)
         held = column.array.nbytes / block_count if is_decoded else stored
         held += ENTRY_OVERHEAD_NBYTES * (1 if is_decoded else column.chunks_per_block)
-        needed = min(block_count, len(blocks[column.block_rows]) * scale)
+        needed = min(block_count, len(blocks[column]) * scale)
         yield _Demand(
-            lookups[column.block_rows] * scale,
+            lookups[column] * scale,
             needed,
             held * needed,
             stored,
-            table.is_shared(column),
+            column.is_shared,
             is_decoded,
         )

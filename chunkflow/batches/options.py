@@ -11,8 +11,9 @@ from chunkflow.base.casting import cast
 from chunkflow.base.errors import UsageError, listing
 from chunkflow.batches.casts import Casts, Dtypes, resolve_casts
 from chunkflow.memory.cache import CachePriority
+from chunkflow.model.forms import Sparse
 from chunkflow.model.items import has_spans
-from chunkflow.plans.permutation import Integers
+from chunkflow.plans.permutation import Integers, derive_key
 from chunkflow.reading.padding import MASK_SUFFIX, Padding
 from chunkflow.reading.table import Batch, Table
 
@@ -25,6 +26,8 @@ class BatchOptions:
 
     casts: Casts = field(default_factory=dict)
     paddings: Mapping[str, Padding] = field(default_factory=dict)
+    dense: Mapping[str, np.dtype[Any]] = field(default_factory=dict)
+    """The sparse columns that become NumPy arrays, with their types."""
     row_index: str | None = None
     augment: Augment | None = None
     transform: Callable[[Batch], Any] | None = None
@@ -37,7 +40,7 @@ class BatchOptions:
     """Whether a window has the rows between its sequences too, which spares their numbers."""
 
     @classmethod
-    def checked(cls, table: Table, dtypes: Dtypes, pad: Any, **given: Any) -> Self:
+    def checked(cls, table: Table, dtypes: Dtypes, pad: Any, dense: bool, **given: Any) -> Self:
         for name, what in {"transform": "a batch", "augment": "a batch and a generator"}.items():
             if given[name] is not None and not callable(given[name]):
                 raise UsageError(f"{name} must be a function of {what}, not {given[name]!r}.")
@@ -49,7 +52,10 @@ class BatchOptions:
             raise UsageError(f"row_index must be a name that no column has, not {index!r}.")
         if given["bucket"] is not None:
             _require_lengths(table, given["bucket"])
-        return cls({n: dtype for n, dtype in casts.items() if n not in paddings}, paddings, **given)
+        sparse = {n: a.form for n, a in table.arrays.items() if isinstance(a.form, Sparse)}
+        filled = {n: casts.get(n, form.shown_dtype) for n, form in sparse.items() if dense}
+        casts = {name: dtype for name, dtype in casts.items() if name not in paddings}
+        return cls(casts, paddings, filled, **given)
 
     @property
     def priority(self) -> CachePriority | None:
@@ -63,6 +69,10 @@ class BatchOptions:
     def needs_numbers(self) -> bool:
         return self.row_index is not None or self.augment is not None
 
+    @property
+    def jitter_key(self) -> int:
+        return derive_key("jitter", self.seed, self.epoch)
+
     def generator_for(self, rows: Integers) -> np.random.Generator:
         digest = hashlib.blake2b(f"{self.seed}/{self.epoch}/".encode(), digest_size=16)
         digest.update(rows.astype("<i8").data)
@@ -72,7 +82,8 @@ class BatchOptions:
 def _pad_values(table: Table, pad: Any) -> dict[str, Any]:
     if pad is None:
         return {}
-    ragged = [name for name, array in table.arrays.items() if has_spans(array.form)]
+    forms = {name: array.form for name, array in table.arrays.items()}
+    ragged = [n for n, form in forms.items() if has_spans(form) and not isinstance(form, Sparse)]
     if not isinstance(pad, Mapping):
         if not ragged:
             raise UsageError("pad has no effect, as no column has ragged rows. Leave it out.")

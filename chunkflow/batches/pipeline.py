@@ -60,7 +60,9 @@ class Pipeline:
         reads_all: bool,
     ) -> None:
         self._plan, self._then, self._window_rows = plan, then, window_rows
-        self._reader = Reader(table, options.priority, memory.reads, reads_all=reads_all)
+        self._reader = Reader(
+            table, options.priority, memory.reads, reads_all=reads_all, key=options.jitter_key
+        )
         if options.cache:
             CachedTable.admit(table)
         # Weak, or a paused pass would keep a table that the budget has let go.
@@ -71,11 +73,12 @@ class Pipeline:
         batch_rows = max(1, min(plan.given.batch_rows, plan.given.row_count))
         alive = memory.queued_tasks * memory.batches_per_task + _CALLERS_BATCHES
         alive += fills * memory.windows * window_rows // batch_rows
-        recyclers = spares.recyclers(batch_rows, alive)
-        self._memory = sparing if sparing and fills and recyclers else memory
+        recyclers = spares.recyclers(batch_rows, alive, options.dense)
+        is_filling = fills and recyclers.keys() - options.dense.keys()
+        self._memory = sparing if sparing and is_filling else memory
         self._batcher = Batcher(table, options, recyclers, fills_batches=fills)
         self._only_hands_over = (fills or not recyclers) and not (
-            options.calls_the_user or options.casts or options.paddings
+            options.calls_the_user or options.casts or options.paddings or options.dense
         )
         self._workers = Workers(memory.threads)
         self._unfinished: RawBatch | None = None

@@ -19,7 +19,7 @@ from chunkflow.cluster.connection import Connection
 from chunkflow.memory.recycling import Allocate
 from chunkflow.plans.epoch import EpochPlan, Position, Stage
 from chunkflow.plans.regions import ceil_div
-from chunkflow.plans.rows import Rows, in_stored_order, stored_order
+from chunkflow.plans.rows import Rows, as_array, in_stored_order, stored_order
 from chunkflow.plans.steps import rank_steps
 from chunkflow.plans.weighting import Mixture, Weighting, Weights
 from chunkflow.plans.windows import PassPlan
@@ -56,11 +56,15 @@ class Schedule:
         self._connection = connection
         self.table, self.batch_rows, self.options = table, batch_rows, options
         self.shuffles, self._shuffle_window, self.drop_last = shuffles, shuffle_window, drop_last
+        self._rows, bounds = in_stored_order(rows) if shuffles else rows, None
         if shuffles:
             weights = None if weights is None else weights.reordered(stored_order(rows))
-            rows = in_stored_order(rows)
+            rows = self._rows
+            if table.patching and len(rows):
+                rows, order, bounds = table.patching.in_blocks(rows)
+                weights = None if weights is None else weights.reordered(as_array(order))
             weights = Weights.mixed(weights, rows, mixture) if mixture and len(rows) else weights
-        self._whole = ChunkCutter(table, rows, weights, batch_rows, options, shuffles)
+        self._whole = ChunkCutter(table, rows, weights, batch_rows, options, shuffles, 0, bounds)
         self._cuttings = {0: self._whole}
         self._piece_rows_by_budget: dict[tuple[int, int], int] = {}
 
@@ -70,7 +74,7 @@ class Schedule:
 
     @cached_property
     def fingerprint(self) -> str:
-        return fingerprint(self.table, self._whole.rows, self._whole.weights, self._settings)
+        return fingerprint(self.table, self._rows, self._whole.weights, self._settings)
 
     @property
     def _settings(self) -> dict[str, object]:
@@ -185,6 +189,7 @@ class Schedule:
             self.table,
             self._in_windows_of(memory, plan),
             memory,
+            key=self.options.jitter_key,
             caches=self.options.cache,
             on_cluster=self._connection is not None,
             is_scattered=self._whole.returns_to_chunks,

@@ -1,7 +1,10 @@
 """The memory of a table's batches, which one pass leaves to the next while the budget has room."""
 
 import os
-from typing import Self
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
 
 from chunkflow.memory.recycling import Allocate, Recycler, is_worth_recycling
 from chunkflow.reading.table import Table
@@ -20,11 +23,14 @@ class Spares:
         self._recyclers = left if isinstance(left, dict) else {}
         return self
 
-    def recyclers(self, batch_rows: int, most: int) -> dict[str, Recycler]:
+    def recyclers(
+        self, batch_rows: int, most: int, dense: Mapping[str, np.dtype[Any]]
+    ) -> dict[str, Recycler]:
         """Return one for each column that is large in a batch."""
         left, self._recyclers = self._recyclers, {}
         for name, array in self._table.arrays.items():
-            wanted = self._table.shown_shape(name, batch_rows), array.dtype, most, self._allocate
+            dtype = dense.get(name, array.dtype)
+            wanted = self._table.shown_shape(name, batch_rows), dtype, most, self._allocate
             if (old := left.get(name)) and (old.shape, old.dtype, old.most, old.allocate) == wanted:
                 self._recyclers[name] = old
             elif is_worth_recycling(*wanted[:2]):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +14,7 @@ _SPELLINGS = {
     "sort=True": "--sort natural",
     "sort='": "--sort '",
     "stack=True": "--stack",
+    "decode=True": "--decode",
 }
 
 
@@ -29,6 +31,16 @@ def by_pattern(
     """Read flags like `64` and `images=8,32,32`. The one without a pattern is the default."""
     pairs = sorted((text.rpartition("=")[::2] for text in texts), key=lambda pair: bool(pair[0]))
     return dict(pairs) or None
+
+
+def axis_by_pattern(
+    context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]
+) -> int | str | dict[str, int | str]:
+    axes: dict[str, int | str] = {
+        pattern: int(text) if re.fullmatch(r"\s*[-+]?\d{1,9}\s*", text) else text.strip()
+        for pattern, text in (by_pattern(context, parameter, texts) or {"": "0"}).items()
+    }
+    return axes[""] if list(axes) == [""] else axes
 
 
 def unless_empty(

@@ -104,6 +104,15 @@ def main() -> None:
 )
 @click.option("--no-sort", is_flag=True, help="Join sources in the order given.")
 @click.option("--stack", is_flag=True, help="Make each source one row.")
+@click.option("--source-index", metavar="NAME", help="Add a column that numbers the sources.")
+@click.option("--decode", is_flag=True, help="Follow the conventions of CF, AnnData and 10x.")
+@click.option(
+    "--row-axis",
+    multiple=True,
+    callback=flags.axis_by_pattern,
+    metavar="[PATH=]AXIS",
+    help="The axis or dimension of the samples, such as -1 for MATLAB. Repeatable with paths.",
+)
 @click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing.")
 @flags.scheduler
 @flags.allow_outside

@@ -23,7 +23,7 @@ from chunkflow.plans.regions import (
 )
 from chunkflow.store.spec.codecs import Codec
 from chunkflow.store.spec.format import has_zarr_fill, shard_key
-from chunkflow.transforms.reordered import ReorderedArray
+from chunkflow.transforms.reordered import ReorderedArray, SpilledArray
 from chunkflow.transforms.scratch import TILE_NBYTES, tile_for
 
 Shards = dict[Index, list[Region]]
@@ -121,6 +121,9 @@ def plan_array(
         nbytes = max(copy.task_nbytes + longest + array.scratch_nbytes, array.spill_nbytes)
         return planned(array, copy=copy, tile=array.plan.tile, task_nbytes=nbytes)
     copy = plan_copy(_densest(array, layout.chunks), layout, room)
+    if isinstance(array, SpilledArray):
+        nbytes = max(copy.task_nbytes + array.scratch_nbytes, array.spill_nbytes)
+        return planned(array, copy=copy, tile=array.shape, task_nbytes=nbytes)
     direct = planned(
         array, copy=copy, tile=None, task_nbytes=copy.task_nbytes + array.scratch_nbytes
     )

@@ -21,10 +21,13 @@ from chunkflow.conversion.selection import (
     dataset_of,
     find_unreadable,
     gather_groups,
+    number_sources,
     refusal,
     without,
+    without_optional,
 )
 from chunkflow.conversion.shuffling import shuffled
+from chunkflow.conversion.storing import for_matrices, storable
 from chunkflow.io.locations import AccessOptions, Location, StorageOptions
 from chunkflow.io.paths import is_remote
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
@@ -35,6 +38,8 @@ from chunkflow.store.packs import packed
 from chunkflow.store.spec.documents import documents
 from chunkflow.store.write.target import Target, new_target
 from chunkflow.transforms.joining.options import JoinOptions
+from chunkflow.transforms.matrices import with_matrices_as_groups
+from chunkflow.transforms.row_axis import RowAxis
 
 
 def convert(
@@ -62,6 +67,9 @@ def convert(
     storage_options: StorageOptions = None,
     sort: bool | str | None = None,
     stack: bool = False,
+    source_index: str | None = None,
+    decode: bool = False,
+    row_axis: RowAxis = 0,
 ) -> ConversionReport:
     """Copy an HDF5, `.npy` or `.npz` file, or a Zarr store, into a sharded Zarr v3 store.
 
@@ -107,8 +115,12 @@ def convert(
         Let an HDF5 file's links and virtual or external data lead outside its folder.
     storage_options
         For a source or target that is a URL, as fsspec takes it.
-    sort, stack
-        How several sources are joined, as for `open_dataset`.
+    sort, stack, source_index
+        How several sources are joined and numbered, as for `open_dataset`.
+    decode
+        Store the values that CF's conventions stand for, and cells as AnnData with sparse rows.
+    row_axis
+        The axis to store first, as for `open_dataset`. `export` puts it back.
 
     Returns
     -------
@@ -137,16 +149,24 @@ def convert(
     shuffle, seed = shuffle or shuffle_columns is not None, whole_number("seed", seed, 0)
     if seed and not shuffle:
         raise UsageError("seed has no effect on rows in order. Add shuffle=True or --shuffle.")
-    with closing(open_source(source, access, JoinOptions.of(sort, stack))) as opened:
+    joining = JoinOptions.of(sort, stack, None, decode, row_axis)
+    with closing(open_source(source, access, joining)) as opened:
         chosen = gather_groups(choose(opened, include, exclude), gather, gather_as)
+        chosen = number_sources(chosen, source_index)
         store = new_target(access.locate(target), chosen.files, overwrite=overwrite)
-        if (unreadable := find_unreadable(chosen, packs=pack)) and not skip_unreadable:
+        readable = without_optional(chosen)
+        if (unreadable := find_unreadable(readable, packs=pack)) and not skip_unreadable:
             raise refusal(chosen, unreadable)
-        readable = without(chosen, unreadable)
-        chunk_wishes = wishes(chunks, readable.arrays, "chunks")
-        shard_wishes = wishes(shards, readable.arrays, "shards")
+        readable = storable(without(readable, unreadable))
+        chunk_wishes = for_matrices(
+            readable, wishes(chunks, readable.arrays, "chunks"), are_chunks=True
+        )
+        shard_wishes = for_matrices(
+            readable, wishes(shards, readable.arrays, "shards"), are_chunks=False
+        )
         if shuffle:
             readable = shuffled(readable, seed, shuffle_columns)
+        readable = with_matrices_as_groups(readable, ledger.limit)
         if pack:
             readable = packed(readable)
             for path in readable.below(readable.record["pack"]):

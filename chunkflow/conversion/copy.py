@@ -20,7 +20,7 @@ from chunkflow.store.spec.documents import ArrayStorage
 from chunkflow.store.spec.stamps import StampCheck
 from chunkflow.store.write.amendment import Amendment
 from chunkflow.store.write.target import Target
-from chunkflow.transforms.reordered import ReorderedArray
+from chunkflow.transforms.reordered import SpilledArray
 from chunkflow.transforms.scratch import stage
 
 # Handing a task to a thread costs more than copying a small array.
@@ -58,7 +58,7 @@ class Copier:
         folder = self._target.empty_scratch_folder()
         if all(starmap(self._destination.has, self._files(plan))):
             self._advance(plan.nbytes)
-        elif isinstance(plan.array, ReorderedArray):
+        elif isinstance(plan.array, SpilledArray):
             plan.array.spill(folder, self._workers, self._advance)
         else:
             return stage(plan.array, plan.tile, folder, self._workers, self._advance)

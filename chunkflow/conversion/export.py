@@ -37,6 +37,7 @@ from chunkflow.plans.working_set import ReadCosts, fit_reads
 from chunkflow.sources import open_source
 from chunkflow.store.spec.records import refusing_malformed
 from chunkflow.transforms.reordered import readable, spill_nbytes
+from chunkflow.transforms.row_axis import with_axes_as_they_were
 
 _SPARSE_CALL_ITEMS = 4096
 
@@ -115,7 +116,7 @@ def export(
         )
     source = open_source(folder)
     check_target(path, overwrite)
-    source = labelled(unshuffled(source, ledger.limit))
+    source = labelled(with_axes_as_they_were(unshuffled(source, ledger.limit)))
     reading = ReadCosts(
         sum(array.index_nbytes for array in source.arrays.values()),
         max((array.scratch_nbytes for array in source.arrays.values()), default=0),

@@ -1,16 +1,13 @@
 """Sibling groups, one for each sample or episode, as columns."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fnmatch import fnmatchcase
-
-import numpy as np
 
 from chunkflow.base.errors import SourceError, UsageError, listing
 from chunkflow.base.patterns import free_name, natural_order, unknown_name
-from chunkflow.model.arrays import Array
+from chunkflow.model.assigned import PartNumbers
 from chunkflow.model.attributes import Attribute
-from chunkflow.model.forms import Values, form_of
 from chunkflow.model.stacked import StackedArray
 from chunkflow.model.tree import (
     Group,
@@ -22,8 +19,6 @@ from chunkflow.model.tree import (
     name_of,
     parent_of,
 )
-from chunkflow.plans.permutation import Integers
-from chunkflow.plans.regions import Region
 from chunkflow.transforms.episodes import EPISODE_NAMES, GROUP_NAMES, GROUP_NUMBER
 from chunkflow.transforms.joining.join import as_episodes, as_rows, join
 from chunkflow.transforms.pruning import pruned, rooted_at
@@ -33,7 +28,7 @@ _COLUMNS = {"rows": (GROUP_NUMBER, GROUP_NAMES), "episodes": ("episode", EPISODE
 
 def gathered(source: Source, pattern: str, gather_as: str) -> Source:
     """Put the columns where the groups were, beside one that says which group each row is of."""
-    groups = _matching(source, pattern)
+    groups = matching_groups(source, pattern)
     parent, are_rows = parent_of(groups[0]), gather_as == "rows"
     joined = _joined(source, groups, are_rows)
     gone = {path for group in groups for path in source.below(group)}
@@ -54,12 +49,9 @@ def gathered(source: Source, pattern: str, gather_as: str) -> Source:
     stacks = (array for array in joined.arrays.values() if isinstance(array, StackedArray))
     for starts, _ in Counter(tuple(stack.starts) for stack in stacks).most_common():
         path, root = free_name(child(parent, column), nodes), joined.nodes[""]
-        array = _Numbers(
-            path=path, shape=starts[-1:], form=form_of(np.dtype("i8")), starts=np.array(starts)
-        )
         attributes = root.attributes | names
         nodes[path] = Leaf(
-            array=array,
+            array=PartNumbers.of(path, starts),
             is_episodes=not are_rows,
             attributes=attributes,
             lost_attributes=root.lost_attributes,
@@ -72,7 +64,7 @@ def gathered(source: Source, pattern: str, gather_as: str) -> Source:
     return replace(source, nodes=nodes)
 
 
-def _matching(source: Source, pattern: str) -> list[str]:
+def matching_groups(source: Source, pattern: str) -> list[str]:
     steps = pattern.strip("/").split("/")
     groups = [
         path
@@ -111,16 +103,3 @@ def _joined(source: Source, groups: list[str], are_rows: bool) -> Source:
     for array in joined.arrays.values():
         array.dimension_names = None  # each row has its own coordinates
     return joined
-
-
-@dataclass(eq=False, kw_only=True)
-class _Numbers(Array):
-    """For each row, the number of the group that it comes from."""
-
-    starts: Integers
-
-    def read(self, region: Region, out: Values) -> int:
-        out[:] = (
-            np.searchsorted(self.starts, np.arange(region[0].start, region[0].stop), "right") - 1
-        )
-        return out.nbytes

@@ -8,11 +8,15 @@ from chunkflow.model.tree import Link, Source
 
 def omissions(store: Source) -> Iterator[str]:
     for selection in store.record.get("selections", []):
+        if "source_index" in selection:
+            continue
         if "gather" in selection:
             yield f"The groups {selection['gather'][0]} of its source were gathered into columns."
             continue
         options = " and ".join(f"{key}={patterns}" for key, patterns in selection.items())
         yield f"The store has only a part of its source, chosen by {options}."
+    if store.is_decoded:
+        yield "The store has the decoded values of its source, and not those that it stored."
     yield from losses(store)
 
 

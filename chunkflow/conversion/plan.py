@@ -19,7 +19,7 @@ from chunkflow.plans.working_set import most_threads
 from chunkflow.store.spec.format import FORMAT_VERSION, digest, key_separator
 from chunkflow.store.spec.names import store_keys
 from chunkflow.store.write.target import ConversionIdentity
-from chunkflow.transforms.reordered import ReorderedArray
+from chunkflow.transforms.reordered import SpilledArray
 
 
 @dataclass(frozen=True)
@@ -41,10 +41,11 @@ class ConversionPlan:
 
     def job(self) -> ConversionIdentity:
         files, order = self.source.files, self.source.record.get("shuffled")
-        options = [
+        options: list[object] = [
             (each.path, each.key, each.layout, each.codec.compressor, each.codec.shuffle)
             for each in self.arrays
         ]
+        options += self.source.record.get("readings", [])  # a square array keeps its layout
         return ConversionIdentity(
             sources=digest(list(map(canonical_name, files))),
             contents=digest([FORMAT_VERSION, *map(fingerprint, files)]),
@@ -92,7 +93,7 @@ def plan_conversion(
 
 
 def _as_stored(array: Array) -> Array:
-    return array.source if isinstance(array, ReorderedArray) else array
+    return array.sample if isinstance(array, SpilledArray) else array
 
 
 def _for_layout(array: Array) -> Footprint:

@@ -11,7 +11,7 @@ from chunkflow.io.paths import AnyPath
 from chunkflow.model.tree import Source
 from chunkflow.plans.regions import Shape
 from chunkflow.store.packs import SMALL_NBYTES
-from chunkflow.transforms.reordered import ReorderedArray
+from chunkflow.transforms.reordered import SpilledArray
 
 _MANY_SMALL_ARRAYS = 500
 
@@ -135,6 +135,6 @@ def report_of(
         whole.dangling,
         list(losses(whole)),
         len(copied.record.get("sources", [None])),
-        [each.path for each in plans if isinstance(each.array, ReorderedArray)],
+        [each.path for each in plans if isinstance(each.array, SpilledArray) and each.array.places],
         len(whole.arrays.keys() - copied.arrays.keys()),
     )

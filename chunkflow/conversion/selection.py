@@ -16,11 +16,13 @@ from chunkflow.plans.regions import whole
 from chunkflow.store.packs import small_arrays
 from chunkflow.transforms.episodes import episode_columns
 from chunkflow.transforms.joining.alignment import misaligned
+from chunkflow.transforms.joining.join import Unjoined
 from chunkflow.transforms.pruning import pruned
+from chunkflow.transforms.source_columns import require_free_name, with_source_index
 
 Patterns = str | Iterable[str] | None
 Selection = Mapping[str, list[str]]
-"""The patterns under "include" and "exclude"; or the arguments "gather" and "gather_as"."""
+"""The patterns under "include" and "exclude"; or "gather" and "gather_as"; or "source_index"."""
 
 
 def choose(source: Source, include: Patterns, exclude: Patterns) -> Source:
@@ -54,6 +56,13 @@ def gather_groups(source: Source, pattern: object, gather_as: object) -> Source:
     return _noting(selected(source, selection), selection)
 
 
+def number_sources(source: Source, name: object) -> Source:
+    if name is None:
+        return source
+    selection = {"source_index": [require_free_name(name, ())]}
+    return _noting(selected(source, selection), selection)
+
+
 def _noting(chosen: Source, selection: Selection) -> Source:
     selections = [*chosen.record.get("selections", []), selection]
     return replace(chosen, record=chosen.record | {"selections": selections})
@@ -61,6 +70,8 @@ def _noting(chosen: Source, selection: Selection) -> Source:
 
 def selected(source: Source, selection: Selection) -> Source:
     """Apply a selection, in which a pattern may match nothing."""
+    if "source_index" in selection:
+        return with_source_index(source, selection["source_index"][0])
     if "gather" in selection:
         return gathered(source, *selection["gather"], *selection["gather_as"])
     dropped = _named(source, selection.get("exclude", []))
@@ -80,6 +91,13 @@ def _named(source: Source, patterns: list[str]) -> set[str]:
         with suppress(UnknownNameError):
             paths.update(select(source.nodes, pattern, "path"))
     return paths
+
+
+def without_optional(source: Source) -> Source:
+    """Leave out, and record, what a join can do without."""
+    nodes = {path: node for path, node in source.nodes.items() if isinstance(node, Unjoined)}
+    reasons = {f"/{path}": node.reason for path, node in nodes.items() if node.is_optional}
+    return without(source, reasons) if reasons else source
 
 
 def find_unreadable(source: Source, *, packs: bool = False) -> dict[str, str]:

@@ -10,17 +10,24 @@ import numpy as np
 from chunkflow.base.errors import UsageError, listing, warn
 from chunkflow.base.patterns import as_patterns, free_name, select
 from chunkflow.conversion.selection import Patterns, dataset_of
+from chunkflow.formats import anndata
 from chunkflow.formats.meaning.axes import Axes
 from chunkflow.formats.meaning.context import relations_of
 from chunkflow.formats.meaning.references import region_references
 from chunkflow.formats.meaning.relations import Relations
 from chunkflow.formats.pandas import is_of_pandas
 from chunkflow.model.arrays import Array
-from chunkflow.model.forms import Values, form_of
-from chunkflow.model.tree import Leaf, Source, is_saved_root, parent_of
+from chunkflow.model.forms import Sparse, Values, form_of
+from chunkflow.model.tree import Leaf, Source, child, is_saved_root, parent_of
 from chunkflow.plans.permutation import derive_key, permute
 from chunkflow.plans.regions import Region
 from chunkflow.transforms.joining.alignment import by_length, describe_lengths
+from chunkflow.transforms.matrices import (
+    relates_rows,
+    shuffled_matrices,
+    with_matrices,
+    with_matrices_as_groups,
+)
 from chunkflow.transforms.reordered import ReorderedArray
 
 SOURCE_ROW = "source_row"
@@ -55,8 +62,11 @@ def shuffled(source: Source, seed: int, columns: Patterns) -> Source:
     """
     nodes, seeds = dict(source.nodes), dict(source.record.get("shuffled", {}))
     relations = relations_of([source], Axes(source).rows)
+    for path, array in source.arrays.items():  # the genes keep their order, and `obsp` follows
+        if path in relations.tables or (isinstance(array.form, Sparse) and relates_rows(path)):
+            relations.counts.pop(path, None)
     families = _families(source, columns, relations)
-    _check_relations(relations, families)
+    _check_relations(source, relations, families)
     moved = set(chain.from_iterable(families.values()))
     if holders := {holder for holder, target in region_references(source) if target in moved}:
         warn(
@@ -71,8 +81,11 @@ def shuffled(source: Source, seed: int, columns: Patterns) -> Source:
             paths = list(dict.fromkeys([*paths, index]))
             _check_earlier_shuffle(source, length, paths)
         else:
-            index = free_name(SOURCE_ROW, {name.lower() for name in nodes})
-            nodes[index], paths = Leaf(array=_RowNumbers.of(index, length)), [*paths, index]
+            # AnnData refuses a root that has anything of another's.
+            is_of_cells = source.is_decoded and "" in anndata.roots(source) and "uns" in nodes
+            index = free_name(child("uns" * is_of_cells, SOURCE_ROW), {n.lower() for n in nodes})
+            numbers, paths = Leaf(array=_RowNumbers.of(index, length)), [*paths, index]
+            nodes[index] = anndata.marked(numbers) if is_of_cells else numbers
         seeds[index] = seed
         places = _RowNumbers.of(index, length, derive_key("convert", seed, length))
         for path in paths:
@@ -86,6 +99,7 @@ def shuffled(source: Source, seed: int, columns: Patterns) -> Source:
 
 def unshuffled(store: Source, budget: int, damaged: Container[str] = ()) -> Source:
     """Return a store with its rows in the order of its source, but for those of damaged arrays."""
+    store = with_matrices(store, shuffled_matrices(store))
     nodes, indexes = dict(store.nodes), {store.arrays[p].shape: p for p in store.source_rows}
     # The fields of a compound are read side by side.
     record_nbytes: Counter[str] = Counter()
@@ -96,14 +110,16 @@ def unshuffled(store: Source, budget: int, damaged: Container[str] = ()) -> Sour
             del nodes[path]
         elif isinstance(leaf, Leaf) and leaf.is_shuffled and leaf.array.shape[:1] in indexes:
             array, places = leaf.array, store.arrays[indexes[leaf.array.shape[:1]]]
-            if path not in damaged:  # planning measures strings
+            if isinstance(array.form, Sparse):
+                array = ReorderedArray.of(array, places)
+            elif path not in damaged:  # planning measures strings
                 share = array.nbytes / record_nbytes[dataset_of(store, path)]
                 array = ReorderedArray.of(array, places).planned(
                     (1,) * len(array.shape), budget, share
                 )
             nodes[path] = replace(leaf, array=array, is_shuffled=False)
     record = {key: value for key, value in store.record.items() if key != "shuffled"}
-    return replace(store, nodes=nodes, record=record)
+    return with_matrices_as_groups(replace(store, nodes=nodes, record=record), budget)
 
 
 def _families(source: Source, columns: Patterns, relations: Relations) -> dict[int, list[str]]:
@@ -134,7 +150,7 @@ def _families(source: Source, columns: Patterns, relations: Relations) -> dict[i
         }
     )
     if columns is None and len(families) > 1:
-        _check_relations(relations, {max(families): families[max(families)]})
+        _check_relations(source, relations, {max(families): families[max(families)]})
         raise UsageError(
             f"The arrays of {source.location} differ in length, and some may be tables whose order "
             f"matters. These line up:\n{describe_lengths(families)}\nName an array of each set to "
@@ -143,14 +159,19 @@ def _families(source: Source, columns: Patterns, relations: Relations) -> dict[i
     return families
 
 
-def _check_relations(relations: Relations, families: Mapping[int, list[str]]) -> None:
+def _check_relations(
+    source: Source, relations: Relations, families: Mapping[int, list[str]]
+) -> None:
     """Refuse to move rows that another array finds by their numbers."""
     for path, lengths in relations.counts.items():
         for length in lengths & families.keys():
             what = relations.ties.get(path, "an index")
+            remedy = "Convert without shuffle, and shuffle the batches."
+            if not source.is_decoded and anndata.has_cells(source):
+                remedy += " Or add decode=True, which moves each cell with its labels."
             raise UsageError(
                 f"The rows of {families[length][0]!r} cannot be shuffled: {path!r} is {what}, and "
-                "counts on their order. Convert without shuffle, and shuffle the batches."
+                f"counts on their order. {remedy}"
             )
 
 

@@ -15,13 +15,15 @@ from chunkflow.dataset.lifetime import Lifetime
 from chunkflow.dataset.origins import Origin
 from chunkflow.formats.meaning.context import relations_of
 from chunkflow.model.arrays import Array
-from chunkflow.model.assigned import ConstantArray
-from chunkflow.model.forms import form_of
+from chunkflow.model.assigned import PartNumbers
+from chunkflow.model.forms import Codes, MaybeText
 from chunkflow.model.stacked import StackedArray
 from chunkflow.plans.rows import end_to_end
 from chunkflow.plans.weighting import Mixture
 from chunkflow.reading.table import Table
+from chunkflow.transforms.decoding.frames import codes_among, united_names
 from chunkflow.transforms.joining.checks import JoinChecks, MismatchError, describe_rows_of
+from chunkflow.transforms.source_columns import require_free_name
 
 _LEAVE_OUT = "Open the datasets with columns=[...] to leave it out"
 
@@ -36,7 +38,7 @@ def concat(
     Parameters
     ----------
     datasets
-        They have the same columns, and may be subsets, splits or sequences of one length.
+        They have the same columns, and may be subsets, splits, or like sequences or patches.
     shares
         Each one's part of a shuffled epoch, such as `[0.7, 0.3]`. A small dataset then repeats
         evenly. Without them, and without a shuffle, every row comes once.
@@ -65,18 +67,15 @@ def concat(
     """
     parts = _checked(datasets)
     first, tables = parts[0], [part._table for part in parts]
-    _require_same_columns(tables)
+    columns = _with_united_categories([table.arrays for table in tables])
+    _require_same_columns(tables, columns)
     origins = [origin for part in parts for origin in part._origins]
     _require_same_meaning(origins, first.columns)
     starts = [0, *accumulate(table.length for table in tables)]
-    arrays = {name: _stacked([table.arrays[name] for table in tables]) for name in first.columns}
-    numbers = _stacked([_constant(source_index, t.length, n) for n, t in enumerate(tables)])
+    arrays = {name: _stacked([own[name] for own in columns]) for name in first.columns}
+    numbers = PartNumbers.of(str(source_index), starts)
     if source_index is not None:
-        if not isinstance(source_index, str) or not source_index or source_index in arrays:
-            raise UsageError(
-                f"source_index must be a name that no column has, not {source_index!r}."
-            )
-        arrays[source_index] = numbers
+        arrays[require_free_name(source_index, arrays)] = numbers
     location = listing(dict.fromkeys(table.location for table in tables), 3)
     files = [file for table in tables for file in table.files]
     sources = [
@@ -111,14 +110,29 @@ def _checked(datasets: Any) -> list[Dataset]:
     return parts
 
 
-def _require_same_columns(tables: list[Table]) -> None:
+def _with_united_categories(columns: list[dict[str, Array]]) -> list[dict[str, Array]]:
+    for name in columns[0]:
+        forms = [own[name].form for own in columns if name in own]
+        lists = [form.names for form in forms if isinstance(form, Codes)]
+        if len(lists) == len(columns) and not all(map(forms[0].is_like, forms)):
+            names = united_names(lists)
+            for own, old in zip(columns, lists, strict=True):
+                codes = codes_among(own[name], old, names, name)
+                own[name] = replace(codes, form=Codes(codes.dtype, names))
+    return columns
+
+
+def _kind_of_samples(table: Table) -> str:
+    if table.patching:
+        return f"patches along {counted(len(table.patching.grids[0].shown), 'side')}"
+    return f"sequences of {table.span}" if table.span else "rows"
+
+
+def _require_same_columns(tables: list[Table], columns: list[dict[str, Array]]) -> None:
     first = tables[0]
     for number, table in enumerate(tables):
         which = f"dataset {number} ({table.location})"
-        if table.span != first.span:
-            spans = [
-                f"sequences of {each.span}" if each.span else "rows" for each in (table, first)
-            ]
+        if len(set(spans := list(map(_kind_of_samples, (table, first))))) > 1:
             raise UsageError(f"Cannot join {which}, of {spans[0]}, to {spans[1]}. Make them alike.")
         faults = {
             "lacks": [name for name in first.columns if name not in table.columns],
@@ -131,13 +145,22 @@ def _require_same_columns(tables: list[Table]) -> None:
                 f"Against the first, {which} {' and '.join(said)}. Open all with the same "
                 "columns=, or assign what is missing."
             )
-        kinds = {n: [describe_rows_of(t.arrays[n]) for t in (table, first)] for n in first.columns}
+        kinds = {n: [describe_rows_of(columns[t][n]) for t in (number, 0)] for n in first.columns}
         if said := [
             f"{n!r} is {own}, not {other}" for n, (own, other) in kinds.items() if own != other
         ]:
-            raise UsageError(f"Against the first, in {which} {listing(said, 4)}. {_LEAVE_OUT}.")
-        for name, array in table.arrays.items():
-            if array.dtype.kind not in "SU" and not array.form.is_like(first.arrays[name].form):
+            raise UsageError(
+                f"Against the first, in {which} {listing(said, 4)}. {_LEAVE_OUT}. For volumes of "
+                "several shapes, join their patches."
+            )
+        for name, array in columns[number].items():
+            forms = array.form, columns[0][name].form
+            is_alike = forms[0].is_like(forms[1]) or forms[1].is_like(forms[0])
+            if any(isinstance(form, Codes) for form in forms) and not forms[0].is_like(forms[1]):
+                raise SourceError(
+                    f"Only some of the datasets have {name!r} as a categorical. {_LEAVE_OUT}."
+                )
+            if array.dtype.kind not in "SU" and not is_alike:
                 raise SourceError(
                     f"Cannot join {name!r}: what is stored stands for other values in {which}, as "
                     "with other categories. Give each dataset its own values first, with "
@@ -168,23 +191,22 @@ def _check_as_a_join(origins: list[Origin], names: list[str]) -> None:
         rows = {
             row for array in arrays if array for row in (array.dimension_names or ())[:1] if row
         }
-        checks = JoinChecks(sources, relations := relations_of(sources, rows))
+        is_cut = origins[0].is_cut
+        relations = relations_of(sources, rows, shares_coordinates=not is_cut)
+        checks = JoinChecks(sources, relations)
         for name, path in paths.items():
             try:
                 if path in relations.ties:
                     raise MismatchError(f"it is {relations.ties[path]}")
-                checks.nodes_at(path)
+                checks.nodes_at(path, any_shape=is_cut)
             except MismatchError as error:
                 raise SourceError(f"Cannot join {name!r}: {error}. {_LEAVE_OUT}.") from None
 
 
 def _stacked(arrays: list[Array]) -> Array:
-    return StackedArray.of(arrays, (sum(a.shape[0] for a in arrays), *arrays[0].shape[1:]))
-
-
-def _constant(name: str | None, length: int, value: int) -> Array:
-    form = form_of(np.dtype(np.int64))
-    return ConstantArray(path=str(name), shape=(length,), form=form, fill_value=value)
+    stacked = StackedArray.of(arrays, (sum(a.shape[0] for a in arrays), *arrays[0].shape[1:]))
+    stacked.form = next((a.form for a in arrays if isinstance(a.form, MaybeText)), stacked.form)
+    return stacked
 
 
 def _episodes(parts: list[Dataset]) -> list[Array]:
@@ -192,7 +214,7 @@ def _episodes(parts: list[Dataset]) -> list[Array]:
 
     def nth(part: Dataset, number: int) -> Array:
         has_it = number < len(part._episodes)
-        return part._episodes[number] if has_it else _constant("", part._table.length, 0)
+        return part._episodes[number] if has_it else PartNumbers.of("", [0, part._table.length])
 
     count = max(len(part._episodes) for part in parts)
     return [_stacked([nth(part, number) for part in parts]) for number in range(count)]

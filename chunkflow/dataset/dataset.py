@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
+import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from chunkflow.base.arguments import whole_number
@@ -22,12 +23,15 @@ from chunkflow.dataset.assigning import with_columns
 from chunkflow.dataset.lifetime import Lifetime
 from chunkflow.dataset.loader import ClosableBatchSource, Loader
 from chunkflow.dataset.mapping import map_partitions
+from chunkflow.dataset.neighbouring import checked_offsets, with_neighbours
 from chunkflow.dataset.origins import Origin, SourceRows
 from chunkflow.dataset.partitions import Partitions
+from chunkflow.dataset.patching import Extents, Volume, patches_of
 from chunkflow.dataset.row_values import RowValues, weights_of
 from chunkflow.dataset.summary import Summary
 from chunkflow.memory.cache import CachePriority
 from chunkflow.model.arrays import Array
+from chunkflow.model.forms import Codes, Values
 from chunkflow.plans.rows import Rows, pick, positions_of
 from chunkflow.plans.weighting import Mixture
 from chunkflow.reading.reader import read_rows
@@ -120,6 +124,12 @@ class Dataset:
         return list(self._table.columns)
 
     @property
+    def categories(self) -> dict[str, Values]:
+        """For each categorical column of AnnData, the names that its codes stand for."""
+        forms = {name: array.form for name, array in self._table.arrays.items()}
+        return {n: form.names.copy() for n, form in forms.items() if isinstance(form, Codes)}
+
+    @property
     def nbytes(self) -> int:
         """The size of all rows in memory."""
         return self._table.nbytes_of(self._rows)
@@ -130,10 +140,15 @@ class Dataset:
         return self._table.counter.stats(self._table.ledger.peak)
 
     def __repr__(self) -> str:
-        return Summary.of(self._table, self._rows).as_text()
+        return self._summary.as_text()
 
     def _repr_html_(self) -> str:
-        return Summary.of(self._table, self._rows).as_html(self.attrs)
+        return self._summary.as_html(self.attrs)
+
+    @property
+    def _summary(self) -> Summary:
+        encoded = (name for origin in self._origins for name in origin.encoded & origin.columns)
+        return Summary.of(self._table, self._rows, set(encoded))
 
     def __contains__(self, column: object) -> bool:
         """Say whether there is a column of this name.
@@ -321,10 +336,18 @@ class Dataset:
             parts = dividing.split_rows(self._table, self._rows, fractions, by, seed, group)
         return list(map(self._with_rows, parts))
 
-    def sequences(self, length: int, step: int = 1, *, group: RowValues | None = None) -> "Dataset":
-        """Make a dataset of runs of consecutive rows.
+    def sequences(
+        self,
+        length: int | None = None,
+        step: int = 1,
+        *,
+        group: RowValues | None = None,
+        offsets: Mapping[str, Sequence[int]] | None = None,
+        pad: bool = False,
+    ) -> "Dataset":
+        """Make a dataset of runs of consecutive rows, or of rows with their neighbours.
 
-        No run spans a gap in a subset, the end of a gathered episode, or a change in `group`.
+        None spans a gap in a subset, the end of a gathered episode, or a change in `group`.
 
         Parameters
         ----------
@@ -334,11 +357,17 @@ class Dataset:
             The rows from the start of one run to that of the next.
         group
             A column, or an array of a value for each row.
+        offsets
+            In place of `length`: for each column named, the neighbours that go with a row, such
+            as `[-1, 0]`. Other columns have only the row itself.
+        pad
+            Keep the rows near an end too. A neighbour past it repeats the edge, and is false in
+            the new column "NAME_mask".
 
         Returns
         -------
         Dataset
-            A row for each run. Each column gains a second axis, of `length`.
+            A row for each run. Columns gain a second axis, of `length` or of their offsets.
 
         Raises
         ------
@@ -350,14 +379,89 @@ class Dataset:
         >>> runs = chunkflow.open_dataset("data.h5").sequences(3, step=2)
         >>> runs.take(slice(None))["id"].tolist()
         [[0, 1, 2], [2, 3, 4]]
+        >>> near = chunkflow.open_dataset("data.h5").sequences(offsets={"id": [-1, 0]}, pad=True)
+        >>> first = near.take([0, 1])
+        >>> first["id"].tolist(), first["id_mask"].tolist()
+        ([[0, 0], [0, 1]], [[False, True], [True, True]])
         """
-        length, step = whole_number("length", length, 1), whole_number("step", step, 1)
-        dividing.require_rows_in_order(self._table, self._is_shuffled)
+        table, step = self._table, whole_number("step", step, 1)
+        if (length is None) == (offsets is None):
+            raise UsageError("sequences takes either a length or offsets. Give one of them.")
+        if not isinstance(pad, bool | np.bool_):
+            raise UsageError(f"pad is True or False here, as the edge is repeated, not {pad!r}.")
+        dividing.require_plain_rows(table, "sequences")
+        dividing.require_rows_in_order(table, self._is_shuffled, "sequences")
+        if length is not None:
+            length = whole_number("length", length, 1)
+            dividing.require_dense(table, "sequences")
+            offsets = dict.fromkeys(table.columns, range(length))
         with self._lifetime.in_use():
-            starts = dividing.first_rows_of_sequences(
-                self._table, self._rows, length, step, self._episodes, group
+            groups = dividing.groups_of(table, self._rows, self._episodes, group)
+            if length and not pad:
+                starts = dividing.first_rows_of_sequences(self._rows, length, step, groups)
+                return self._with_rows(starts, replace(table, span=length))
+            near = checked_offsets(table, offsets)
+            table, rows = with_neighbours(table, self._rows, near, step, groups, pad=bool(pad))
+        derived = self._with_rows(rows, table)
+        derived._labels = self._labels.with_plain(table.columns.keys() - self._table.columns.keys())
+        return derived
+
+    def patches(
+        self,
+        shape: Extents,
+        step: Extents | None = None,
+        axes: Sequence[int] | Sequence[str] | None = None,
+        jitter: bool = False,
+    ) -> "Dataset":
+        """Make a dataset of boxes that cover a volume, an image or a grid.
+
+        A column is cut along the axes that it has, and so is a coordinate. Other axes come whole.
+        No patch spans a gap in a subset, or two datasets of a `concat`.
+
+        Parameters
+        ----------
+        shape
+            The sides of a patch; or a dict of them by the names of dimensions.
+        step
+            From one patch to the next: by default its shape. A last patch ends at the edge.
+        axes
+            Those that the sides are along. By default, the leading ones.
+        jitter
+            In each epoch of a loader, move each patch by a seeded amount of up to half a step.
+
+        Returns
+        -------
+        Dataset
+            A row for each patch, in C order. `row_index` of `batches` gives its corner.
+
+        Raises
+        ------
+        UsageError
+            A patch is larger than the data, or the columns differ along an axis that is cut.
+        UnknownNameError
+            There is no such dimension.
+
+        Examples
+        --------
+        >>> patches = chunkflow.open_dataset("data.h5").patches((4, 1))
+        >>> batch = next(iter(patches.batches(4, row_index="corner")))
+        >>> batch["x"].shape, batch["corner"].tolist()
+        ((4, 4, 1), [[0, 0], [0, 1], [2, 0], [2, 1]])
+        """
+        if self._mixture:
+            raise UsageError(
+                "This dataset has shares. Make the patches of each part, and join those."
             )
-        return self._with_rows(starts, replace(self._table, span=length))
+        is_stacked = all(origin.is_stacked for origin in self._origins)
+        others, episodes = self._labels.others, self._episodes
+        volume = Volume(self._table, self._rows, others, episodes, self._is_shuffled, is_stacked)
+        with self._lifetime.in_use():
+            table = patches_of(volume, shape, step, axes, bool(jitter))
+        derived = self._with_rows(range(table.length), table)
+        derived._labels, derived._episodes = self._labels.of_columns(table.columns), ()
+        coordinates = table.columns.keys() & others.keys()
+        derived._origins = [origin.as_patches(coordinates) for origin in self._origins]
+        return derived
 
     def assign(self, **columns: Any) -> "Dataset":
         """Make a dataset that has further columns. No file or store changes.
@@ -510,6 +614,7 @@ class Dataset:
         pad: float | Mapping[str, float] | None = None,
         bucket: str | None = None,
         steps: int | None = None,
+        dense: bool = False,
     ) -> Loader:
         """Return a loader of dicts of NumPy arrays, which are the caller's to keep or change.
 
@@ -530,7 +635,8 @@ class Dataset:
             Called with each batch, after `dtypes`, on several threads. The loader gives whatever
             it returns.
         row_index
-            A key under which to add the number of each row in the file or store.
+            A key under which to add the number of each row in the file or store,
+            or each patch's corner.
         cache
             False adds nothing to the cache, for a pass that will not be repeated.
         rank, world_size
@@ -553,6 +659,8 @@ class Dataset:
             A ragged column. Within a shuffle window, rows of like length in it share a batch.
         steps
             The length of an epoch. Each goes on through the data from where the last one stopped.
+        dense
+            Give sparse columns as NumPy arrays, and not as `scipy.sparse.csr_array`.
 
         Returns
         -------
@@ -583,7 +691,8 @@ class Dataset:
                 raise UsageError(f"{name} has no effect on rows in order. Add shuffle=True.")
         if shuffle_window is not None:
             shuffle_window = whole_number("shuffle_window", shuffle_window, 1)
-        seed = whole_number("seed", seed, 0) if shuffle or augment else 0
+        jitters = self._table.patching and self._table.patching.jitters
+        seed = whole_number("seed", seed, 0) if shuffle or augment or jitters else 0
         make: Callable[..., Schedule] = Schedule
         if steps is not None:
             make = partial(FixedEpochs, steps=whole_number("steps", steps, 1))
@@ -592,6 +701,7 @@ class Dataset:
                 self._table,
                 dtypes,
                 pad,
+                bool(dense),
                 row_index=row_index,
                 augment=augment,
                 transform=transform,

@@ -9,11 +9,13 @@ import numpy as np
 from chunkflow.base.arguments import whole_number
 from chunkflow.base.errors import UsageError, counted
 from chunkflow.base.sizes import MiB, parse_size
-from chunkflow.dataset.row_values import RowValues, episodes_of, labels_of
+from chunkflow.dataset.row_values import RowValues, episodes_of, labels_of, numbered
 from chunkflow.model.arrays import Array
+from chunkflow.model.forms import Sparse
 from chunkflow.plans.partitions import PartitionPlan
+from chunkflow.plans.permutation import Labels
 from chunkflow.plans.regions import ceil_div, round_up
-from chunkflow.plans.rows import Rows
+from chunkflow.plans.rows import Rows, as_array
 from chunkflow.plans.sequences import sequence_starts
 from chunkflow.plans.splits import split_by_chunk, split_by_group, split_by_row
 from chunkflow.plans.working_set import default_partition_nbytes
@@ -46,7 +48,11 @@ def split_rows(
         parts = split_by_group(rows, labels_of(table, rows, group, "group"), shares, seed)
         too_few = "There are too few groups to give each part one. Ask for fewer parts."
     elif by == "chunk":
-        parts = split_by_chunk(rows, table.chunk_rows, shares, seed)
+        if table.patching:
+            blocks = numbered(table.patching.blocks_of(as_array(rows)), "by")
+            parts = split_by_group(rows, blocks, shares, seed)
+        else:
+            parts = split_by_chunk(rows, table.chunk_rows, shares, seed)
         too_few = "There are too few chunks to give each part one. Use by='row'."
     else:
         return split_by_row(rows, shares, seed)
@@ -55,28 +61,36 @@ def split_rows(
     return parts
 
 
-def require_rows_in_order(table: Table, is_shuffled: bool) -> None:
-    """Refuse rows that can form no sequences."""
-    if table.span:
-        raise UsageError("These are sequences already. Make them from the dataset of rows.")
-    if is_shuffled:
+def require_plain_rows(table: Table, wanted: str) -> None:
+    if table.span or table.has_samples:
         raise UsageError(
-            f"The rows of {table.location} were shuffled as it was converted, so they "
-            "form no sequences. Convert the source without shuffle."
+            f"These are {'patches' if table.patching else 'sequences'} already. Make the {wanted} "
+            "from the dataset of rows."
         )
 
 
-def first_rows_of_sequences(
-    table: Table,
-    rows: Rows,
-    length: int,
-    step: int,
-    episodes: Sequence[Array],
-    group: RowValues | None,
-) -> Rows:
+def require_rows_in_order(table: Table, is_shuffled: bool, wanted: str) -> None:
+    if is_shuffled:
+        raise UsageError(
+            f"The rows of {table.location} were shuffled as it was converted, so they "
+            f"form no {wanted}. Convert the source without shuffle."
+        )
+
+
+def require_dense(table: Table, wanted: str) -> None:
+    for name in (name for name, array in table.arrays.items() if isinstance(array.form, Sparse)):
+        raise UsageError(f"{name!r} is sparse, and forms no {wanted}. Leave it out with columns=.")
+
+
+def groups_of(
+    table: Table, rows: Rows, episodes: Sequence[Array], group: RowValues | None
+) -> list[Labels]:
+    """Return labels that change wherever a run of rows has to end."""
     groups = [episodes_of(column, rows) for column in episodes]
-    if group is not None:
-        groups.append(labels_of(table, rows, group, "group"))
+    return groups if group is None else [*groups, labels_of(table, rows, group, "group")]
+
+
+def first_rows_of_sequences(rows: Rows, length: int, step: int, groups: Sequence[Labels]) -> Rows:
     starts = sequence_starts(rows, length, step, groups)
     if not len(starts):
         raise UsageError(

@@ -27,6 +27,10 @@ class Lifetime:
     ) -> None:
         self._parts = parts
         """Those of the datasets that were joined. Closing any of them closes this."""
+        self._wholes: WeakSet[Lifetime] = WeakSet()
+        self._closed_part = next((part for part in parts if part._has_ended), None)
+        for part in parts:
+            part._wholes.add(self)
         self._location, self._files, self._is_closed = location, files, is_closed
         self._uses: set[object] = set()
         self._passes: WeakSet[Generator[Any, None, None]] = WeakSet()
@@ -35,9 +39,18 @@ class Lifetime:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._location, self._files, self._is_closed, self._parts)
 
+    @property
+    def _has_ended(self) -> bool:
+        return self._is_closed or self._closed_part is not None
+
+    def _tell_wholes(self) -> None:
+        for whole in list(self._wholes):
+            whole._closed_part = self
+            whole._tell_wholes()
+
     def require_open(self) -> None:
-        for part in self._parts:
-            part.require_open()
+        if self._closed_part:
+            self._closed_part.require_open()
         if self._is_closed:
             raise UsageError(
                 f"The dataset of {self._location} is closed, and so are its subsets, partitions "
@@ -72,6 +85,7 @@ class Lifetime:
     def close(self, table: Table) -> None:
         self._closed_tables.append(table)
         self._is_closed = True
+        self._tell_wholes()
         self._free_if_idle()
 
     def _begin(self, use: object) -> None:
@@ -101,4 +115,4 @@ class Lifetime:
         with suppress(IndexError):
             while table := self._closed_tables.pop():
                 table.placed.clear()
-                table.ledger.forget_now(column.cache_owner for column in table.columns.values())
+                table.ledger.forget_now(column.cache_owner for column in table.cached_columns)

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from chunkflow.base.errors import ChunkflowError, UsageError, counted
 from chunkflow.base.sizes import MiB
 from chunkflow.model.arrays import Array
-from chunkflow.model.forms import Values
+from chunkflow.model.forms import Sparse, Values
 from chunkflow.plans import labels
 from chunkflow.plans.chunking import Chunking
 from chunkflow.plans.labels import Scan, Strip
@@ -100,6 +100,8 @@ def _weights(table: Table, rows: Rows, choice: RowValues) -> Values:
 def _scan(table: Table, rows: Rows, choice: RowValues, argument: str) -> Scan:
     if isinstance(choice, str):
         alone = replace(table, columns={choice: table.column(choice)})
+        if isinstance(alone.arrays[choice].form, Sparse):
+            raise UsageError(f"{choice!r} is sparse. Give {argument} a dense column, or an array.")
         return partial(_scan_column, alone, rows, argument)
     try:
         values = np.asarray(choice)

@@ -1,11 +1,11 @@
 """How a dataset shows itself, in a terminal and in a notebook."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from html import escape
 from itertools import islice
 from typing import Any, NamedTuple
 
-from chunkflow.base.errors import counted
+from chunkflow.base.errors import counted, listing
 from chunkflow.base.sizes import format_size
 from chunkflow.base.text import aligned, one_line
 from chunkflow.plans.rows import Rows
@@ -22,10 +22,12 @@ class Summary(NamedTuple):
     notes: list[str]
 
     @classmethod
-    def of(cls, table: Table, rows: Rows) -> "Summary":
+    def of(cls, table: Table, rows: Rows, encoded: Collection[str]) -> "Summary":
         length = counted(len(rows), "row")
         if table.span:
             length = f"{counted(len(rows), 'sequence')} of {counted(table.span, 'row')}"
+        elif table.has_samples:
+            length = counted(len(rows), "patch" if table.patching else "sequence")
         elif len(rows) != table.length:
             length += f" of {table.length:,}"
         size = format_size(table.nbytes_of(rows))
@@ -33,8 +35,11 @@ class Summary(NamedTuple):
             [name, array.form.name, str(table.shown_shape(name, len(rows))), array.compression]
             for name, array in islice(table.arrays.items(), _MOST_SHOWN)
         ]
-        chunks, budget = counted(table.chunk_rows, "row"), format_size(table.ledger.limit)
+        unit = "patch" if table.patching else "row"
+        chunks, budget = counted(table.chunk_rows, unit), format_size(table.ledger.limit)
         notes = [*_more(len(table.columns)), f"chunks of {chunks}; memory budget {budget}"]
+        if names := [name for name in table.columns if name in encoded]:
+            notes.append(f"as stored, which decode=True would change: {listing(names, 6)}")
         return cls(f"chunkflow dataset: {length}, {size}, in {table.location}", columns, notes)
 
     def as_text(self) -> str:

@@ -11,7 +11,7 @@ from chunkflow import kernel
 from chunkflow.base.sizes import MiB
 from chunkflow.kernel.arguments import Target
 from chunkflow.model.arrays import Array
-from chunkflow.model.forms import Values
+from chunkflow.model.forms import Sparse, Values
 from chunkflow.plans.moves import Line
 from chunkflow.plans.regions import Region, Shape, clip, grow, shape_of
 from chunkflow.plans.rows import Rows, is_run, pick
@@ -33,12 +33,14 @@ class DaskSource:
     step_rows: int
     span: Shape = ()
     """The length of a sequence, if each of the rows stands for one."""
+    is_dense: bool = False
+    """Whether a sparse matrix is to give NumPy arrays."""
 
     @property
     def shape(self) -> Shape:
         if self.rows is None:
-            return self.array.shape
-        return (len(self.rows), *self.span, *self.array.shape[1:])
+            return (*self.array.shape, *self.array.form.shown_axes)
+        return (len(self.rows), *self.span, *self.array.shape[1:], *self.array.form.shown_axes)
 
     @property
     def ndim(self) -> int:
@@ -48,10 +50,18 @@ class DaskSource:
     def dtype(self) -> np.dtype[Any]:
         return self.array.form.shown_dtype
 
-    def __getitem__(self, key: Any) -> Values:
+    def __getitem__(self, key: Any) -> Any:
         keys = key if isinstance(key, tuple) else (key,)
         keys += (slice(None),) * (self.ndim - len(keys))
         pairs = list(map(_enclose, keys, self.shape))
+        if isinstance(self.array.form, Sparse):
+            (rows, among_rows), (columns, among_columns) = pairs
+            matrix = self.array.form.present(self._read(rows))
+            matrix = matrix if keys[1] == slice(None) else matrix[:, columns]
+            is_picked = among_rows != slice(None, None, 1) or among_columns != slice(None, None, 1)
+            if self.is_dense:
+                return np.asarray(matrix.toarray()[among_rows, among_columns])
+            return matrix[among_rows, among_columns] if is_picked else matrix
         values = self.array.form.present(self._read(*(box for box, _ in pairs)))
         return np.asarray(values[(*(key for _, key in pairs), ...)])
 
@@ -99,7 +109,10 @@ def to_dask(view: DaskSource, block_rows: int | None = None) -> "dask.array.Arra
     block = grow(
         clip(array.grain, array.shape), array.shape, BLOCK_NBYTES // array.sizes.item_nbytes
     )
-    chunks: list[int | Shape] = list(block)
+    chunks: list[int | Shape] = [*block, *array.form.shown_axes]
+    meta: Any = np.empty((0,) * view.ndim, view.dtype)
+    if isinstance(form := array.form, Sparse) and not view.is_dense:
+        meta = form.present(np.empty(0, object))[:, :0]
     if view.rows is not None:
         most_rows = max(1, (block_rows or block[0]) // math.prod(view.span))
         # xarray saves blocks only if all but the last are alike.
@@ -109,7 +122,8 @@ def to_dask(view: DaskSource, block_rows: int | None = None) -> "dask.array.Arra
         chunks=tuple(chunks),
         # Named by its path, a rewritten store would show the values that Dask kept of the old one.
         name=f"chunkflow-{uuid.uuid4().hex}",
-        meta=np.empty((0,) * view.ndim, view.dtype),
+        meta=meta,
+        asarray=False,
     )
     return lazy
 

@@ -1,24 +1,20 @@
 """Datasets and trees as xarray would open their source, before it decodes them."""
 
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
-
-import numpy as np
 
 from chunkflow.base.patterns import free_name
 from chunkflow.dataset.views import BLOCK_NBYTES, DaskSource, to_dask
 from chunkflow.formats import netcdf
 from chunkflow.formats.meaning.axes import Axes
 from chunkflow.model.arrays import Array
-from chunkflow.model.attributes import values_of
+from chunkflow.model.forms import Dates, Sparse
 from chunkflow.model.tree import Group, Leaf, Link, Node, Source, child, name_of, parent_of
 from chunkflow.plans.dimensions import name_dimensions
 from chunkflow.plans.regions import Shape
 from chunkflow.plans.rows import Rows, as_array, is_run
 from chunkflow.reading.table import Table
-from chunkflow.store.spec.attributes import RECORD, SINGLE_NUMBERS, TEXT_ONLY
 
 if TYPE_CHECKING:
     import xarray
@@ -38,6 +34,7 @@ class ViewMetadata(NamedTuple):
     """The names that the axes of those have from the data."""
     coordinates: list[str]
     is_netcdf: bool
+    is_decoded: bool
 
     def with_plain(self, columns: Collection[str]) -> "ViewMetadata":
         """Add columns that have no attributes, in place of any variables of their names."""
@@ -47,11 +44,16 @@ class ViewMetadata(NamedTuple):
     def of_columns(self, columns: Collection[str]) -> "ViewMetadata":
         """Keep only what columns have. Other variables belong to one source's rows."""
         attributes = {name: self.attributes.get(name, {}) for name in columns}
-        return ViewMetadata(attributes, {}, {}, [], self.is_netcdf)
+        return ViewMetadata(attributes, {}, {}, [], self.is_netcdf, self.is_decoded)
 
 
 def labels_of(
-    source: Source, group: Mapping[str, Node], columns: Mapping[str, Leaf], *, is_whole: bool
+    source: Source,
+    group: Mapping[str, Node],
+    columns: Mapping[str, Leaf],
+    *,
+    is_whole: bool,
+    is_decoded: bool,
 ) -> ViewMetadata:
     """Chosen columns keep their coordinates, as in xarray. A whole group keeps every variable."""
     axes, homes = Axes(source), {node: path for path, node in source.nodes.items()}
@@ -72,42 +74,14 @@ def labels_of(
         {name: axes.dimensions[homes[leaf]] for name, leaf in others.items()},
         [name for name, leaf in others.items() if homes[leaf] in own and not is_whole],
         is_netcdf,
+        is_decoded,
     )
 
 
 def _attributes(node: Node, is_netcdf: bool) -> Attributes:
-    # xarray takes this for a wish to round the values again.
-    hidden = netcdf.bookkeeping(node) | ({"least_significant_digit"} if is_netcdf else set())
-    shown = {name: value for name, value in node.attributes.items() if name not in hidden}
-    return _as_in_netcdf(values_of(shown), is_netcdf)
-
-
-def _as_in_netcdf(attributes: Attributes, is_netcdf: bool) -> Attributes:
-    """netCDF shows text for bytes, and a number for an array of one. xarray counts on both."""
-    shown = {}
-    hidden = {*netcdf.FILE_MARKS, RECORD}  # xarray copies the record of an array to netCDF
-    for name in (name for name in attributes if name not in hidden):
-        value = attributes[name]
-        if type(value).__name__ == "Empty":  # h5py's, which is imported only if there is one
-            value = "" if value.dtype.kind in "SO" else np.empty(0, value.dtype)
-        is_boxed = isinstance(value, np.ndarray) and value.shape == (1,)
-        if is_boxed and (is_netcdf or name in (*SINGLE_NUMBERS, *TEXT_ONLY)):
-            value = value[0]
-        is_fill = name in ("_FillValue", "missing_value")
-        shown[name] = value if is_fill else _as_text(value, is_netcdf)
-    return shown
-
-
-def _as_text(value: Any, is_netcdf: bool) -> Any:
-    if isinstance(value, np.ndarray) and value.dtype.kind in "SUO" and value.ndim:
-        items = [_as_text(item, is_netcdf) for item in value.flat]
-        if all(isinstance(item, str) for item in items):
-            texts = np.array(items, str).reshape(value.shape)
-            return texts.tolist() if is_netcdf else texts
-    if isinstance(value, bytes):
-        with suppress(UnicodeDecodeError):  # outside netCDF, that is binary data
-            return value.decode(errors="replace" if is_netcdf else "strict")
-    return value
+    attributes = netcdf.as_xarray_reads(node, is_netcdf)
+    is_dates = isinstance(node, Leaf) and isinstance(node.array.form, Dates)
+    return {n: v for n, v in attributes.items() if not (is_dates and n in ("units", "calendar"))}
 
 
 def to_xarray(
@@ -116,7 +90,9 @@ def to_xarray(
     import xarray
 
     # Many of xarray's methods need all variables in the same blocks of rows.
-    chunks = max(1, BLOCK_NBYTES // max(1, table.chunk_rows * table.row_nbytes))
+    forms = (array.form for array in table.arrays.values())
+    filled = sum(f.width * f.shown_dtype.itemsize for f in forms if isinstance(f, Sparse))
+    chunks = max(1, BLOCK_NBYTES // max(1, table.chunk_rows * (table.row_nbytes + filled)))
     span = (table.span,) if table.span else ()
     firsts = {(array.dimension_names or [None])[0] for array in table.arrays.values()}
     first = next(iter(firsts)) if len(firsts) == 1 else None
@@ -130,11 +106,12 @@ def to_xarray(
         ]
         if name in table.columns or (across == [0] and array.shape[0] == table.length):
             step = table.columns[name].block_rows if name in table.columns else table.chunk_rows
-            lazy[name] = to_dask(DaskSource(array, rows, step, span), chunks * table.chunk_rows)
+            source = DaskSource(array, rows, step, span, is_dense=True)
+            lazy[name] = to_dask(source, chunks * table.chunk_rows)
             declared[name] = [first, *given[1:]]
             with_rows.add(name)
         elif not across:
-            lazy[name], declared[name] = to_dask(DaskSource(array, None, 1)), given
+            lazy[name], declared[name] = to_dask(DaskSource(array, None, 1, is_dense=True)), given
         elif len(across) == 1 and array.shape[across[0]] == table.length and not span:
             key = slice(rows.start, rows.start + len(rows)) if is_run(rows) else as_array(rows)
             lazy[name] = to_dask(DaskSource(array, None, 1))[(*[slice(None)] * across[0], key)]
@@ -149,13 +126,15 @@ def to_xarray(
         names |= {name: (outer, *names[name]) for name in with_rows}
     shown = {name: _without_prefix(name, lazy) for name in lazy}
     variables = {shown[n]: (names[n], lazy[n], labels.attributes[n]) for n in lazy}
-    view = xarray.Dataset(variables, attrs=_as_in_netcdf(attributes, labels.is_netcdf))
+    view = xarray.Dataset(variables, attrs=netcdf.shown(attributes, labels.is_netcdf))
+    view = xarray.decode_cf(view) if labels.is_decoded else view  # for the coordinates
     return view.set_coords([shown[name] for name in labels.coordinates if name in lazy])
 
 
 def _declared(name: str, array: Array) -> Dimensions:
-    given = array.dimension_names or (None,) * len(array.shape)
-    return [own or f"{name}_{axis}" for axis, own in enumerate(given[: len(array.shape)])]
+    rank = len(array.shape) + len(array.form.shown_axes)
+    given = (*(array.dimension_names or ())[: len(array.shape)], *[None] * rank)
+    return [own or f"{name}_{axis}" for axis, own in enumerate(given[:rank])]
 
 
 def _in_one_group(

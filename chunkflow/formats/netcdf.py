@@ -1,12 +1,13 @@
 """Dimension scales, and the conventions that netCDF-4 builds on them."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from chunkflow.model.arrays import Array, allocated_boxes
-from chunkflow.model.attributes import Attribute
+from chunkflow.model.attributes import Attribute, values_of
 from chunkflow.model.stacked import StackedArray
 from chunkflow.model.tree import Bare, Compound, Leaf, Node, name_of, parent_of
 
@@ -17,6 +18,12 @@ SCALE_LINKS = ("DIMENSION_LIST", "_Netcdf4Coordinates")
 """The attributes that tie an array to its dimensions."""
 
 FILE_MARKS = {"_NCProperties", "_nc3_strict"}
+
+CHUNKFLOW_RECORD = "_nc_chunkflow"
+SINGLE_NUMBERS = ("_FillValue", "missing_value", "scale_factor", "add_offset")
+"""xarray needs these as single numbers, where netCDF stores arrays of one."""
+TEXT_ONLY = ("_Encoding", "_Unsigned", "bounds", "calendar", "coordinates", "dtype", "units")
+"""xarray takes these for text."""
 
 _BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
 _NETCDF_MARKS = {*FILE_MARKS, "_Netcdf4Coordinates", "_Netcdf4Dimid"}
@@ -49,6 +56,41 @@ def has_dimensions(nodes: Mapping[str, Node]) -> bool:
 def bookkeeping(node: Node) -> set[str]:
     """Return the attributes that netCDF keeps from its users."""
     return {*SCALE_LINKS, *_NETCDF_MARKS, *(_SCALE_MARKS if is_scale(node) else ())}
+
+
+def as_xarray_reads(node: Node, is_netcdf: bool) -> dict[str, Any]:
+    # xarray takes this for a wish to round the values again.
+    hidden = bookkeeping(node) | ({"least_significant_digit"} if is_netcdf else set())
+    kept = {name: value for name, value in node.attributes.items() if name not in hidden}
+    return shown(values_of(kept), is_netcdf)
+
+
+def shown(attributes: dict[str, Any], is_netcdf: bool) -> dict[str, Any]:
+    """netCDF shows text for bytes, and a number for an array of one. xarray counts on both."""
+    found = {}
+    hidden = {*FILE_MARKS, CHUNKFLOW_RECORD}  # xarray copies the record of an array to netCDF
+    for name in (name for name in attributes if name not in hidden):
+        value = attributes[name]
+        if type(value).__name__ == "Empty":  # h5py's, which is imported only if there is one
+            value = "" if value.dtype.kind in "SO" else np.empty(0, value.dtype)
+        is_boxed = isinstance(value, np.ndarray) and value.shape == (1,)
+        if is_boxed and (is_netcdf or name in (*SINGLE_NUMBERS, *TEXT_ONLY)):
+            value = value[0]
+        is_fill = name in ("_FillValue", "missing_value")
+        found[name] = value if is_fill else _as_text(value, is_netcdf)
+    return found
+
+
+def _as_text(value: Any, is_netcdf: bool) -> Any:
+    if isinstance(value, np.ndarray) and value.dtype.kind in "SUO" and value.ndim:
+        items = [_as_text(item, is_netcdf) for item in value.flat]
+        if all(isinstance(item, str) for item in items):
+            texts = np.array(items, str).reshape(value.shape)
+            return texts.tolist() if is_netcdf else texts
+    if isinstance(value, bytes):
+        with suppress(UnicodeDecodeError):  # outside netCDF, that is binary data
+            return value.decode(errors="replace" if is_netcdf else "strict")
+    return value
 
 
 def _is_netcdf(node: Node) -> bool:

@@ -24,10 +24,11 @@ from chunkflow.frameworks.pass_registry import PassEntry
 from chunkflow.frameworks.torch_devices import Placement, pinned, pinned_memory
 from chunkflow.frameworks.torch_workers import SharedPositionTracker
 from chunkflow.memory.cache import CachePriority
+from chunkflow.model.forms import is_sparse_matrix
 from chunkflow.plans.epoch import Position
 from chunkflow.plans.rows import Rows, as_array, describe_rows, pick, positions_of
 from chunkflow.reading.reader import read_rows
-from chunkflow.reading.table import Table
+from chunkflow.reading.table import Batch, Table
 
 
 class TorchBatches(Resumable, IterableDataset):
@@ -194,13 +195,15 @@ class TorchRows(Dataset):
         """
         if not isinstance(index, slice) and np.ndim(index) == 0:
             return self.__getitems__([index])[0]
+        return dict(to_tensors(self._read(index)))
+
+    def _read(self, index: Any) -> Batch:
         if worker := get_worker_info():
             self._table.ledger.divide_among(worker.num_workers)
         rows = pick(self._rows, positions_of(index, len(self)))
         with self._in_use():
             batch = read_rows(self._table, rows, CachePriority.RECENT)
-        apply_casts(batch, self._casts, lambda: describe_rows(as_array(rows)))
-        return {name: _to_tensor(values) for name, values in batch.items()}
+        return apply_casts(batch, self._casts, lambda: describe_rows(as_array(rows)))
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         """Read all the rows of a `DataLoader`'s batch at once, into a dict for each.
@@ -221,7 +224,11 @@ class TorchRows(Dataset):
         >>> [row["id"] for row in rows.__getitems__([4, 0])]
         [tensor(4), tensor(0)]
         """
-        batch = self[indices]
+        # PyTorch cannot stack sparse rows into a batch.
+        stored: dict[str, Any] = self._read(indices)
+        batch = to_tensors(
+            {n: v.toarray() if is_sparse_matrix(v) else v for n, v in stored.items()}
+        )
         return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
 
 
@@ -231,6 +238,8 @@ def to_tensors(batch: Any) -> Any:
 
 def _to_tensor(values: Any) -> Any:
     """Share an array's memory where PyTorch can. Strings become lists, as in its own batches."""
+    if is_sparse_matrix(values):
+        return _to_sparse_tensor(values.tocsr())
     if not isinstance(values, np.ndarray):
         return values
     kind = values.dtype.kind
@@ -242,6 +251,12 @@ def _to_tensor(values: Any) -> Any:
     ):
         values = values.astype(values.dtype.newbyteorder("="), order="C")
     return torch.from_numpy(values)
+
+
+def _to_sparse_tensor(matrix: Any) -> Any:
+    matrix.sum_duplicates()  # PyTorch counts on sorted columns, each once
+    parts = map(torch.from_numpy, (matrix.indptr, matrix.indices, matrix.data))
+    return torch.sparse_csr_tensor(*parts, size=matrix.shape, check_invariants=False)
 
 
 AS_TENSORS = Delivery(to_tensors)

@@ -14,7 +14,7 @@ with needing("to_tensorflow()", "tensorflow"):
 from chunkflow.batches.schedule import Delivery
 from chunkflow.batches.source import BatchSource
 from chunkflow.frameworks.arrays import as_numbers, map_leaves
-from chunkflow.model.forms import Values, encode, objects
+from chunkflow.model.forms import Values, encode, is_sparse_matrix, objects
 
 _READS_AHEAD = (
     "tf.data reads ahead, so the loader does not know which batch the model has reached. Resume "
@@ -71,6 +71,8 @@ def _signature(source: BatchSource) -> Any:
         if isinstance(values, tf.RaggedTensor):
             shape = (rows, *values.shape[1:])
             return tf.RaggedTensorSpec(shape, values.dtype, values.ragged_rank)
+        if isinstance(values, tf.SparseTensor):
+            return tf.SparseTensorSpec((rows, *values.shape[1:]), values.dtype)
         tensor = tf.convert_to_tensor(values)
         first = rows if tensor.shape[:1] == [first_rows] else None
         # A transform may have moved the padded axis anywhere.
@@ -93,6 +95,9 @@ def _from_list(members: Iterable[Any]) -> Any:
 
 
 def _convertible(values: Any) -> Any:
+    if is_sparse_matrix(values):
+        (entries := values.tocoo()).sum_duplicates()
+        return tf.SparseTensor(np.column_stack(entries.coords), entries.data, entries.shape)
     if not isinstance(values, np.ndarray) or values.dtype.kind not in "OU":
         return as_numbers(values, "TensorFlow")
     items = values.reshape(-1).tolist()

@@ -107,6 +107,10 @@ def inflate(
     return is_sound
 
 
+def paste(tiles: NDArray[Any], pairs: Integers, out: NDArray[Any]) -> None:
+    (_compiled if is_compiled and not out.dtype.hasobject else files_twin).paste(tiles, pairs, out)
+
+
 def chunk_noter() -> ctypes.c_void_p | None:
     """Return a compiled callback for H5Dchunk_iter, if there is one.
 

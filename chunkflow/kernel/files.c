@@ -1,4 +1,4 @@
-/* Reading source files: many spans, or many gzip chunks. files_twin.py says what each does. */
+/* Spans and gzip chunks of source files, and boxes of chunks. files_twin.py says what each does. */
 #include "kernel.h"
 
 #include <unistd.h>
@@ -94,6 +94,42 @@ static void place(const char *chunk, const int64_t *shape, const int64_t *corner
     while (rank && axes[rank - 1].to_stride == run && axes[rank - 1].from_stride == run)
         run *= axes[--rank].length;
     copy_box(to, chunk, axes, rank, run);
+}
+
+static const char *paste_pairs(const Py_buffer *tiles, const Integers *pairs,
+                               const Py_buffer *out) {
+    const int rank = out->ndim - 1;
+    if (rank < 1 || rank > MOST_AXES || tiles->ndim != out->ndim ||
+        tiles->itemsize != out->itemsize || pairs->count % (rank + 2))
+        return "the tiles do not go with the patches";
+    int64_t shape[MOST_AXES];
+    for (int n = 0; n < rank; n++) shape[n] = tiles->shape[n + 1];
+    Py_buffer patch = {.itemsize = out->itemsize, .ndim = rank, .shape = out->shape + 1,
+                       .strides = out->strides + 1};
+    for (const int64_t *pair = pairs->at; pair < pairs->at + pairs->count; pair += rank + 2) {
+        if (!lies_within(pair[0], 1, tiles->shape[0]) || !lies_within(pair[1], 1, out->shape[0]))
+            return "a pair names no tile or no patch";
+        patch.buf = (char *)out->buf + pair[1] * out->strides[0];
+        const char *tile = (char *)tiles->buf + pair[0] * (tiles->len / tiles->shape[0]);
+        if (tiles->len && out->len) place(tile, shape, pair + 2, &patch);
+    }
+    return NULL;
+}
+
+PyObject *paste(PyObject *module, PyObject *args) {
+    PyObject *from, *to;
+    Integers pairs;
+    Py_buffer tiles = {0}, out = {0};
+    const char *fault = NULL;
+    if (!PyArg_ParseTuple(args, "OO&O", &from, integers, &pairs, &to)) return NULL;
+    if (!PyObject_GetBuffer(from, &tiles, PyBUF_C_CONTIGUOUS) &&
+        !PyObject_GetBuffer(to, &out, PyBUF_STRIDED)) {
+        Py_BEGIN_ALLOW_THREADS
+        fault = paste_pairs(&tiles, &pairs, &out);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&tiles), PyBuffer_Release(&pairs.view), PyBuffer_Release(&out);
+    return outcome(fault);
 }
 
 typedef struct {

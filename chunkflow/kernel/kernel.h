@@ -61,4 +61,5 @@ PyObject *bind_libraries(PyObject *, PyObject *), *scatter(PyObject *, PyObject 
 PyObject *gather(PyObject *, PyObject *), *shuffle(PyObject *, PyObject *);
 PyObject *find_items(PyObject *, PyObject *), *join_items(PyObject *, PyObject *);
 PyObject *read_spans(PyObject *, PyObject *), *inflate_into(PyObject *, PyObject *);
+PyObject *paste(PyObject *, PyObject *);
 PyObject *bind_inflater(PyObject *, PyObject *), *chunk_noter(PyObject *, PyObject *);

@@ -49,6 +49,7 @@ static PyMethodDef functions[] = {
     {"gather", gather, METH_VARARGS, NULL},
     {"inflate", inflate_into, METH_VARARGS, NULL},
     {"join_items", join_items, METH_VARARGS, NULL},
+    {"paste", paste, METH_VARARGS, NULL},
     {"read_spans", read_spans, METH_VARARGS, NULL},
     {"scatter", scatter, METH_VARARGS, NULL},
     {"shuffle", shuffle, METH_VARARGS, NULL},

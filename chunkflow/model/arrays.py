@@ -109,6 +109,11 @@ class Array(ABC):
         """Whether a read mostly waits, so that many should be under way at once."""
         return False
 
+    @property
+    def has_samples(self) -> bool:
+        """Whether any rows are those of a `SampledArray`."""
+        return False
+
 
 class PartlyAllocated(Array):
     """An array that can tell which of its parts were ever written."""

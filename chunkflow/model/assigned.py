@@ -1,15 +1,17 @@
 """Arrays that are no part of any file: computed by Dask, constant, or for only some rows."""
 
 import threading
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from chunkflow.base.workers import core_count
 from chunkflow.model.arrays import Array, DerivedArray
-from chunkflow.model.forms import Values
+from chunkflow.model.forms import Values, form_of
+from chunkflow.plans.permutation import Integers
 from chunkflow.plans.regions import Region, Shape
 from chunkflow.plans.rows import Rows, as_array, count_below
 
@@ -54,6 +56,26 @@ class ConstantArray(Array):
     def read(self, region: Region, out: Values) -> int:
         out[...] = self.fill
         return 0
+
+
+@dataclass(eq=False, kw_only=True)
+class PartNumbers(Array):
+    """For each row, the number of the part that it lies in."""
+
+    starts: Integers
+
+    @classmethod
+    def of(cls, path: str, starts: Sequence[int]) -> Self:
+        """The last start is where the last part ends."""
+        form = form_of(np.dtype(np.int64))
+        return cls(path=path, shape=(starts[-1],), form=form, starts=np.array(starts))
+
+    def at(self, rows: Integers) -> Integers:
+        return np.searchsorted(self.starts, rows, "right") - 1
+
+    def read(self, region: Region, out: Values) -> int:
+        out[:] = self.at(np.arange(region[0].start, region[0].stop))
+        return out.nbytes
 
 
 @dataclass(eq=False, kw_only=True)

@@ -1,11 +1,12 @@
 """Arrays whose chunks can be fetched as they are stored, and decoded later."""
 
 import math
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
+from typing import TypeGuard
 
 import numpy as np
 
@@ -27,11 +28,44 @@ _FETCH_NBYTES = MiB
 _MOST_CHUNKS_PER_FETCH = 16
 
 
+class Stored(ABC):
+    """A region as it is stored."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def __len__(self) -> int:
+        """Return its bytes, as for a single chunk."""
+
+    @abstractmethod
+    def decode(self, out: Values) -> None: ...
+
+
+class Fetchable(Array):
+    """An array whose reads can have two steps, so that the cache can keep its chunks compressed."""
+
+    @property
+    @abstractmethod
+    def has_compressed_chunks(self) -> bool: ...
+
+    @abstractmethod
+    def fetch(self, regions: Sequence[Region]) -> Sequence[Stored]: ...
+
+
+def has_compressed_chunks(array: Array) -> TypeGuard[Fetchable]:
+    """Whether `fetch` gives something smaller than the values."""
+    return isinstance(array, Fetchable) and array.has_compressed_chunks
+
+
 @dataclass(eq=False, kw_only=True)
-class ChunkedArray(Array):
-    """An array whose reads have two steps, so that the cache can keep its chunks compressed."""
+class ChunkedArray(Fetchable):
+    """An array on a grid of chunks, each of which is fetched and decoded by itself."""
 
     chunks: Shape
+
+    @property
+    def has_compressed_chunks(self) -> bool:
+        return self.compression != "none"
 
     @abstractmethod
     def fetch_chunks(self, indices: Sequence[Index]) -> list[Buffer | None]:
@@ -114,7 +148,7 @@ class ChunkedArray(Array):
 
 
 @dataclass(slots=True)
-class StoredRegion:
+class StoredRegion(Stored):
     """The chunks of a region, still compressed."""
 
     array: ChunkedArray
@@ -122,7 +156,6 @@ class StoredRegion:
     chunks: list[Buffer | None]
 
     def __len__(self) -> int:
-        """Return its bytes, as for a single chunk."""
         return sum(map(len, filter(None, self.chunks)))
 
     def decode(self, out: Values) -> None:

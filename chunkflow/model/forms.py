@@ -4,6 +4,7 @@ Inside chunkflow, an item of variable size is always `bytes`: that is how a stor
 is known, and nobody can change it in the cache. `present` makes text or an array of it at the end.
 """
 
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -12,6 +13,7 @@ import numpy as np
 from numcodecs import VLenBytes
 from numpy.typing import NDArray
 
+from chunkflow.base.errors import needing
 from chunkflow.plans.regions import Shape
 
 Values = NDArray[Any]
@@ -42,6 +44,11 @@ class Form:
     @property
     def shown_dtype(self) -> np.dtype[Any]:
         return self.dtype
+
+    @property
+    def shown_axes(self) -> Shape:
+        """Those that an item has for the user."""
+        return ()
 
     def present(self, values: Values) -> Values:
         """Return the user's view of values, using up `values` in doing so."""
@@ -101,6 +108,45 @@ class LongDouble(Form):
         return {"long_double": spelling, "mantissa_bits": self.mantissa_bits}
 
 
+@dataclass(frozen=True, eq=False)
+class Codes(Form):
+    """The numbers of some names, with -1 for none. They are given as they are."""
+
+    names: Values
+
+    def is_like(self, other: Form) -> bool:
+        return isinstance(other, Codes) and self.names.tolist() == other.names.tolist()
+
+
+@dataclass(frozen=True)
+class Dates(Form):
+    """Those that NumPy cannot hold, which are given as objects of cftime."""
+
+    calendar: str
+    units: ClassVar[str] = "microseconds since 1970-01-01"
+    missing: ClassVar[int] = np.iinfo(np.int64).min
+
+    @property
+    def name(self) -> str:
+        return f"{self.calendar} dates"
+
+    @property
+    def shown_dtype(self) -> np.dtype[Any]:
+        return _OBJECT
+
+    def count(self, dates: Values) -> Values:
+        import cftime
+
+        return np.asarray(cftime.date2num(dates, self.units, self.calendar), np.int64)
+
+    def present(self, values: Values) -> Values:
+        import cftime
+
+        dates, is_there = np.full(values.shape, None), values != self.missing
+        dates[is_there] = cftime.num2date(values[is_there], self.units, self.calendar)
+        return dates
+
+
 @dataclass(frozen=True)
 class Bytes(Form):
     """Byte strings of any length."""
@@ -122,6 +168,23 @@ class Text(Bytes):
 
     def present(self, values: Values) -> Values:
         return _replace_each(values, decode)
+
+
+@dataclass(frozen=True)
+class MaybeText(Text):
+    """Strings, of which some may be None. No store has these."""
+
+    missing: ClassVar[bytes] = b"\0\xff"  # no string of HDF5 has a NUL, and none of Zarr the other
+
+    @property
+    def name(self) -> str:
+        return "text"
+
+    def present(self, values: Values) -> Values:
+        return _replace_each(values, lambda item: None if item == self.missing else decode(item))
+
+    def is_like(self, other: Form) -> bool:
+        return isinstance(other, Text)
 
 
 @dataclass(frozen=True)
@@ -160,6 +223,54 @@ class Ragged(Bytes):
 
     def to_json(self) -> Json:
         return {"ragged": self.element.to_json(), "shape": list(self.shape)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sparse(Ragged):
+    """Rows of a sparse matrix: the values of each, and then their columns. No store has these."""
+
+    width: int
+
+    @property
+    def name(self) -> str:
+        return f"sparse {self.element.name}"
+
+    @property
+    def shown_dtype(self) -> np.dtype[Any]:
+        return self.element.dtype
+
+    @property
+    def shown_axes(self) -> Shape:
+        return (self.width,)
+
+    @property
+    def part_dtypes(self) -> tuple[np.dtype[Any], np.dtype[Any]]:
+        return self.element.dtype, np.dtype(np.int64 if self.width >> 31 else np.int32)
+
+    @property
+    def entry_nbytes(self) -> int:
+        return sum(dtype.itemsize for dtype in self.part_dtypes)
+
+    def present(self, values: Values) -> Any:
+        counts = np.fromiter(map(len, values), np.int64, len(values)) // self.entry_nbytes
+        pairs = list(zip(values, (counts * self.element.dtype.itemsize).tolist(), strict=True))
+        data = bytearray().join(item[:end] for item, end in pairs)
+        return self.matrix(data, bytearray().join(item[end:] for item, end in pairs), counts)
+
+    def matrix(self, data: Any, indices: Any, counts: Values) -> Any:
+        """Make a `scipy.sparse.csr_array` that shares the memory of two buffers."""
+        with needing("A sparse column", "scipy"):
+            from scipy.sparse import csr_array
+
+        data, indices = map(np.frombuffer, (data, indices), self.part_dtypes)
+        indptr = np.zeros(len(counts) + 1, np.int64 if len(data) >> 31 else indices.dtype)
+        np.cumsum(counts, out=indptr[1:])
+        return csr_array((data, indices, indptr), shape=(len(counts), self.width))
+
+
+def is_sparse_matrix(value: object) -> bool:
+    sparse = sys.modules.get("scipy.sparse")
+    return sparse is not None and bool(sparse.issparse(value))
 
 
 def decode(text: bytes) -> str:

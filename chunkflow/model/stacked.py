@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from itertools import accumulate, chain
-from typing import TypeGuard
 
 import numpy as np
 
@@ -20,7 +19,7 @@ from chunkflow.model.arrays import (
     independent,
     nbytes_on_disk,
 )
-from chunkflow.model.chunked import ChunkedArray, StoredRegion
+from chunkflow.model.chunked import Fetchable, Stored, has_compressed_chunks
 from chunkflow.model.forms import Values
 from chunkflow.plans.coverage import Boxes
 from chunkflow.plans.regions import Region, Shape, intersection, seen_from, shape_of, whole
@@ -28,7 +27,7 @@ from chunkflow.plans.row_sizes import RowSizes
 
 
 @dataclass(eq=False, kw_only=True)
-class StackedArray(Composite, PartlyAllocated, KnowsStoredSize, KnowsRowSizes):
+class StackedArray(Composite, PartlyAllocated, KnowsStoredSize, KnowsRowSizes, Fetchable):
     """Parts, one after another along the rows.
 
     Where the whole is larger than they are, as netCDF has it, the rest is the fill value.
@@ -59,7 +58,7 @@ class StackedArray(Composite, PartlyAllocated, KnowsStoredSize, KnowsRowSizes):
         return [0, *accumulate(part.shape[0] for part in self.parts)]
 
     def read(self, region: Region, out: Values) -> int:
-        parts = list(self._parts_in(region))
+        parts = list(self.parts_in(region))
         targets = self.targets([(part, place) for part, _, place in parts], out)
         pairs = zip(parts, targets, strict=True)
         return sum(part.read(inside, values) for (part, inside, _), values in pairs)
@@ -79,9 +78,13 @@ class StackedArray(Composite, PartlyAllocated, KnowsStoredSize, KnowsRowSizes):
     def has_compressed_chunks(self) -> bool:
         return any(map(has_compressed_chunks, self.parts))
 
+    @cached_property
+    def has_samples(self) -> bool:
+        return any(part.has_samples for part in self.parts)
+
     def fetch(self, regions: Sequence[Region]) -> "list[StoredParts]":
         """Return regions as they are stored, asking each part once for all that it has of them."""
-        layouts = [list(self._parts_in(region)) for region in regions]
+        layouts = [list(self.parts_in(region)) for region in regions]
         wanted: dict[Array, list[Region]] = {}
         for part, inside, _ in chain.from_iterable(layouts):
             wanted.setdefault(part, []).append(inside)
@@ -91,7 +94,7 @@ class StackedArray(Composite, PartlyAllocated, KnowsStoredSize, KnowsRowSizes):
             for layout in layouts
         ]
 
-    def _parts_in(self, region: Region) -> Iterator[tuple[Array, Region, Region]]:
+    def parts_in(self, region: Region) -> Iterator[tuple[Array, Region, Region]]:
         """Yield each part that meets a region, with the overlap seen from it and the region."""
         first = bisect_right(self.starts, region[0].start) - 1
         for number in range(first, min(len(self.parts), bisect_left(self.starts, region[0].stop))):
@@ -130,7 +133,7 @@ class StackedArray(Composite, PartlyAllocated, KnowsStoredSize, KnowsRowSizes):
 
 
 @dataclass(slots=True)
-class StoredParts:
+class StoredParts(Stored):
     """A region of a stack: what each part has of it, still compressed, and where that goes."""
 
     array: StackedArray
@@ -146,7 +149,7 @@ class StoredParts:
 
 
 @dataclass(slots=True)
-class _Decoded:
+class _Decoded(Stored):
     """Stands for the chunks of a part that only its library can read."""
 
     values: Values
@@ -157,9 +160,6 @@ class _Decoded:
 
     def decode(self, out: Values) -> None:
         out[...] = self.values
-
-
-Stored = StoredRegion | StoredParts | _Decoded
 
 
 def pieces(array: Array) -> list[Array]:
@@ -173,13 +173,6 @@ def with_pieces(array: Array, change: Callable[[Array], Array]) -> Array:
     if isinstance(array, StackedArray):
         return replace(array, parts=[with_pieces(part, change) for part in array.parts])
     return change(array)
-
-
-def has_compressed_chunks(array: Array) -> TypeGuard[ChunkedArray | StackedArray]:
-    """Whether `fetch` gives something smaller than the values."""
-    if isinstance(array, StackedArray):
-        return array.has_compressed_chunks
-    return isinstance(array, ChunkedArray) and array.compression != "none"
 
 
 def _fetch(array: Array, regions: Sequence[Region]) -> Sequence[Stored]:

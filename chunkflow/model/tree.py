@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from chunkflow.base.errors import SourceError
 from chunkflow.base.limits import require_few_objects
@@ -99,6 +99,16 @@ class Unreadable(Node):
     reason: str
 
 
+def plain_attribute(node: Node, name: str) -> Any:
+    """Return an attribute as JSON, where a list of one is its item, as netCDF has it."""
+    plain = node.attributes[name].plain if name in node.attributes else None
+    return plain[0] if isinstance(plain, list) and len(plain) == 1 else plain
+
+
+def text_attribute(node: Node, name: str) -> str:
+    return text.strip() if isinstance(text := plain_attribute(node, name), str) else ""
+
+
 def child(parent: str, name: str) -> str:
     return f"{parent}/{name}" if parent else name
 
@@ -135,6 +145,8 @@ class Source:
     """What is known of the whole: the user block, and what a conversion joined or left out."""
     outer_episodes: Sequence[Leaf] = ()
     """For a part of a store, the columns outside it that number its episodes."""
+    joined: "Sequence[Source]" = ()
+    """The sources that it has just been joined from."""
     twin: "Source | None" = None
     """The same with its pack unpacked, or as it is stored if this is the unpacked one."""
 
@@ -175,6 +187,11 @@ class Source:
     def source_rows(self) -> list[str]:
         """The arrays that say where each row was, before those of their length were shuffled."""
         return [path for path in self.record.get("shuffled", {}) if path in self.arrays]
+
+    @property
+    def is_decoded(self) -> bool:
+        """Whether its values were decoded, now or before it was stored."""
+        return any(reading["decode"] for reading in self.record.get("readings", ()))
 
     @property
     def unlinked_groups(self) -> list[str]:

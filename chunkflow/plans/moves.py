@@ -35,6 +35,14 @@ class Moves(NamedTuple):
         runs = np.column_stack([blocks, starts, starts, np.minimum(starts + block_rows, length)])
         return cls(blocks, list(range(len(blocks) + 1)), runs, None)
 
+    @classmethod
+    def to_positions(cls, positions: Integers) -> Self:
+        """Return those of one block, which has a row for each of some positions."""
+        firsts, stops = _runs(positions)
+        starts = positions[firsts]
+        runs = np.column_stack([0 * firsts, starts - firsts, starts, starts + stops - firsts])
+        return cls([0], [0, len(runs)], runs, None)
+
     @property
     def runs(self) -> Integers:
         return self.all_runs[self.bounds[0] : self.bounds[-1]]
@@ -71,6 +79,13 @@ class Line:
         places = np.argsort(rows)
         return cls([], rows[places], places)
 
+    @classmethod
+    def of_runs(cls, ascending: Integers) -> Self:
+        """With ranges, the kernel decodes a whole block straight into its place."""
+        firsts, stops = _runs(ascending)
+        ends = ascending[stops - 1] + 1
+        return cls(list(map(range, ascending[firsts].tolist(), ends.tolist())))
+
     def __len__(self) -> int:
         return sum(map(len, self.ranges)) if self.rows is None else len(self.rows)
 
@@ -91,6 +106,12 @@ class Line:
         table = table[np.argsort(numbers, kind="stable")]
         firsts = [0, *(np.flatnonzero(table[1:, 0] != table[:-1, 0]) + 1).tolist()]
         return Moves(table[firsts, 0].tolist(), [*firsts, len(table)], table, self.rows)
+
+
+def _runs(numbers: Integers) -> tuple[Integers, Integers]:
+    """Return where some numbers begin to count up by one, and where they stop."""
+    bounds = np.concatenate([[0], np.flatnonzero(np.diff(numbers) != 1) + 1, [len(numbers)]])
+    return bounds[:-1], bounds[1:]
 
 
 def _runs_of_ranges(ranges: list[range], block_rows: int) -> Iterator[tuple[int, int, int, int]]:

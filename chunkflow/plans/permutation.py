@@ -86,6 +86,11 @@ def permute(positions: Integers, count: int, keys: Keys) -> Integers:
     return ((items + keys % np.uint64(max(count, 1))) % np.uint64(max(count, 1))).view(np.int64)
 
 
+def keys_of(numbers: Keys, key: int) -> Keys:
+    """Return random bits for each of some numbers, whichever others are asked for."""
+    return _mix(_mix(numbers) ^ np.uint64(key))
+
+
 def _mix(bits: Keys) -> Keys:
     """One step of SplitMix64."""
     bits = bits + np.uint64(0x9E3779B97F4A7C15)

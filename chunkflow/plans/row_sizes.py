@@ -36,6 +36,10 @@ class RowSizes:
             sizes = sizes.lengthened(start).followed_by(marks)
         return sizes.lengthened(length)
 
+    @classmethod
+    def even(cls, length: int, total: int) -> Self:
+        return cls(np.array([0, length]), np.array([0, total]))
+
     @property
     def total(self) -> int:
         return int(self.totals[-1])

@@ -1,6 +1,6 @@
 """Selections of rows, and how they fall into blocks."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any, TypeGuard
@@ -93,6 +93,17 @@ def end_to_end(parts: Sequence[Rows], starts: Sequence[int]) -> Rows:
     chain = ChainedRows(range(starts[-1]), *zip(*pairs, strict=True))
     is_whole = chain[-1] - chain[0] + 1 == len(chain)
     return range(chain[0], chain[-1] + 1) if is_whole else chain
+
+
+def by_part(
+    starts: Sequence[int] | Integers, rows: Integers
+) -> Iterator[tuple[int, Integers, Integers]]:
+    """Yield each part that has any of some rows, where those are among them, and its own rows."""
+    parts = np.searchsorted(starts, rows, "right") - 1
+    order = np.argsort(parts, kind="stable")
+    for places in filter(len, np.split(order, np.flatnonzero(np.diff(parts[order])) + 1)):
+        part = int(parts[places[0]])
+        yield part, places, rows[places] - starts[part]
 
 
 def count_below(ascending: Rows, rows: Integers) -> Integers:

@@ -1,6 +1,7 @@
 """Overlapping runs of rows. A sequence is known by its first row, and none is ever stored."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,14 @@ def sequence_starts(rows: Rows, length: int, step: int, groups: Sequence[Labels]
     """Return the first rows of sequences, none of which spans a gap or a change of any group."""
     if is_run(rows) and not groups:
         return rows[: max(0, len(rows) - length + 1) : step]
+    firsts, lengths = stretches(rows, groups, length)
+    return runs_of(rows, firsts, (lengths - length) // step + 1, step)
+
+
+def stretches(rows: Rows, groups: Sequence[Labels], least: int = 1) -> tuple[Integers, Integers]:
+    """Return the positions and lengths of the runs that have no gap, and no change of any group."""
+    if is_run(rows) and not groups and len(rows) >= least:
+        return np.zeros(1, np.int64), np.array([len(rows)])
     runs, begun = [], 0
     for strip in strips(len(rows)):
         reach = slice(strip.start, strip.stop + 1)
@@ -21,10 +30,24 @@ def sequence_starts(rows: Rows, length: int, step: int, groups: Sequence[Labels]
             is_last |= np.diff(labels[reach]) != 0
         is_last = np.append(is_last, True)[: strip.stop - strip.start]
         bounds = np.append(begun, strip.start + 1 + np.flatnonzero(is_last))
-        counts, begun = (np.diff(bounds) - length) // step + 1, int(bounds[-1])
-        runs.append(np.stack([bounds[:-1], counts])[:, counts > 0])
-    firsts, counts = np.concatenate([np.empty((2, 0), np.int64), *runs], axis=1)
-    return runs_of(rows, firsts, counts, step)
+        lengths, begun = np.diff(bounds), int(bounds[-1])
+        runs.append(np.stack([bounds[:-1], lengths])[:, lengths >= least])
+    firsts, lengths = np.concatenate([np.empty((2, 0), np.int64), *runs], axis=1)
+    return firsts, lengths
+
+
+class Neighbourhood(NamedTuple):
+    """The rows at some offsets from each. One past the end of its stretch is the last of that."""
+
+    offsets: Integers
+    firsts: Integers
+    """Of the stretches, ascending."""
+    stops: Integers
+
+    def rows(self, numbers: Integers) -> Integers:
+        own = np.maximum(np.searchsorted(self.firsts, numbers, "right") - 1, 0)[:, None]
+        wanted = numbers[:, None] + self.offsets
+        return np.asarray(wanted.clip(self.firsts[own], self.stops[own] - 1))
 
 
 def cover(starts: Rows, length: int) -> tuple[Rows, Integers]:

@@ -13,17 +13,24 @@ from chunkflow.kernel.arguments import Chunk, Target
 from chunkflow.memory.cache import CachePriority
 from chunkflow.memory.ledger import ENTRY_OVERHEAD_NBYTES, Entry
 from chunkflow.model.arrays import AddressedArray, Buffer
-from chunkflow.model.chunked import ChunkedArray, StoredRegion
-from chunkflow.model.forms import Values
+from chunkflow.model.chunked import (
+    ChunkedArray,
+    Fetchable,
+    Stored,
+    StoredRegion,
+    has_compressed_chunks,
+)
+from chunkflow.model.forms import Sparse, Values
 from chunkflow.model.items import Items, has_spans
 from chunkflow.model.raw_array import RawArray
-from chunkflow.model.stacked import StackedArray, Stored, StoredParts, has_compressed_chunks
+from chunkflow.model.sparse import sparse_items
+from chunkflow.model.stacked import StoredParts
+from chunkflow.model.tiles import Tiles
 from chunkflow.plans.moves import Moves
 from chunkflow.plans.regions import Index, Region, ceil_div, overlaps
 from chunkflow.reading.table import Column, Table
 
 Counts = Counter[str]
-Fetched = ChunkedArray | StackedArray
 Decoded = Values | Items
 
 _SMALL_NBYTES = 128 * KiB  # below this, a request costs more than its bytes
@@ -44,7 +51,7 @@ class BlockSource:
         early_nbytes: int,
     ) -> None:
         self._decoding, self.column, self._ledger = decoding, column, table.ledger
-        self.is_shared = table.is_shared(column)
+        self.is_shared = column.is_shared
         takes_turns = priority is CachePriority.EACH_PASS and self.is_shared
         self._priority = CachePriority.MANY_TIMES_A_PASS if takes_turns else priority
         # Two windows may need one shared block, and the second should find it cached.
@@ -56,7 +63,7 @@ class BlockSource:
         self._is_remote = array.is_remote
         self._early_nbytes = early_nbytes if self._is_remote and priority else 0
         # Joined sources have no grid of chunks, so they are fetched only to be kept that way.
-        self._fetched: Fetched | None = None
+        self._fetched: Fetchable | None = None
         if self._is_remote or has_spans(array.form):
             self._fetched = self.chunked
         if has_compressed_chunks(array) and (self.chunked or not self._keeps_decoded):
@@ -199,7 +206,7 @@ class BlockSource:
     def _is_wanted(self, nbytes: int) -> bool:
         return self._priority is not None and self._ledger.would_admit(nbytes, self._priority)
 
-    def _fetch(self, array: Fetched, blocks: list[int], counts: Counts) -> list[Entry]:
+    def _fetch(self, array: Fetchable, blocks: list[int], counts: Counts) -> list[Entry]:
         try:
             found = self._stored_forms(array, blocks)
         except Exception as error:
@@ -215,9 +222,9 @@ class BlockSource:
         ]
         return list(zip(blocks, found, held, strict=True))
 
-    def _stored_forms(self, array: Fetched, blocks: list[int]) -> Sequence[Buffer | Stored]:
+    def _stored_forms(self, array: Fetchable, blocks: list[int]) -> Sequence[Buffer | Stored]:
         region = self.column.region
-        if isinstance(array, StackedArray) or max(blocks) >= self._plain_blocks:
+        if not isinstance(array, ChunkedArray) or max(blocks) >= self._plain_blocks:
             return array.fetch(list(map(region, blocks)))
         chunks = array.fetch_chunks([(block, *self._across) for block in blocks])
         return [
@@ -263,8 +270,12 @@ class BlockSource:
         try:
             if chunked and isinstance(stored, Buffer) and has_spans(form := chunked.form):
                 return chunked.decode_items(index, stored, form)
+            if stored is None and isinstance(column.array.form, Sparse):
+                items, nbytes = sparse_items(column.array, column.region(block)[0])
+                counts["bytes_read"] += nbytes
+                return items
             out = column.empty(column.rows_in(block))
-            if isinstance(stored, StoredRegion | StoredParts):
+            if isinstance(stored, Stored):
                 stored.decode(out)
             elif stored is None or not chunked:
                 counts["bytes_read"] += column.array.read(column.region(block), out)
@@ -283,9 +294,11 @@ class BlockSource:
 
     def _failure(self, rows: slice, error: Exception) -> ChunkflowError:
         cause = error if isinstance(error, ChunkflowError) else repr(error)
+        part = f"rows {rows.start} to {rows.stop - 1}"
+        if isinstance(array := self.column.array, Tiles):
+            part = f"the box at {tuple(axis.start for axis in array.box_of(rows.start))}"
         return (type(error) if isinstance(error, RemoteError) else SourceError)(
-            f"Cannot read rows {rows.start} to {rows.stop - 1} of column "
-            f"{self.column.name!r}: {cause}"
+            f"Cannot read {part} of column {self.column.name!r}: {cause}"
         )
 
 

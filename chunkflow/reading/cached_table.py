@@ -38,6 +38,7 @@ class CachedTable:
         # Remote blocks are better kept one by one, as that lets them come with their neighbours.
         is_suited = table.row_nbytes >= _LEAST_ROW_NBYTES and not table.costs.is_remote
         is_suited &= not any(has_spans(array.form) for array in table.arrays.values())
+        is_suited &= not table.has_samples
         has_room = ledger.has_room_for_decoded and ledger.would_admit(
             nbytes, CachePriority.EACH_PASS
         )

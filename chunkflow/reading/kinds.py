@@ -12,7 +12,7 @@ from chunkflow.base.sizes import MiB
 from chunkflow.memory.pages import mapped
 from chunkflow.memory.recycling import Recycler
 from chunkflow.model.arrays import Array
-from chunkflow.model.forms import Form, Ragged, Values
+from chunkflow.model.forms import Form, Ragged, Sparse, Values
 from chunkflow.model.items import HEAP, NBYTES, SPAN, has_spans, split
 from chunkflow.plans.permutation import Integers
 from chunkflow.plans.regions import Shape
@@ -148,6 +148,37 @@ class RaggedKind(ColumnKind[SpanTray, Joined]):
         return {self.name: out}
 
 
+SparseParts = list[tuple[Values, Values, Integers]]
+"""Parts of a batch: the bytes of their values and of their columns, and how many each row has."""
+
+
+@dataclass(eq=False)
+class SparseKind(ColumnKind[SpanTray, SparseParts]):
+    """Rows of a sparse matrix, which become one `scipy.sparse.csr_array`."""
+
+    form: Sparse
+
+    def tray(self, rows: int, *, is_for_the_caller: bool = False) -> SpanTray:
+        return SpanTray(mapped((rows, 2, len(SPAN)), np.dtype(np.int64)))
+
+    def give(
+        self, tray: SpanTray, picked: Picked, cut: BatchCut | None, begun: SparseParts | None
+    ) -> SparseParts:
+        spans = self._samples(tray.values, picked)
+        (data, sizes), (indices, _) = (_joined(tray, spans[:, part].copy()) for part in range(2))
+        return [*(begun or ()), (data, indices, sizes // self.form.element.dtype.itemsize)]
+
+    def join(self, parts: Sequence[SparseParts]) -> SparseParts:
+        return [each for part in parts for each in part]
+
+    def finish(self, raw: SparseParts) -> Batch:
+        parts = map(np.concatenate, zip(*raw, strict=True)) if raw[1:] else raw[0]
+        return {self.name: self.form.matrix(*parts)}
+
+    def finish_tray(self, tray: SpanTray, starts: Integers | None) -> Batch:
+        return self.finish(self.give(tray, slice(None), None, None))
+
+
 def _joined(tray: SpanTray, spans: Integers) -> tuple[Values, Integers]:
     return kernel.join_items(tuple(tray.heaps), spans), spans[..., NBYTES].copy()
 
@@ -162,6 +193,8 @@ def kind_of(
 ) -> ColumnKind[Any, Any]:
     """With `fills_batches`, rows go straight into the arrays of a recycler, if there is one."""
     form, shapes = array.form, (sample_shape, array.shape[1:])
+    if isinstance(form, Sparse):
+        return SparseKind(name, form, *shapes)
     if has_spans(form):
         return RaggedKind(name, form, *shapes)
     if recycler and fills_batches:

@@ -14,6 +14,7 @@ from chunkflow.plans.working_set import ReadCosts, fit_reads
 from chunkflow.reading.cached_table import CachedTable
 from chunkflow.reading.column_reader import ColumnReader, ReadTask
 from chunkflow.reading.kinds import kind_of
+from chunkflow.reading.sample_reader import SampleReader
 from chunkflow.reading.table import Batch, Table
 from chunkflow.reading.trays import Tray
 
@@ -23,6 +24,7 @@ class Reader:
 
     `priority` is that of the blocks it reads in the cache; None adds nothing to the cache.
     `reads_all` says that it will get to every row, so that any block is worth having early.
+    `key` is that of an epoch, in which patches have their own jitter.
     """
 
     def __init__(
@@ -32,6 +34,7 @@ class Reader:
         reads: ReadCosts,
         *,
         reads_all: bool = False,
+        key: int | None = None,
     ) -> None:
         self._table = table
         if priority is CachePriority.EACH_PASS:  # and not for each row that is read at random
@@ -40,7 +43,10 @@ class Reader:
         self._reader_of = partial(
             ColumnReader, table, reads=reads, decoding=decoding, reads_all=reads_all
         )
-        self._columns = [self._reader_of(column, priority) for column in table.columns.values()]
+        columns, of_source = table.columns.values(), partial(self._reader_of, priority=priority)
+        self._columns = [of_source(column) for column in columns if not column.sources]
+        of_source = partial(of_source, reads_all=False)
+        self._sampled = [SampleReader(table, c, of_source, key) for c in columns if c.sources]
 
     @cached_property
     def _fillers(self) -> list[ColumnReader]:
@@ -49,6 +55,8 @@ class Reader:
 
     def tasks(self, line: Line, trays: Mapping[str, Tray]) -> Iterator[ReadTask]:
         """Yield the tasks that bring a line's rows into trays, which are open when they run."""
+        for sampled in self._sampled:
+            yield from sampled.tasks(line, trays[sampled.column.name])
         cached = CachedTable.find(self._table)
         for reader, moves in _plan(self._fillers if cached else self._columns, line):
             tray = trays[reader.column.name]

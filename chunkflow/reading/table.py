@@ -2,7 +2,7 @@
 
 import logging
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -10,18 +10,22 @@ from typing import Any
 import numpy as np
 
 from chunkflow.base.patterns import unknown_name
-from chunkflow.base.sizes import MiB
+from chunkflow.base.sizes import KiB, MiB
 from chunkflow.base.workers import core_count
 from chunkflow.io.paths import AnyPath
 from chunkflow.memory.ledger import ENTRY_OVERHEAD_NBYTES, Ledger
 from chunkflow.model.arrays import Array, footprint
-from chunkflow.model.chunked import ChunkedArray
-from chunkflow.model.forms import Values
-from chunkflow.model.stacked import has_compressed_chunks
-from chunkflow.plans.chunking import ColumnGrain, choose_chunk_rows
+from chunkflow.model.chunked import ChunkedArray, has_compressed_chunks
+from chunkflow.model.forms import Sparse, Values
+from chunkflow.model.patches import better_chunks, patching_of
+from chunkflow.model.sampled import SampledArray
+from chunkflow.model.stacked import pieces
+from chunkflow.plans.chunking import CHUNK_NBYTES, ColumnGrain, choose_chunk_rows
+from chunkflow.plans.patches import Patching
 from chunkflow.plans.regions import Region, Shape, ceil_div, cell_count, whole
 from chunkflow.plans.rows import Rows, is_run
 from chunkflow.plans.samples import Samples, Sequences
+from chunkflow.plans.tiling import MOST_PATCHES_AT_ONCE
 from chunkflow.plans.working_set import ReadCosts
 from chunkflow.reading.stats import ReadCounter
 
@@ -30,6 +34,7 @@ _log = logging.getLogger(__name__)
 Batch = dict[str, Values]
 
 _NARROW_SHARE, _MOST_MULTIPLE = 64, 8
+_SOURCE_BLOCK_NBYTES = 64 * KiB
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +44,10 @@ class Column:
     name: str
     array: Array
     block_rows: int
+    is_shared: bool
+    """Whether a block has rows for several windows."""
+    sources: "Mapping[Array, Column]" = field(default_factory=dict)
+    """If it has samples, the columns that they are put together from. Only those are cached."""
     cache_owner: object = field(default_factory=object)
 
     def region(self, block: int) -> Region:
@@ -67,7 +76,12 @@ class Column:
     @cached_property
     def thread_nbytes(self) -> int:
         """A thread holds a block, and a stored or picked copy of it, beside what decoding takes."""
-        return 2 * self.most_block_nbytes + self.array.scratch_nbytes
+        if not self.sources:
+            return 2 * self.most_block_nbytes + self.array.scratch_nbytes
+        own = [piece for piece in pieces(self.array) if isinstance(piece, SampledArray)]
+        assembling = max(piece.assembling_nbytes(self.block_rows) for piece in own)
+        reading = max(source.thread_nbytes for source in self.sources.values())
+        return self.most_block_nbytes + assembling + reading
 
     @property
     def most_block_nbytes(self) -> int:
@@ -98,8 +112,7 @@ class Table:
         span: int | None = None,
         files: Sequence[AnyPath] = (),
     ) -> "Table":
-        length = next(iter(arrays.values())).shape[0]
-        chunk_rows = choose_chunk_rows(length, list(map(_grain, arrays.values())))
+        chunk_rows = _chunk_rows(list(arrays.values()))
         row_nbytes = sum(array.sizes.row_nbytes for array in arrays.values())
         columns = {n: _column(n, arrays[n], chunk_rows, row_nbytes, ledger) for n in arrays}
         return cls(location, columns, chunk_rows, ledger, ReadCounter(), span, files)
@@ -129,26 +142,34 @@ class Table:
         """That of what the cache keeps for all the columns."""
         return next(iter(self.columns.values())).cache_owner
 
-    def is_shared(self, column: Column) -> bool:
-        """Whether a block of the column has rows for several windows."""
-        return column.block_rows >= 2 * self.chunk_rows
+    @property
+    def cached_columns(self) -> list[Column]:
+        return [own for c in self.columns.values() for own in c.sources.values() or [c]]
+
+    @cached_property
+    def patching(self) -> Patching | None:
+        return _patching(self.arrays.values())
+
+    @cached_property
+    def has_samples(self) -> bool:
+        return any(column.sources for column in self.columns.values())
 
     def keeps_decoded(self, column: Column, *, all_fits: bool) -> bool:
         """Whether the cache has a column's values, or else its chunks as they are stored."""
-        return all_fits or not has_compressed_chunks(column.array) or self.is_shared(column)
+        return all_fits or not has_compressed_chunks(column.array) or column.is_shared
 
     def log_caching(self) -> None:
         all_fits = self.ledger.has_room_for_decoded
-        for name, column in self.columns.items():
+        for column in self.cached_columns:
             if not self.keeps_decoded(column, all_fits=all_fits):
                 choice = "compressed: the budget has no room for all the values"
             elif all_fits:
                 choice = "decoded: the budget has room for all the values"
-            elif self.is_shared(column):
+            elif column.is_shared:
                 choice = "decoded: each of its blocks serves several windows"
             else:
                 choice = "decoded: it has no compressed chunks that can be fetched"
-            _log.debug("The cache keeps %r of %s %s.", name, self.location, choice)
+            _log.debug("The cache keeps %r of %s %s.", column.name, self.location, choice)
 
     def column(self, name: object) -> Column:
         if not isinstance(name, str) or name not in self.columns:
@@ -157,7 +178,8 @@ class Table:
 
     def shown_shape(self, name: str, rows: int) -> Shape:
         """Return the shape in which the user gets some rows of a column."""
-        return (rows, *([self.span] if self.span else []), *self.columns[name].array.shape[1:])
+        array, span = self.columns[name].array, [self.span] if self.span else []
+        return (rows, *span, *array.shape[1:], *array.form.shown_axes)
 
     def nbytes_of(self, rows: Rows) -> int:
         if self.span or not is_run(rows):
@@ -192,21 +214,57 @@ class Table:
 
     def require(self, nbytes: int, job: str, remedy: str = "") -> None:
         """Refuse a job that cannot fit the budget, pointing at the layout if that is to blame."""
+        if nbytes > self.ledger.limit and (advice := better_chunks(self.arrays.values())):
+            self.ledger.require(nbytes, job, f"{remedy} Or convert the data with chunks={advice}.")
         has_large_chunks = self.chunk_rows > 1 and self.chunk_rows * self.row_nbytes > 4 * MiB
         remedy += " Or convert the data, which gives it smaller chunks." if has_large_chunks else ""
         self.ledger.require(nbytes, job, remedy)
 
 
+def _patching(arrays: Iterable[Array]) -> Patching | None:
+    return next(filter(None, map(patching_of, arrays)), None)
+
+
+def _chunk_rows(arrays: list[Array]) -> int:
+    if patching := _patching(arrays):
+        return patching.block_patches
+    # The labels of sparse rows are small, however long their chunks, and the cache shares them.
+    deciding = [array for array in arrays if isinstance(array.form, Sparse)] or arrays
+    return choose_chunk_rows(arrays[0].shape[0], list(map(_grain, deciding)))
+
+
 def _column(name: str, array: Array, chunk_rows: int, row_nbytes: int, ledger: Ledger) -> Column:
+    if array.has_samples:
+        return _sampled_column(name, array, chunk_rows, row_nbytes, ledger)
     grain_rows = max(1, min(array.grain[0], array.shape[0]))
+    wanted = chunk_rows
     if not isinstance(array, ChunkedArray) and not array.is_remote:
         # A call of a library costs more than reading a narrow column for several chunks.
-        chunk_rows *= max(
+        wanted *= max(
             1, min(row_nbytes // (_NARROW_SHARE * max(1, array.sizes.row_nbytes)), _MOST_MULTIPLE)
         )
-    column = Column(name, array, grain_rows * max(1, chunk_rows // grain_rows))
-    overhead = ENTRY_OVERHEAD_NBYTES * ceil_div(array.shape[0], column.block_rows)
-    ledger.enrol(column.cache_owner, array.nbytes + overhead)
+    block_rows = grain_rows * max(1, wanted // grain_rows)
+    return _enrolled(Column(name, array, block_rows, block_rows >= 2 * chunk_rows), ledger)
+
+
+def _sampled_column(
+    name: str, array: Array, chunk_rows: int, row_nbytes: int, ledger: Ledger
+) -> Column:
+    is_narrow, sources = _NARROW_SHARE * array.sizes.row_nbytes <= row_nbytes, {}
+    for piece in pieces(array):
+        source = piece.inner if isinstance(piece, SampledArray) else piece
+        rows = max(1, min(source.grain[0], source.shape[0]))
+        if not isinstance(source, ChunkedArray):
+            rows *= max(1, _SOURCE_BLOCK_NBYTES // max(1, rows * source.sizes.row_nbytes))
+        rows = min(rows, max(1, source.shape[0]))
+        sources[source] = _enrolled(Column(name, source, rows, is_narrow), ledger)
+    together = min(CHUNK_NBYTES // max(1, array.sizes.row_nbytes), MOST_PATCHES_AT_ONCE)
+    return Column(name, array, max(chunk_rows, min(together, array.shape[0])), False, sources)
+
+
+def _enrolled(column: Column, ledger: Ledger) -> Column:
+    overhead = ENTRY_OVERHEAD_NBYTES * ceil_div(column.array.shape[0], column.block_rows)
+    ledger.enrol(column.cache_owner, column.array.nbytes + overhead)
     weakref.finalize(column, ledger.forget, column.cache_owner)
     return column
 

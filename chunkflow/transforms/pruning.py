@@ -1,6 +1,6 @@
 """Taking a part of a source, with whatever its links lead to."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from chunkflow.model.tree import Link, Node, Source, child, name_of
@@ -14,6 +14,18 @@ def pruned(source: Source, kept: Collection[str], barred: Collection[str]) -> di
 def rooted_at(source: Source, group: str) -> dict[str, Node]:
     """Make a group the root."""
     return _gather(source, {path: path[len(group) + 1 :] for path in source.below(group)}, ())
+
+
+def with_replaced(source: Source, changes: Mapping[str, Mapping[str, Node]]) -> Source:
+    """Put other nodes in the place of each path and all that is below it."""
+    if not changes:
+        return source
+    gone = {path for top in changes for path in source.below(top)}
+    inner = {path for top in changes for path in source.below(top) if path != top}
+    nodes = {path: node for path, node in source.nodes.items() if path not in gone}
+    for top in changes.keys() - inner:
+        nodes |= changes[top]
+    return replace(source, nodes=nodes)
 
 
 def _gather(source: Source, homes: dict[str, str], barred: Collection[str]) -> dict[str, Node]:

@@ -1,5 +1,6 @@
 """An array with its rows in another order, which is read from buckets on disk."""
 
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -48,12 +49,47 @@ _MOST_SIZE_BINS = 2**18
 
 
 @dataclass(eq=False, kw_only=True)
-class ReorderedArray(Composite, KnowsRowSizes):
-    """It has to be `planned`, and to `spill`, before it can be read."""
+class SpilledArray(Composite):
+    """An array that has to `spill` into files before it can be read."""
+
+    places: Array | None
+    """For each row of the source, its number here. None keeps their order."""
+
+    @property
+    @abstractmethod
+    def sample(self) -> Array:
+        """One with values like its own, which can be read before."""
+
+    @property
+    @abstractmethod
+    def spill_nbytes(self) -> int:
+        """The most that a thread holds meanwhile."""
+
+    @abstractmethod
+    def spill(self, folder: Path, workers: Workers, advance: Advance) -> None:
+        """Make all passes but the last, into an empty folder."""
+
+    def places_of(self, rows: slice) -> Integers:
+        assert self.places
+        places = self.places.values((rows,))
+        if places.min() < 0 or places.max() >= self.places.shape[0]:
+            raise self._not_an_order()
+        return places
+
+    def _not_an_order(self) -> DamageError:
+        assert self.places
+        return DamageError(
+            f"/{self.places.path} does not name each row of /{self.path} once. Restore it, or "
+            "convert the source again."
+        )
+
+
+@dataclass(eq=False, kw_only=True)
+class ReorderedArray(SpilledArray, KnowsRowSizes):
+    """It has to be `planned` first."""
 
     source: Array
     places: Array
-    """For each row of the source, its number here."""
     plan: ReorderPlan | None = None
     buckets: Buckets | None = None
 
@@ -85,6 +121,10 @@ class ReorderedArray(Composite, KnowsRowSizes):
     def inputs(self) -> Sequence[Array]:
         return [self.source]
 
+    @property
+    def sample(self) -> Array:
+        return self.source
+
     def through_library(self) -> Array:
         return self._changed(source=independent(self.source), places=independent(self.places))
 
@@ -99,7 +139,7 @@ class ReorderedArray(Composite, KnowsRowSizes):
 
     @property
     def spill_nbytes(self) -> int:
-        """The most that a thread holds as it deals rows: a tile, and a piece of it."""
+        """A tile, and a piece of it."""
         assert self.plan
         sorting = self.plan.strip_rows * SORTING_NBYTES
         return self._reading_nbytes + 2 * self.source.sizes.box_nbytes(self.plan.tile) + sorting
@@ -120,12 +160,11 @@ class ReorderedArray(Composite, KnowsRowSizes):
         block = grow(clip(source.grain, self.shape), self.shape, MEASURED_ITEMS)
         for region in blocks(self.shape, block, allocated_boxes(source)):
             sizes = item_sizes(source, region).sum(tuple(range(1, len(block))))
-            np.add.at(bins, self._places_of(region[0]) // bin_rows, sizes)
+            np.add.at(bins, self.places_of(region[0]) // bin_rows, sizes)
         rows = np.append(np.arange(0, length, bin_rows), length)
         return RowSizes.of_bands(0, []).followed_by(RowSizes(rows, np.append(0, np.cumsum(bins))))
 
     def spill(self, folder: Path, workers: Workers, advance: Advance) -> None:
-        """Make all passes but the last, into an empty folder."""
         assert self.plan
         self.buckets = Buckets(self, folder, self.plan.bucket[0])
         all_heaps = [Heaps(self, folder, rows) for rows in self.plan.heap_rows]
@@ -140,7 +179,7 @@ class ReorderedArray(Composite, KnowsRowSizes):
         assert self.plan
         tile = cell_region(index, self.plan.tile, self.shape)
         for _, _, (strip,) in overlaps(tile[:1], (self.plan.strip_rows,)):
-            places = self._places_of(*within(tile[:1], (strip,)))
+            places = self.places_of(*within(tile[:1], (strip,)))
             self._deal(Piece(places, tile[1:], values[strip]), target)
         advance(values.size * self.sizes.item_nbytes)
 
@@ -180,21 +219,17 @@ class ReorderedArray(Composite, KnowsRowSizes):
                 raise self._not_an_order()
         return out.nbytes
 
-    def _places_of(self, rows: slice) -> Integers:
-        places = self.places.values((rows,))
-        if places.min() < 0 or places.max() >= self.shape[0]:
-            raise self._not_an_order()
-        return places
 
-    def _not_an_order(self) -> DamageError:
-        return DamageError(
-            f"/{self.places.path} does not name each row of /{self.path} once. Restore it, or "
-            "convert the source again."
-        )
+def _spilled_among(arrays: Iterable[Array]) -> Iterator[SpilledArray]:
+    for array in arrays:
+        if isinstance(array, SpilledArray):
+            yield array
+        elif isinstance(array, Composite):
+            yield from _spilled_among(array.inputs)
 
 
 def spill_nbytes(arrays: Iterable[Array]) -> int:
-    return max((a.spill_nbytes for a in arrays if isinstance(a, ReorderedArray)), default=0)
+    return max((array.spill_nbytes for array in _spilled_among(arrays)), default=0)
 
 
 @contextmanager
@@ -203,10 +238,9 @@ def readable(
 ) -> Iterator[None]:
     """Spill those that are reordered into temporary folders, for as long as the block lasts."""
     with ExitStack() as folders:
-        for array in arrays:
-            if isinstance(array, ReorderedArray):
-                spill = partial(array.spill, workers=workers, advance=lambda _: None)
-                folders.enter_context(temporary_copy(array.path, spill, parent))
+        for array in _spilled_among(arrays):
+            spill = partial(array.spill, workers=workers, advance=lambda _: None)
+            folders.enter_context(temporary_copy(array.path, spill, parent))
         yield
 
 

@@ -11,6 +11,7 @@ from chunkflow.model.forms import Json
 from chunkflow.model.tree import Leaf, Node, Source, Unreadable, parent_of
 
 _DETAILS = {
+    "axes": "order of axes",
     "comment": "comment",
     "dtype": "type",
     "enum": "enum",

@@ -14,6 +14,7 @@ from chunkflow.cluster.connection import ClientChoice, connection_of
 from chunkflow.conversion.omissions import omissions
 from chunkflow.conversion.selection import dataset_of, find_unreadable, selected, without
 from chunkflow.conversion.shuffling import unshuffled
+from chunkflow.conversion.storing import storable
 from chunkflow.io.locations import AccessOptions, Location, StorageOptions
 from chunkflow.io.paths import AnyPath, exists, is_folder
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
@@ -21,7 +22,7 @@ from chunkflow.model.tree import Source
 from chunkflow.sources import Locations, expand, missing_source, open_source
 from chunkflow.store.read.source import OUR_KIND
 from chunkflow.transforms.joining.join import names_apart
-from chunkflow.transforms.joining.options import JoinOptions
+from chunkflow.transforms.joining.options import JoinOptions, Reading
 from chunkflow.verification.integrity import check_files, check_metadata
 from chunkflow.verification.metadata import comparable_arrays, compare_metadata
 from chunkflow.verification.resources import Resources
@@ -145,8 +146,9 @@ def verify(
 def _open_as_joined(paths: list[AnyPath], access: AccessOptions, stored: Source) -> Source:
     """Join sources as the store's were, however they are listed now."""
     joined, records = stored.record.get("join", {}), stored.record.get("sources", [])
+    readings = _readings(paths[0], access, stored)
     if len(paths) == 1:
-        original = open_source(paths, access)
+        original = open_source(paths, access, JoinOptions(readings=readings))
         is_copy = original.record.get("sources") == records
         if len(records) != 1 or is_copy or not joined.get("stack"):
             return original
@@ -157,7 +159,17 @@ def _open_as_joined(paths: list[AnyPath], access: AccessOptions, stored: Source)
     if ranks.keys() == set(names.values()) and sort is not True:
         paths, sort = sorted(paths, key=lambda path: ranks[names[path]]), False
     with warnings.catch_warnings(action="ignore", category=ChunkflowWarning):
-        return open_source(paths, access, JoinOptions(sort, joined.get("stack", False)))
+        return open_source(
+            paths, access, JoinOptions(sort, joined.get("stack", False), "", readings)
+        )
+
+
+def _readings(first: AnyPath, access: AccessOptions, stored: Source) -> tuple[Reading, ...]:
+    """Return those of the store, less any that its source has from an earlier conversion."""
+    if not (readings := stored.record.get("readings")):
+        return ()
+    with closing(open_source(first, access)) as original:
+        return tuple(Reading(**own) for own in readings[len(original.record.get("readings", ())) :])
 
 
 def _problems(stored: Source, original: Source | None, resources: Resources) -> Iterator[str]:
@@ -189,4 +201,5 @@ def _expected(original: Source, stored: Source) -> Source:
     """Return what the conversion should have made of the source."""
     steps = stored.record.get("selections", [])[len(original.record.get("selections", [])) :]
     chosen = reduce(selected, steps, original)
-    return without(chosen, stored.record.get("skipped", {}))
+    chosen = without(chosen, stored.record.get("skipped", {}))
+    return storable(chosen)

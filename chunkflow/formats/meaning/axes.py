@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from chunkflow.base.patterns import lineage
-from chunkflow.formats.meaning.units import is_time, text_attribute
+from chunkflow.formats.meaning.units import is_time
 from chunkflow.formats.netcdf import NON_COORDINATE_PREFIX, SCALE_LINKS, scales_listed
 from chunkflow.model.arrays import Array
-from chunkflow.model.tree import Bare, Leaf, Source, child, name_of, parent_of
+from chunkflow.model.tree import Bare, Leaf, Source, child, name_of, parent_of, text_attribute
 from chunkflow.plans.dimensions import is_given_name
 
 _LABELS = "DIMENSION_LABELS"
@@ -71,6 +71,8 @@ class Axes:
     @cached_property
     def rows(self) -> set[str]:
         """The dimensions that count samples. Where several are left, only lengths can decide."""
+        if chosen := self.source.record.get("rows"):
+            return set(chosen)
         if (joined := self.source.record.get("join", {}).get("dimensions")) is not None:
             return set(joined)
         with_data = {name for name in self.along if set(self.along[name]) - self.coordinates}

@@ -12,12 +12,15 @@ from chunkflow.formats.meaning.unmarked import add_guesses
 from chunkflow.model.tree import Node, Source
 
 
-def relations_of(sources: Sequence[Source], rows: Collection[str]) -> Relations:
+def relations_of(
+    sources: Sequence[Source], rows: Collection[str], *, shares_coordinates: bool = True
+) -> Relations:
     """`rows` are the dimensions that count samples."""
     relations = Relations()
     for source in sources:
         add_conventions(relations, source)
-        add_dimensions(relations, Axes(source), {None, *rows})
+        if shares_coordinates:
+            add_dimensions(relations, Axes(source), {None, *rows})
     add_guesses(relations, sources)
     return relations
 

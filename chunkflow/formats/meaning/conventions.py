@@ -4,11 +4,12 @@ from collections.abc import Collection, Iterable
 
 import numpy as np
 
+from chunkflow.formats.anndata import MATRICES, OF_GENES, index_of
 from chunkflow.formats.meaning.axes import Axes
 from chunkflow.formats.meaning.relations import Need, Relations, digest_below, digest_of_text
-from chunkflow.formats.meaning.units import plain_attribute, scales_of, text_attribute, unit_of
+from chunkflow.formats.meaning.units import scales_of, unit_of
 from chunkflow.formats.pandas import CATEGORIES, SEARCH_INDEXES, is_pandas_table, table_facts
-from chunkflow.model.tree import Source, child, name_of, parent_of
+from chunkflow.model.tree import Source, child, name_of, parent_of, plain_attribute, text_attribute
 
 # Of SciPy and all who follow it (AnnData, 10x Genomics, BIOM), of MATLAB, and of Julia.
 _SPARSE_MARKS = ({"indptr", "indices"}, {"row", "col", "shape"}, {"ir", "jc"}, {"colptr", "rowval"})
@@ -87,19 +88,10 @@ def _categories(source: Source, group: str) -> str | None:
 def _anndata(relations: Relations, group: _Group) -> None:
     if group.encoding not in ("anndata", "MuData") and not _has_cells_and_genes(group):
         return
-    relations.tables.update(
-        group.arrays(
-            "var", "varm", "varp", "varmap", "uns", "raw/var", "raw/varm", "raw.var", "raw.varm"
-        )
-    )
-    for matrices, genes in (
-        ("X", "var"),
-        ("layers", "var"),
-        ("raw/X", "raw/var"),
-        ("raw.X", "raw.var"),
-    ):
+    relations.tables.update(group.arrays(*OF_GENES, "uns"))
+    for genes, matrices in MATRICES.items():
         need = Need(f"the genes in {genes}", child(group.path, genes), _index_of_frame)
-        relations.add_need(group.arrays(matrices), need)
+        relations.add_need(group.arrays(*matrices), need)
     pairs = group.arrays("obsp", "obsmap")
     relations.add_tie(pairs, "a relation between the cells of one file", group.lengths(pairs))
     for path in group.arrays("obs"):  # up to AnnData 0.6
@@ -115,9 +107,7 @@ def _has_cells_and_genes(group: _Group) -> bool:
 def _index_of_frame(source: Source, frame: str) -> str | None:
     if frame not in source.nodes:
         return None
-    return digest_below(
-        source, child(frame, text_attribute(source.nodes[frame], "_index") or "index")
-    )
+    return digest_below(source, child(frame, index_of(source.nodes[frame])))
 
 
 def _contacts(relations: Relations, group: _Group) -> None:

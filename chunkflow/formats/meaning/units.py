@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from chunkflow.formats.netcdf import SINGLE_NUMBERS
 from chunkflow.model.forms import Values
-from chunkflow.model.tree import Leaf, Node
+from chunkflow.model.tree import Leaf, Node, plain_attribute, text_attribute
 
 # With another value of one of these, the same number means something else.
 _SCALES = re.compile(
@@ -18,17 +19,24 @@ _SCALES = re.compile(
     r"|flag_(values|masks|meanings)"
     r"|values_block_\d+_kind"  # the names of the columns in a pandas table
 )
+CODING = (*SINGLE_NUMBERS, "_Unsigned", "units", "calendar", "dtype")
+"""The attributes by which xarray decodes numbers."""
 _TIMES = re.compile(r"(.*_)?(t|x?times?|timestamps?|dates?|datetime|days?|months?|years?)", re.I)
 
 
-def plain_attribute(node: Node, name: str) -> Any:
-    """Return an attribute as JSON, where a list of one is its item, as netCDF has it."""
-    plain = node.attributes[name].plain if name in node.attributes else None
-    return plain[0] if isinstance(plain, list) and len(plain) == 1 else plain
+def is_encoded(node: Node) -> bool:
+    """Whether xarray would decode it, if only to take away a fill value of NaN."""
+    is_clock = "since" in text_attribute(node, "units")
+    is_typed = text_attribute(node, "dtype").startswith(("bool", "timedelta"))
+    return is_clock or is_typed or bool(node.attributes.keys() & {*SINGLE_NUMBERS, "_Unsigned"})
 
 
-def text_attribute(node: Node, name: str) -> str:
-    return text.strip() if isinstance(text := plain_attribute(node, name), str) else ""
+def would_change(leaf: Leaf) -> bool:
+    """Whether decoding gives it other values."""
+    telling = scales_of(leaf).keys() - {"units", "calendar"} or " since " in text_attribute(
+        leaf, "units"
+    )
+    return leaf.array.dtype.kind in "iuf" and is_encoded(leaf) and bool(telling)
 
 
 def is_time(name: str, *leaves: Leaf) -> bool:

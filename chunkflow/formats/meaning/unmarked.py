@@ -15,10 +15,9 @@ from chunkflow.base.errors import DamageError
 from chunkflow.base.patterns import lineage
 from chunkflow.formats.meaning.axes import dimensions_of
 from chunkflow.formats.meaning.relations import Need, Relations, are_equal, digest_of_text
-from chunkflow.formats.meaning.units import plain_attribute
 from chunkflow.model.arrays import Array
 from chunkflow.model.forms import Values
-from chunkflow.model.tree import Source, name_of, parent_of
+from chunkflow.model.tree import Source, name_of, parent_of, plain_attribute
 from chunkflow.plans.regions import clip, grow, whole
 
 _SAMPLED_ITEMS = 4096

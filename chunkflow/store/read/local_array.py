@@ -1,6 +1,7 @@
 """Zarr arrays with common codecs on a local disk."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -10,14 +11,16 @@ from typing import Any
 
 import numpy as np
 
+from chunkflow import kernel
 from chunkflow.base.errors import SourceError
 from chunkflow.base.sizes import KiB
 from chunkflow.io.files import identity
-from chunkflow.kernel.arguments import Chunk
+from chunkflow.kernel.arguments import Chunk, Target
 from chunkflow.model.arrays import AddressedArray, Buffer
 from chunkflow.model.forms import Values
 from chunkflow.model.raw import as_bytes
-from chunkflow.plans.regions import Index, Region
+from chunkflow.plans.moves import Line
+from chunkflow.plans.regions import Index, Region, grid_shape
 from chunkflow.store.read.direct import DirectArray
 from chunkflow.store.read.folder import LocalFolder
 from chunkflow.store.spec import shards
@@ -26,6 +29,7 @@ from chunkflow.store.spec.format import read_document
 
 # For smaller chunks, the calls cost more than the disk makes the threads wait.
 _WORTH_READING_AHEAD_NBYTES = 16 * KiB
+_MOST_OPEN_FILES = 2
 
 
 @dataclass(eq=False, kw_only=True)
@@ -41,11 +45,29 @@ class LocalArray(DirectArray, AddressedArray):
     def read(self, region: Region, out: Values) -> int:
         is_plain = not self.codec.compressor and not self.dtype.hasobject and out.flags.c_contiguous
         if not is_plain or not (index := self.exact_chunk(region)):
-            return super().read(region, out)
+            return self._read_rows(region, out) or super().read(region, out)
         (stored,) = self.fetch_chunks([index], into=as_bytes(out))
         if stored is None:
             out[...] = self.fill
         return len(stored or b"")
+
+    def _read_rows(self, region: Region, out: Values) -> int:
+        """Have the kernel read several chunks of whole rows, and return 0 if it cannot."""
+        is_rows = out.shape[1:] == self.shape[1:] == self.chunks[1:] and out.flags.c_contiguous
+        if not (region and is_rows and len(out) > self.chunks[0] and out.dtype == self.dtype):
+            return 0
+        if self.decoded_nbytes is None or not out.size or not kernel.takes_chunks():
+            return 0
+        nbytes, line = 0, Line([range(region[0].start, region[0].stop)])
+        for moves in line.moves(self.chunks[0]).split(_MOST_OPEN_FILES * self._shard_grid[0]):
+            with self.chunks_at(moves.blocks, self.chunks[0]) as found:
+                chunks = tuple(found.values())
+                if len(chunks) < len(moves.blocks):
+                    return 0
+                if kernel.scatter(Target.of(out), chunks, moves.runs, None, None) < len(chunks):
+                    return 0
+            nbytes += sum(chunk.content_nbytes for chunk in chunks)
+        return nbytes
 
     def fetch_chunks(
         self, indices: Sequence[Index], into: memoryview | None = None
@@ -71,25 +93,28 @@ class LocalArray(DirectArray, AddressedArray):
         self._check_not_rewritten()
 
     def _chunks_at(self, numbers: list[int], files: ExitStack) -> dict[int, Chunk]:
-        chunks, per_file, across = {}, self._shard_grid[0], (0,) * (len(self.shape) - 1)
+        """Chunks are numbered in C order."""
+        chunks, grid = {}, grid_shape(self.shape, self.chunks)
+        places = np.divmod(np.column_stack(np.unravel_index(numbers, grid)), self._shard_grid)
+        by_file = defaultdict[Index, list[tuple[int, Index]]](list)
+        for number, file, inner in zip(numbers, *(own.tolist() for own in places), strict=True):
+            by_file[tuple(file)].append((number, tuple(inner) if self.shards else ()))
         decoded, is_checksummed = self.decoded_nbytes or 0, self.codec.checksummed
         # The kernel would take a plain chunk of any size.
         plain_nbytes = self._chunk_nbytes + CHECKSUM.size * is_checksummed
-        for first, own in groupby(numbers, lambda number: number // per_file):
-            file = (first, *across)
+        for file, own in by_file.items():
             with suppress(SourceError, DamagedChunkError, OSError):  # `read` will report it
                 if (descriptor := self.folder.open(self._file_key(file))) is None:
                     continue
                 files.callback(os.close, descriptor)
                 self._check_presence(file, is_there=True)
                 table = self._index_of(file, descriptor)
-                for number in own:
-                    inner = (number % per_file, *across) if self.shards else ()
+                for number, inner in own:
                     offset, size, listed = table.item(inner)
                     if offset != shards.ABSENT and (self.codec.compressor or size == plain_nbytes):
                         checks = is_checksummed, listed if self._lists_checksums else -1
                         chunks[number] = Chunk(None, decoded, descriptor, offset, size, *checks)
-        return chunks
+        return dict(sorted(chunks.items()))
 
     @contextmanager
     def _opened(self, file: Index) -> Iterator[int]:

@@ -13,10 +13,10 @@ import zarr
 
 from chunkflow.base.errors import RemoteError, SourceError
 from chunkflow.base.sizes import MiB
+from chunkflow.formats.netcdf import SINGLE_NUMBERS, TEXT_ONLY
 from chunkflow.io.paths import is_remote
 from chunkflow.plans.regions import Index, grid_shape
 from chunkflow.store.read.folder import Folder
-from chunkflow.store.spec.attributes import SINGLE_NUMBERS, TEXT_ONLY
 from chunkflow.store.spec.format import METADATA
 
 _MOST_LISTED = 16

@@ -11,11 +11,12 @@ import numpy as np
 
 from chunkflow.base.text import printable
 from chunkflow.formats import netcdf
+from chunkflow.formats.netcdf import SINGLE_NUMBERS, TEXT_ONLY
 from chunkflow.model.attributes import Attribute, natural_json
 from chunkflow.model.forms import Json, form_of
 from chunkflow.model.tree import Leaf, Node
 
-RECORD = "_nc_chunkflow"
+RECORD = netcdf.CHUNKFLOW_RECORD
 """The one attribute under which chunkflow says what Zarr cannot.
 
 On a group, xarray passes over names that begin with `_nc`, so no copy gets the mark of a store.
@@ -24,10 +25,6 @@ FORMAT_1_RECORD = "chunkflow"
 RECORD_NAMES = (RECORD, FORMAT_1_RECORD)
 
 _HIDDEN = object()
-# xarray needs these as single numbers, where netCDF stores arrays of one.
-SINGLE_NUMBERS = ("_FillValue", "missing_value", "scale_factor", "add_offset")
-TEXT_ONLY = ("_Encoding", "_Unsigned", "bounds", "calendar", "coordinates", "dtype", "units")
-"""xarray takes these for text."""
 
 
 def encode_attributes(node: Node, *, is_netcdf: bool) -> tuple[Json, Json]:

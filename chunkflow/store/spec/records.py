@@ -54,6 +54,7 @@ class Hdf5(Note, total=False):
     chunks: list[Length]
     filters: list[str]
     comment: str
+    axes: list[Count]
 
 
 class Part(TypedDict, total=False):
@@ -126,6 +127,13 @@ class Join(TypedDict, total=False):
     starts: list[Annotated[list[Count], msgspec.Meta(min_length=2)]]
 
 
+class Reading(TypedDict):
+    """How the sources of a conversion were read."""
+
+    decode: bool
+    row_axis: int | str | dict[str, int | str]
+
+
 class Joined(TypedDict):
     """One source of a join. Its further keys are those of a root."""
 
@@ -138,13 +146,17 @@ class Mark(Record, total=False):
     id: Required[str]
     user_block: bytes
     skipped: dict[str, str]
-    selections: list[dict[Literal["include", "exclude", "gather", "gather_as"], Patterns]]
+    selections: list[
+        dict[Literal["include", "exclude", "gather", "gather_as", "source_index"], Patterns]
+    ]
     pack: str
     columns: list[str]
     unlinked: Count
     shuffled: dict[str, int]
     sources: list[Joined]
     join: Join
+    readings: list[Reading]
+    rows: list[str]
 
 
 def check(record: object, kind: type[Described]) -> None:
@@ -157,6 +169,8 @@ def check(record: object, kind: type[Described]) -> None:
     for note in _notes(checked):
         if "dtype" in note:
             form_from_json(note["dtype"])
+        if sorted(note.get("axes", ())) != list(range(len(note.get("axes", ())))):
+            raise ValueError("its axes are in no order")
         # HDF5's lengths are unsigned, and msgspec takes no bound beyond int64.
         if any((limit or 0) >= 2**64 for limit in note.get("maxshape", ())):
             raise ValueError("its maxshape is larger than HDF5 allows")

@@ -7,6 +7,7 @@ from chunkflow.formats.meaning.axes import Axes, dimensions_of
 from chunkflow.formats.meaning.context import Digests
 from chunkflow.formats.meaning.relations import Relations
 from chunkflow.formats.meaning.units import differing_scale, scales_of
+from chunkflow.formats.netcdf import SINGLE_NUMBERS
 from chunkflow.formats.pandas import is_of_pandas, is_pandas_table, table_facts
 from chunkflow.model.arrays import Array
 from chunkflow.model.tree import Compound, Group, Leaf, Node, Source, Unreadable, is_saved_root
@@ -27,13 +28,14 @@ class JoinChecks:
         self._sources, self._relations, self._digests = sources, relations, Digests()
         self._axes = Axes(sources[0])
 
-    def nodes_at(self, path: str) -> list[Node]:
+    def nodes_at(self, path: str, *, any_shape: bool = False) -> list[Node]:
         """Return each source's node, if they are of one kind and mean the same."""
         nodes = [self._own(source, path) for source in self._sources]
         first = nodes[0]
         if all(isinstance(node, Leaf) for node in nodes):
             self._require_same_dimensions(nodes)
-        self._require_same("is", map(_with_row_shape, nodes))
+        if not any_shape:
+            self._require_same("is", map(_with_row_shape, nodes))
         if saved := [source.location for source in self._sources if is_saved_root(source, path)]:
             raise MismatchError(
                 f"`save` wrote it in {saved[0]}, and saved objects have no rows to join; load "
@@ -80,9 +82,10 @@ class JoinChecks:
         expected, *others = map(scales_of, nodes)
         for source, found in zip(self._sources[1:], others, strict=True):
             if name := differing_scale(expected, found):
-                raise self._mismatch(
-                    source, f"has the {name}", repr(found.get(name)), repr(expected.get(name))
-                )
+                values = repr(found.get(name)), repr(expected.get(name))
+                is_coding = name in SINGLE_NUMBERS or all(" since " in own for own in values)
+                remedy = "; decode=True joins what the numbers stand for" * is_coding
+                raise self._mismatch(source, f"has the {name}", *values, remedy)
 
     def _require_same_needs(self, path: str, nodes: list[Node]) -> None:
         needs = self._relations.needs.get(path, {}).values()
@@ -151,4 +154,5 @@ def describe_rows_of(array: Array) -> str:
     # Strings of a fixed width are as wide as each file's longest.
     name = {"S": "bytes of fixed size", "U": "Unicode"}.get(array.dtype.kind, array.form.name)
     name += str(getattr(array.form, "shape", "") or "")
-    return f"{name} in rows of shape {array.shape[1:]}" if array.shape else f"a scalar {name}"
+    row = (*array.shape[1:], *array.form.shown_axes)
+    return f"{name} in rows of shape {row}" if array.shape else f"a scalar {name}"

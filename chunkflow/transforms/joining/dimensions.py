@@ -31,6 +31,8 @@ class SharedAxes:
     def rows(self) -> set[str]:
         """It is empty if the sources lie side by side, as the images of one grid do."""
         axes = self.first
+        if chosen := self._sources[0].record.get("rows"):
+            return set(chosen)
         if axes.unlimited or axes.ragged:
             return axes.with_companions(axes.unlimited | axes.ragged)
         leading = axes.along.keys() - axes.later

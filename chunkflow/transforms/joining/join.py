@@ -6,6 +6,7 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from chunkflow.base.errors import SourceError, counted, listing
+from chunkflow.formats.anndata import has_cells
 from chunkflow.formats.meaning.axes import Axes
 from chunkflow.formats.meaning.context import relations_of
 from chunkflow.formats.meaning.conventions import add_conventions, add_dimensions
@@ -40,6 +41,8 @@ class Unjoined(Unreadable):
     """What does not match. It stops only a job that needs it."""
 
     is_scalar: bool
+    is_optional: bool = False
+    """Whether a job that did not name it goes on without it, and says so."""
 
 
 class JoinPlan(NamedTuple):
@@ -53,6 +56,7 @@ class JoinPlan(NamedTuple):
     """For an array that would be kept once, and differs."""
     repeated: Sequence[str] = ()
     """The scalar coordinates that now have a value for each row."""
+    is_decoded: bool = False
 
 
 def end_to_end(sources: Sequence[Source]) -> JoinPlan:
@@ -107,6 +111,8 @@ def join(plan: JoinPlan) -> Source:
     sources, first = plan.sources, plan.sources[0]
     joiner, optional = _Joiner(plan), {path for source in sources for path in _optional(source)}
     unlinked = {path for source in sources for path in source.unlinked_groups}
+    is_as_stored = has_cells(first) and not plan.is_decoded
+    advice = "; decode=True joins cells" * is_as_stored
     nodes: dict[str, Node] = {}
     for path in dict.fromkeys(path for source in sources for path in source.nodes):
         parent = parent_of(path)
@@ -129,13 +135,15 @@ def join(plan: JoinPlan) -> Source:
             if not path:
                 raise SourceError(f"Cannot join {first.location}: {error}.") from None
             is_scalar = not any(s.arrays[path].shape for s in sources if path in s.arrays)
-            nodes[path] = Unjoined(reason=str(error), is_scalar=is_scalar and path in first.arrays)
+            reason = str(error) + advice
+            nodes[path] = Unjoined(reason=reason, is_scalar=is_scalar and path in first.arrays)
     others = f" and {counted(len(sources) - 1, 'other source')}" * (len(sources) > 1)
     return Source(
         location=first.location + others,
         kind=f"{len(sources)} joined sources",
         nodes=nodes,
         files=[file for source in sources for file in source.files],
+        joined=sources,
         outer_episodes=_outer_episodes(sources),
         handles=[handle for source in sources for handle in source.handles],
         record=_record(plan, nodes),

@@ -1,0 +1,167 @@
+"""Sparse matrices that are stored as SciPy compresses them: values, their places, and offsets."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from chunkflow.base.errors import DamageError
+from chunkflow.model.arrays import (
+    Array,
+    Composite,
+    KnowsRowSizes,
+    KnowsStoredSize,
+    independent,
+    nbytes_on_disk,
+)
+from chunkflow.model.forms import Sparse, Values
+from chunkflow.model.items import NBYTES, SPAN, START, Items, as_bytes_objects
+from chunkflow.model.stacked import StackedArray
+from chunkflow.plans.permutation import Integers
+from chunkflow.plans.regions import STRIP_ROWS, Region, Shape, round_up
+from chunkflow.plans.row_sizes import RowSizes
+
+
+class Entries(NamedTuple):
+    """A run of what a matrix stores, and the lines that those belong to."""
+
+    run: slice
+    first_line: int
+    counts: Integers
+    """How many of them each line has."""
+
+    @property
+    def lines(self) -> Integers:
+        return np.arange(self.first_line, self.first_line + len(self.counts))
+
+
+@dataclass(eq=False, kw_only=True)
+class SparseArray(Composite, KnowsRowSizes, KnowsStoredSize):
+    """It has one axis, as each item is a row. A line is what `indptr` counts: a row or a column."""
+
+    form: Sparse
+    data: Array
+    indices: Array
+    indptr: Array
+    is_by_column: bool = False
+    """Such a matrix has no rows to read. A conversion transposes it."""
+    column_places: Integers | None = None
+    """Where each stored column goes, if they are to have another order."""
+
+    @property
+    def inputs(self) -> Sequence[Array]:
+        return [self.data, self.indices, self.indptr]
+
+    def through_library(self) -> Array:
+        data, indices, indptr = map(independent, self.inputs)
+        return replace(self, data=data, indices=indices, indptr=indptr)
+
+    def measure_stored(self) -> int:
+        return sum(map(nbytes_on_disk, self.inputs))
+
+    @cached_property
+    def count(self) -> int:
+        """The entries that it stores."""
+        lines = self.indptr.shape[0] - 1
+        return int(self.offsets(lines, lines)[0])
+
+    def offsets(self, start: int, stop: int) -> Integers:
+        """Return where some lines begin, and where the last one ends."""
+        offsets = self.indptr.values((slice(start, stop + 1),)).astype(np.int64)
+        if len(falls := np.flatnonzero(offsets[1:] < offsets[:-1])):
+            raise self._damaged(f"its offsets run backwards at indptr[{start + falls[0] + 1}]")
+        stored = min(self.data.shape[0], self.indices.shape[0])
+        if offsets[0] < 0 or (offsets[0] and not start) or offsets[-1] > stored:
+            raise self._damaged(f"its offsets do not run from 0 to at most its {stored:,} values")
+        return offsets
+
+    def _bands(self) -> Iterator[tuple[int, Integers]]:
+        lines, step = self.indptr.shape[0] - 1, round_up(STRIP_ROWS, self.indptr.grain[0])
+        return ((n, self.offsets(n, min(lines, n + step))) for n in range(0, lines, step))
+
+    def entries(self, most: int) -> Iterator[Entries]:
+        """Go through all, in runs that end with the chunks of `data`."""
+        step = max(1, most // self.data.grain[0]) * self.data.grain[0]
+        for line, offsets in self._bands():
+            start, end = int(offsets[0]), int(offsets[-1])
+            while start < end:
+                stop = min(end, start - start % step + step)
+                first, last = np.searchsorted(offsets, [start, stop - 1], "right") - 1
+                counts = np.diff(offsets[first : last + 2].clip(start, stop))
+                yield Entries(slice(start, stop), line + int(first), counts)
+                start = stop
+
+    def read_indices(self, run: slice, out: Values) -> int:
+        """Read the rows of some entries if it `is_by_column`, and else their columns."""
+        stored = out if out.dtype == self.indices.dtype else np.empty(len(out), self.indices.dtype)
+        nbytes = self.indices.read((run,), stored)
+        limit = self.shape[0] if self.is_by_column else self.form.width
+        if len(stored) and (stored.max() >= limit or stored.min() < 0):
+            wrong = np.flatnonzero((stored < 0) | (stored >= limit))[0]
+            raise self._damaged(
+                f"indices[{run.start + wrong}] is {stored[wrong]}, in an axis of {limit:,}"
+            )
+        if self.column_places is not None and not self.is_by_column:
+            out[...] = self.column_places[stored]
+        elif stored is not out:
+            out[...] = stored
+        return nbytes
+
+    def items(self, rows: slice) -> tuple[Items, int]:
+        """Read rows, and count the bytes that this takes from storage."""
+        assert not self.is_by_column
+        offsets, dtypes = self.offsets(rows.start, rows.stop), self.form.part_dtypes
+        run, count = slice(int(offsets[0]), int(offsets[-1])), int(offsets[-1] - offsets[0])
+        second = round_up(count * dtypes[0].itemsize, dtypes[1].itemsize)
+        heap = np.empty(second + count * dtypes[1].itemsize, np.uint8)
+        data, indices = heap[: count * dtypes[0].itemsize], heap[second:]
+        nbytes = 0
+        if count:
+            nbytes = self.data.read((run,), data.view(dtypes[0]))
+            nbytes += self.read_indices(run, indices.view(dtypes[1]))
+        sizes = [dtype.itemsize for dtype in dtypes]
+        spans = np.zeros((len(offsets) - 1, len(sizes), len(SPAN)), np.int64)
+        spans[..., START] = (offsets[:-1, None] - offsets[0]) * sizes + (0, second)
+        spans[..., NBYTES] = np.diff(offsets)[:, None] * sizes
+        return Items(heap.data, spans), nbytes
+
+    def read(self, region: Region, out: Values) -> int:
+        items, nbytes = self.items(region[0])
+        parts = as_bytes_objects([items.heap], items.spans)
+        out[...] = parts[:, 0] + parts[:, 1]
+        return nbytes
+
+    def find_row_sizes(self) -> RowSizes:
+        nbytes = self.form.entry_nbytes
+        if self.is_by_column:
+            return RowSizes.even(self.shape[0], self.count * nbytes)
+        sizes = ((start, np.diff(offsets) * nbytes) for start, offsets in self._bands())
+        return RowSizes.of_bands(self.shape[0], sizes)
+
+    @cached_property
+    def grain(self) -> Shape:
+        """Rows do not end with chunks, so a read spans two, and decodes half as much again."""
+        chunks = [a.grain[0] for a in (self.data, self.indices) if a.compression != "none"]
+        rows = 2 * max(chunks, default=0) * self.shape[0] // max(1, self.data.shape[0])
+        return (max(1, min(rows, self.shape[0])),)
+
+    def _damaged(self, fault: str) -> DamageError:
+        return DamageError(
+            f"The sparse matrix {self.path!r} is damaged: {fault}. Write it again, or restore the "
+            "file from a copy."
+        )
+
+
+def sparse_items(array: Array, rows: slice) -> tuple[Items, int]:
+    """Read rows of one matrix, or of several that are joined, with no object for each."""
+    if isinstance(array, SparseArray):
+        return array.items(rows)
+    if not isinstance(array, StackedArray):
+        assert isinstance(array.form, Sparse)
+        values = np.empty(rows.stop - rows.start, object)
+        nbytes = array.read((rows,), values)
+        return Items.of(values, array.form), nbytes
+    parts = [sparse_items(part, inside[0]) for part, inside, _ in array.parts_in((rows,))]
+    return Items.joined([items for items, _ in parts]), sum(nbytes for _, nbytes in parts)

@@ -1,0 +1,1 @@
+"""What `decode=True` makes of sources: the values that their conventions stand for."""
