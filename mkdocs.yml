@@ -19,6 +19,10 @@ nav:
       - verifying.md
       - loading.md
       - training.md
+      - volumes.md
+      - cells.md
+      - weather.md
+      - episodes.md
       - pytorch.md
       - trainers.md
       - tensorflow-and-jax.md

@@ -11,7 +11,7 @@ import click
 from benchmarks import tables
 from benchmarks.cases import Case
 from benchmarks.processes import code_of
-from benchmarks.suites import elsewhere, growing, loading, stamps, writing
+from benchmarks.suites import elsewhere, fields, growing, loading, stamps, writing
 from benchmarks.summary import summarise
 from benchmarks.workloads import WORKLOADS
 from chunkflow import kernel
@@ -22,6 +22,9 @@ SUITES = {
         loading.epoch,
         loading.tokens,
         loading.padding,
+        fields.volume,
+        fields.cells,
+        fields.weather,
         loading.gil,
         loading.later,
         loading.ordered,

@@ -5,7 +5,7 @@ import json
 import math
 import shutil
 import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -111,6 +111,7 @@ class Case:
         run: Callable[[str], Trial],
         amount: float = 0,
         label: str = "",
+        notes: Mapping[str, str] | None = None,
     ) -> None:
         """Have the contenders take turns, and print each one's median.
 
@@ -131,6 +132,7 @@ class Case:
                 f"{(amount or self.nbytes / 1e9) / median:.2f}",
                 "" if name == "chunkflow" else f"{median / _median(trials['chunkflow']):.2f}x",
                 growth // MiB if growth else "",
+                *([notes[name]] if notes else []),
             )
 
 

@@ -20,8 +20,9 @@ EXAMPLES = {
     "nested_pandas": "12 records",
     "demo": "0.0 MiB read from the store",
 }
+TRAINING = ["train_volumes", "train_cells", "train_weather", "train_episodes"]
 # The frameworks' own tests run those that train, and the pages those that write a file.
-OTHERS = {"sample", "shapes", "train_recommender", "train_pianoroll"}
+OTHERS = {"sample", "shapes", "train_recommender", "train_pianoroll", "raw_files", *TRAINING}
 PAGES = [
     page
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
@@ -34,6 +35,14 @@ def test_example(name):
     result = run_python(ROOT / "examples" / f"{name}.py")
     assert (result.returncode, result.stderr) == (0, "")
     assert EXAMPLES[name] in result.stdout
+
+
+@pytest.mark.parametrize("name", TRAINING)
+def test_example_of_a_field(name):
+    needs("torch")
+    result = run_python(ROOT / "examples" / f"{name}.py")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert len(re.findall(r"loss \d\.\d+", result.stdout)) == 3
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from distributed import Client, LocalCluster
+from distributed import Client
 
 import chunkflow
 from tests.helpers import assert_same, needs, write_hdf5
@@ -82,9 +82,8 @@ def test_from_a_service_directly_and_as_a_store(field, bucket):
 @pytest.fixture(scope="module")
 def client():
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
-    with LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster:
-        with Client(cluster, set_as_default=False) as client:
-            yield client
+    with Client(n_workers=2, threads_per_worker=1, set_as_default=False, **options) as client:
+        yield client
 
 
 def test_on_a_cluster(field, client, target):
