@@ -5,6 +5,8 @@ Each makes its data at some size, of which 1 is the usual, and returns the work 
 
 import os
 from collections.abc import Callable
+from functools import partial
+from importlib import import_module
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +20,7 @@ import chunkflow.dataset.opening
 import chunkflow.formats.hdf5.source
 import chunkflow.formats.numpy_files
 import chunkflow.store.read.source
+from benchmarks import fields
 from benchmarks.tables import MiB
 from benchmarks.trial import Trial, measure
 from chunkflow.dataset.dataset import Dataset
@@ -147,6 +150,75 @@ def _joined_epoch(folder: Path, count: int, budget: int) -> Work:
     return work
 
 
+def _write_volume(folder: Path, mib: int) -> None:
+    noise = np.random.default_rng(0).integers(24, size=(32, 1024, 1024), dtype="u1")
+    with h5py.File(folder / "a.h5", "w") as file:
+        volume = file.create_dataset("x", (mib, 1024, 1024), "u1", chunks=(32, 32, 32))
+        for start in range(0, mib, len(noise)):
+            volume[start : start + len(noise)] = noise[: mib - start]
+
+
+def _write_volumes(folder: Path, count: int) -> None:
+    for number in range(count):
+        with h5py.File(folder / f"{number}.h5", "w") as file:
+            values = np.full((64 + number % 7, 96, 64 + number % 5), number % 256, "u1")
+            file.create_dataset("x", data=values, compression="gzip")
+
+
+def _epoch_of(ds: Dataset, batch_size: int) -> None:
+    rows = sum(len(b["at"]) for b in ds.batches(batch_size, shuffle=True, row_index="at"))
+    _require(rows == len(ds), "every sample came")
+
+
+def _jittered(folder: Path, size: int, budget: int) -> Work:
+    def work() -> None:
+        shared = chunkflow.MemoryBudget(budget)
+        volumes = (chunkflow.open_dataset(p, memory_budget=shared) for p in folder.glob("*.h5"))
+        _epoch_of(chunkflow.concat([ds.patches((64,) * 3, jitter=True) for ds in volumes]), 8)
+
+    return work
+
+
+def _write_cells(folder: Path, count: int) -> None:
+    fields.module("cells").write_source(folder / "a.h5ad", count)
+
+
+def _write_cells_by_gene(folder: Path, count: int) -> None:
+    import anndata
+
+    _write_cells(folder, count)
+    cells = anndata.read_h5ad(folder / "a.h5ad")
+    cells.X = cells.X.tocsc()
+    cells.write_h5ad(folder / "a.h5ad")
+
+
+def _cells_epoch(folder: Path, count: int, budget: int) -> Work:
+    import_module("scipy.sparse")
+    options = {"memory_budget": budget, "decode": True}
+    return lambda: _epoch_of(chunkflow.open_dataset(folder / "a.h5ad", **options), 256)
+
+
+def _convert_cells(folder: Path, count: int, budget: int, *, shuffle: bool = False) -> Work:
+    options = {"memory_budget": budget, "decode": True, "shuffle": shuffle, "progress": False}
+    return lambda: chunkflow.convert(folder / "a.h5ad", folder / "a.zarr", **options)
+
+
+def _write_months(folder: Path, count: int) -> None:
+    for month in range(count):
+        fields.module("weather").write_month(folder / f"{month}.nc", month, (124, 128, 256))
+
+
+def _weather_epoch(folder: Path, count: int, budget: int) -> Work:
+    weather = fields.module("weather")
+
+    def work() -> None:
+        options = {"columns": weather.NAMES, "memory_budget": budget, "decode": True}
+        _epoch_of(chunkflow.open_dataset(folder / "*.nc", **options).patches(weather.PATCH), 8)
+
+    return work
+
+
+_SHUFFLE_CELLS = partial(_convert_cells, shuffle=True)
 _SCATTERED_ROWS = 2**17
 _BY_ROW = _selecting(lambda ds: ds.split([0.9, 0.1]))
 _BY_CHUNK = _selecting(lambda ds: ds.split([0.9, 0.1], by="chunk"))
@@ -165,4 +237,12 @@ JOBS = [
     Job("`convert(shuffle=True)`", 200, "MiB", 8, _write_counting, _shuffle),
     Job("A `Writer` whose rows grow", 100, "MiB", 64, lambda *_: None, _write_growing),
     Job("An epoch of joined HDF5 files", 60, "files", 32, _write_files, _joined_epoch),
+    Job("Jittered patches of one volume", 256, "MiB", 64, _write_volume, _jittered),
+    Job("Jittered patches of many volumes", 100, "files", 64, _write_volumes, _jittered),
+    Job("An epoch of sparse cells", 20_000, "cells", 64, _write_cells, _cells_epoch),
+    Job("Shuffling cells into a store", 20_000, "cells", 64, _write_cells, _SHUFFLE_CELLS),
+    Job(
+        "Transposing cells into a store", 20_000, "cells", 64, _write_cells_by_gene, _convert_cells
+    ),
+    Job("Decoded patches of months", 2, "files", 64, _write_months, _weather_epoch),
 ]

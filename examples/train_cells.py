@@ -1,6 +1,6 @@
 """Join and shuffle two .h5ad files, and learn each cell's type from its counts.
 
-    python examples/train_cells.py
+python examples/train_cells.py
 """
 
 import tempfile

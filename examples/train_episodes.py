@@ -1,6 +1,6 @@
 """Predict a robot's next eight actions from its last two states.
 
-    python examples/train_episodes.py
+python examples/train_episodes.py
 """
 
 import tempfile

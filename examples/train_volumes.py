@@ -1,6 +1,6 @@
 """Segment volumes of unlike shapes from jittered patches, half of them with foreground.
 
-    python examples/train_volumes.py
+python examples/train_volumes.py
 """
 
 import tempfile

@@ -1,6 +1,6 @@
 """Forecast a day's temperature from the three before, over monthly netCDF files.
 
-    python examples/train_weather.py
+python examples/train_weather.py
 """
 
 import tempfile

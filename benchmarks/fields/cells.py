@@ -1,5 +1,6 @@
 """Batches of sparse cells, which are sorted by their label."""
 
+import warnings
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -66,7 +67,8 @@ def _annbatch(rows: int, runs: int, folder: Path, *, dense: bool = False) -> Ite
     with zarr.config.set(_ZARRS):
         if not (store := folder / "annbatch.zarr").exists():
             cells = anndata.read_h5ad(folder / "cells.h5ad")
-            annbatch.write_sharded(zarr.open_group(store), cells, n_obs_per_chunk=128)
+            with warnings.catch_warnings(action="ignore"):
+                annbatch.write_sharded(zarr.open_group(store), cells, n_obs_per_chunk=128)
         group = zarr.open_group(store, mode="r")
         labels = pd.DataFrame({"label": anndata.io.read_elem(group["obs/label"])})
         options = {"chunk_size": rows, "preload_nchunks": runs, "return_index": True, "to": None}
@@ -110,6 +112,7 @@ CONTENDERS = {
     "chunkflow": partial(_ours, "cells.zarr"),
     "chunkflow, from the source": partial(_ours, "cells.h5ad"),
     "annbatch, runs of 128": partial(_annbatch, 128, 64),
+    "annbatch, runs of 64": partial(_annbatch, 64, 128),
     "annbatch, runs of 32": partial(_annbatch, 32, 256),
     "backed AnnData": _backed,
 }

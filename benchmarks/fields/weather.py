@@ -24,7 +24,7 @@ def write_month(path: Path, month: int, shape: tuple[int, ...] = SHAPE) -> None:
         for name, length in zip(PATCH, shape, strict=True):
             file.createDimension(name, None if name == "time" else length)
             file.createVariable(name, "f8", (name,))[:] = np.arange(length) * (
-                6 if name == "time" else 0.5
+                5 if name == "time" else 0.5
             )
         file["time"].units = f"hours since {2001 + month // 12}-{month % 12 + 1}-01"
         for name in NAMES:

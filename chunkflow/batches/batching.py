@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from chunkflow import kernel
 from chunkflow.base.errors import ChunkflowError, UsageError, listing
 from chunkflow.batches.casts import apply_casts, naming_the_cast
 from chunkflow.batches.options import BatchOptions
@@ -162,10 +163,13 @@ class Batcher:
 
 
 def _filled_in(matrix: Any, recycler: Recycler | None) -> Any:
+    out = recycler.empty(matrix.shape[0]) if recycler else np.empty(matrix.shape, matrix.dtype)
+    if kernel.fill_in(matrix, out):
+        return out
     if matrix.dtype == np.float16:  # which SciPy does not compute with
         matrix.data = matrix.data.astype(np.float32)
         return matrix.toarray().astype(np.float16)
-    return matrix.toarray(out=recycler.empty(matrix.shape[0]) if recycler else None)
+    return matrix.toarray(out=out)
 
 
 def lengths_for(table: Table, options: BatchOptions) -> Lengths | None:

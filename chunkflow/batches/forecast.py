@@ -171,7 +171,7 @@ def _lookups(table: Table, line: Line, key: int) -> Iterator[tuple[Column, list[
         if not column.sources:
             yield column, moves(column.block_rows).blocks
             continue
-        for positions in neighbouring(table, column, samples := line.as_array()):
+        for positions in neighbouring(table, column.block_rows, samples := line.as_array()):
             for piece, places, rows in pieces_with(column.array, numbers := samples[positions]):
                 if isinstance(piece, SampledArray) and piece.nbytes:
                     rows = piece.rows_for(rows, draws_for(numbers[places], key))

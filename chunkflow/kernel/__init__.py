@@ -5,6 +5,7 @@ twin.py says what each does. `CHUNKFLOW_KERNEL=numpy` chooses it where there are
 
 import ctypes
 import os
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
@@ -74,10 +75,23 @@ def find_items(heap: Memory, spans: Integers) -> None:
     (_compiled if is_compiled else twin).find_items(heap, spans)
 
 
-def join_items(heaps: tuple[Memory, ...], spans: Integers) -> NDArray[np.uint8]:
-    out = np.empty(spans[..., 2].sum(), np.uint8)
+def join_items(
+    heaps: tuple[Memory, ...], spans: Integers, empty: Callable[[int], NDArray[Any]] | None = None
+) -> NDArray[np.uint8]:
+    nbytes = int(spans[..., 2].sum())
+    out = empty(nbytes) if empty else np.empty(nbytes, np.uint8)
     (_compiled if is_compiled else twin).join_items(heaps, spans, out)
     return out
+
+
+def fill_in(matrix: Any, out: NDArray[Any]) -> bool:
+    """Make a CSR matrix dense a row at a time, within the CPU's cache, as SciPy does not.
+
+    This has no twin: False leaves it to SciPy, which also adds up entries at one place.
+    """
+    if not is_compiled or matrix.indices.dtype != np.int32 or matrix.dtype != out.dtype:
+        return False
+    return _compiled.fill_in(matrix.data, matrix.indices, matrix.indptr.astype(np.int64), out)
 
 
 def read_spans(descriptor: int, spans: Integers, out: memoryview) -> int:
@@ -107,8 +121,11 @@ def inflate(
     return is_sound
 
 
-def paste(tiles: NDArray[Any], pairs: Integers, out: NDArray[Any]) -> None:
-    (_compiled if is_compiled and not out.dtype.hasobject else files_twin).paste(tiles, pairs, out)
+def paste(
+    patches: NDArray[Any], tile: Sequence[int], blocks: tuple[Block, ...], pairs: Integers
+) -> int:
+    chosen = _compiled if is_compiled and not patches.dtype.hasobject else twin
+    return int(chosen.paste(patches, np.array(tile, np.int64), blocks, pairs))
 
 
 def chunk_noter() -> ctypes.c_void_p | None:

@@ -60,18 +60,21 @@ static bool decode(int64_t nbytes, Bytes *buffer, Bytes *chunk) {
     return true;
 }
 
+static bool load(const Block *block, Bytes *stored, Bytes *decoded, Bytes *values) {
+    *values = (Bytes){block->memory.buf, block->memory.len};
+    bool is_in_file = block->is_chunk && block->descriptor >= 0;
+    if (is_in_file ? !fetch(block, stored, values) : !block->memory.obj) return false;
+    return !block->decoded_nbytes || decode(block->decoded_nbytes, decoded, values);
+}
+
 static const char *scatter_blocks(const Target *target, const Block *blocks, Py_ssize_t count,
                                   const Integers *runs, const Integers *rows,
                                   const Integers *places, Py_ssize_t *done) {
-    Bytes stored = {0}, decoded = {0};
+    Bytes stored = {0}, decoded = {0}, values;
     const Run *run = (const Run *)runs->at, *end = run + runs->count / 4;
     const char *fault = runs->count % 4 ? "a run has four numbers" : NULL;
     for (; *done < count && run < end && !fault; ++*done) {
-        const Block *block = &blocks[*done];
-        Bytes values = {block->memory.buf, block->memory.len};
-        bool is_in_file = block->is_chunk && block->descriptor >= 0;
-        if (is_in_file ? !fetch(block, &stored, &values) : !block->memory.obj) break;
-        if (block->decoded_nbytes && !decode(block->decoded_nbytes, &decoded, &values)) break;
+        if (!load(&blocks[*done], &stored, &decoded, &values)) break;
         for (int64_t number = run->block; run < end && run->block == number && !fault; run++)
             fault = scatter_run(target, values.at, values.nbytes, run, rows, places);
     }
@@ -140,6 +143,67 @@ PyObject *scatter(PyObject *module, PyObject *args) {
     for (Py_ssize_t n = 0; blocks && n < count; n++) PyBuffer_Release(&blocks[n].memory);
     PyBuffer_Release(&runs.view), PyBuffer_Release(&rows.view), PyBuffer_Release(&places.view);
     free(target.pieces), free(views), free(blocks);
+    return is_ready && !fault ? PyLong_FromSsize_t(done) : outcome(fault);
+}
+
+static const char NO_TILES[] = "the tiles do not go with the patches";
+
+static const char *paste_blocks(const Py_buffer *out, const Integers *tile, int64_t nbytes,
+                                const Block *blocks, Py_ssize_t count, const Integers *pairs,
+                                Py_ssize_t *done) {
+    Bytes stored = {0}, decoded = {0}, values;
+    const int64_t width = tile->count + 2, *pair = pairs->at, *end = pair + pairs->count;
+    const char *fault = pairs->count % width ? NO_TILES : NULL;
+    Py_buffer patch = {.itemsize = out->itemsize, .ndim = out->ndim - 1, .shape = out->shape + 1,
+                       .strides = out->strides + 1};
+    for (; *done < count && pair < end && !fault; ++*done) {
+        if (!load(&blocks[*done], &stored, &decoded, &values)) break;
+        if (values.nbytes != nbytes) fault = NO_TILES;
+        for (int64_t number = *pair; pair < end && *pair == number && !fault; pair += width) {
+            if (!lies_within(pair[1], 1, out->shape[0])) fault = "a pair names no patch";
+            if (fault || !out->len) continue;
+            patch.buf = (char *)out->buf + pair[1] * out->strides[0];
+            place_box(values.at, tile->at, pair + 2, &patch);
+        }
+    }
+    if (!fault && (*done == count) != (pair == end)) fault = NO_TILES;
+    free(stored.at), free(decoded.at);
+    return fault;
+}
+
+/* Return 0 unless the tile can lie in the patches. */
+static int64_t tile_nbytes(const Integers *tile, const Py_buffer *out) {
+    int64_t nbytes = 0 < tile->count && tile->count == out->ndim - 1 ? out->itemsize : 0;
+    for (int64_t n = 0; n < tile->count && nbytes; n++)
+        nbytes = 0 < tile->at[n] && tile->at[n] < INT64_MAX / 8 / nbytes ? nbytes * tile->at[n] : 0;
+    return nbytes;
+}
+
+PyObject *paste(PyObject *module, PyObject *args) {
+    PyObject *patches, *items;
+    Integers tile, pairs;
+    Py_buffer out = {0};
+    if (!PyArg_ParseTuple(args, "OO&O!O&", &patches, integers, &tile, &PyTuple_Type, &items,
+                          integers, &pairs))
+        return NULL;
+    Py_ssize_t count = PyTuple_Size(items), done = 0;
+    Block *blocks = calloc(count + 1, sizeof *blocks);
+    const char *fault = blocks ? NULL : NO_MEMORY;
+
+    bool is_ready = !fault && !PyObject_GetBuffer(patches, &out, PyBUF_STRIDED);
+    const int64_t nbytes = is_ready ? tile_nbytes(&tile, &out) : 0;
+    if (is_ready && !nbytes) is_ready = false, fault = NO_TILES;
+    for (Py_ssize_t n = 0; is_ready && n < count; n++)
+        is_ready = take_block(PyTuple_GetItem(items, n), nbytes, &blocks[n]);
+    if (is_ready) {
+        Py_BEGIN_ALLOW_THREADS
+        fault = paste_blocks(&out, &tile, nbytes, blocks, count, &pairs, &done);
+        Py_END_ALLOW_THREADS
+    }
+
+    for (Py_ssize_t n = 0; blocks && n < count; n++) PyBuffer_Release(&blocks[n].memory);
+    PyBuffer_Release(&tile.view), PyBuffer_Release(&pairs.view), PyBuffer_Release(&out);
+    free(blocks);
     return is_ready && !fault ? PyLong_FromSsize_t(done) : outcome(fault);
 }
 

@@ -1,9 +1,7 @@
-/* Spans and gzip chunks of source files, and boxes of chunks. files_twin.py says what each does. */
+/* Spans and gzip chunks of source files. files_twin.py says what each does. */
 #include "kernel.h"
 
 #include <unistd.h>
-
-#define MOST_AXES 64
 
 /* They come from the libdeflate that Python has loaded. */
 static void *(*new_inflater)(void);
@@ -67,72 +65,6 @@ static void unshuffle(char *items, const char *planes, int64_t nbytes, int64_t s
 }
 
 typedef struct {
-    int64_t length, to_stride, from_stride;
-} Axis;
-
-static void copy_box(char *to, const char *from, const Axis *axes, int rank, int64_t nbytes) {
-    const Axis axis = rank ? *axes : (Axis){1, 0, 0};
-    for (int64_t n = 0; n < axis.length; n++) {
-        char *place = to + n * axis.to_stride;
-        if (rank > 1) copy_box(place, from + n * axis.from_stride, axes + 1, rank - 1, nbytes);
-        else memcpy(place, from + n * axis.from_stride, nbytes);
-    }
-}
-
-static void place(const char *chunk, const int64_t *shape, const int64_t *corner,
-                  const Py_buffer *out) {
-    Axis axes[MOST_AXES];
-    char *to = out->buf;
-    int rank = out->ndim;
-    int64_t stride = out->itemsize, run = out->itemsize;
-    for (int n = rank - 1; n >= 0; stride *= shape[n--]) {
-        if (corner[n] <= -shape[n] || corner[n] >= out->shape[n]) return;
-        int64_t skipped = corner[n] < 0 ? -corner[n] : 0, start = corner[n] + skipped;
-        axes[n] = (Axis){MIN(shape[n] - skipped, out->shape[n] - start), out->strides[n], stride};
-        to += start * out->strides[n], chunk += skipped * stride;
-    }
-    while (rank && axes[rank - 1].to_stride == run && axes[rank - 1].from_stride == run)
-        run *= axes[--rank].length;
-    copy_box(to, chunk, axes, rank, run);
-}
-
-static const char *paste_pairs(const Py_buffer *tiles, const Integers *pairs,
-                               const Py_buffer *out) {
-    const int rank = out->ndim - 1;
-    if (rank < 1 || rank > MOST_AXES || tiles->ndim != out->ndim ||
-        tiles->itemsize != out->itemsize || pairs->count % (rank + 2))
-        return "the tiles do not go with the patches";
-    int64_t shape[MOST_AXES];
-    for (int n = 0; n < rank; n++) shape[n] = tiles->shape[n + 1];
-    Py_buffer patch = {.itemsize = out->itemsize, .ndim = rank, .shape = out->shape + 1,
-                       .strides = out->strides + 1};
-    for (const int64_t *pair = pairs->at; pair < pairs->at + pairs->count; pair += rank + 2) {
-        if (!lies_within(pair[0], 1, tiles->shape[0]) || !lies_within(pair[1], 1, out->shape[0]))
-            return "a pair names no tile or no patch";
-        patch.buf = (char *)out->buf + pair[1] * out->strides[0];
-        const char *tile = (char *)tiles->buf + pair[0] * (tiles->len / tiles->shape[0]);
-        if (tiles->len && out->len) place(tile, shape, pair + 2, &patch);
-    }
-    return NULL;
-}
-
-PyObject *paste(PyObject *module, PyObject *args) {
-    PyObject *from, *to;
-    Integers pairs;
-    Py_buffer tiles = {0}, out = {0};
-    const char *fault = NULL;
-    if (!PyArg_ParseTuple(args, "OO&O", &from, integers, &pairs, &to)) return NULL;
-    if (!PyObject_GetBuffer(from, &tiles, PyBUF_C_CONTIGUOUS) &&
-        !PyObject_GetBuffer(to, &out, PyBUF_STRIDED)) {
-        Py_BEGIN_ALLOW_THREADS
-        fault = paste_pairs(&tiles, &pairs, &out);
-        Py_END_ALLOW_THREADS
-    }
-    PyBuffer_Release(&tiles), PyBuffer_Release(&pairs.view), PyBuffer_Release(&out);
-    return outcome(fault);
-}
-
-typedef struct {
     Py_buffer *held; /* the chunks, unless they are at `spans` of the file */
     Integers spans, corners, shape;
     int descriptor, is_shuffled;
@@ -165,7 +97,7 @@ static const char *inflate_chunks(const Inflation *job) {
         if (!is_sound) continue;
         if (job->is_shuffled) unshuffle(spare, values, nbytes, size);
         const int64_t *corner = job->corners.at + n * rank;
-        place(job->is_shuffled ? spare : values, job->shape.at, corner, &job->out);
+        place_box(job->is_shuffled ? spare : values, job->shape.at, corner, &job->out);
     }
     free(values);
     if (!inflater) return NO_MEMORY;

@@ -61,7 +61,7 @@ def inflate(
     if min(lengths) <= 0 or (nbytes := math.prod(lengths) * out.itemsize) >> 60:
         raise ValueError("a chunk cannot have that shape")
     chunks = stored if isinstance(stored, tuple) else _fetched(descriptor, stored, nbytes)
-    is_sound[:], boxes = False, _common_boxes(corners, lengths, out.shape)
+    is_sound[:], boxes = False, common_boxes(corners, lengths, out.shape)
     for number, (chunk, (in_out, in_chunk)) in enumerate(zip(chunks, boxes, strict=True)):
         with suppress(deflate.DeflateError):
             if len(values := deflate.zlib_decompress(chunk, nbytes)) == nbytes:
@@ -70,22 +70,7 @@ def inflate(
                 is_sound[number] = True
 
 
-def paste(tiles: NDArray[Any], pairs: Integers, out: NDArray[Any]) -> None:
-    """Copy what tiles have of patches. Both arrays have a first axis that numbers them.
-
-    A pair is a tile, a patch, and the place in the patch of the tile's first item.
-    """
-    if not 1 < out.ndim == tiles.ndim or tiles.itemsize != out.itemsize:
-        raise ValueError("the tiles do not go with the patches")
-    pairs = pairs.reshape(-1, out.ndim + 1)
-    if ((pairs[:, :2] < 0) | (pairs[:, :2] >= (len(tiles), len(out)))).any():
-        raise ValueError("a pair names no tile or no patch")
-    boxes = _common_boxes(pairs[:, 2:], tiles.shape[1:], out.shape[1:])
-    for (tile, patch), (in_patch, in_tile) in zip(pairs[:, :2].tolist(), boxes, strict=True):
-        out[patch][in_patch] = tiles[tile][in_tile]
-
-
-def _common_boxes(
+def common_boxes(
     corners: Integers, chunk: Sequence[int], shape: Sequence[int]
 ) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...]]]:
     """Yield what each chunk has of an array: seen from that, and from the chunk."""

@@ -75,3 +75,52 @@ PyObject *join_items(PyObject *module, PyObject *args) {
     free(heaps);
     return outcome(fault);
 }
+
+static inline __attribute__((always_inline)) bool spread(
+    char *row, int64_t width, const char *data, const int32_t *indices, int64_t count, int size) {
+    static const char zero[16];
+    memset(row, 0, width * size);
+    for (int64_t n = 0; n < count; n++) {
+        if (!lies_within(indices[n], 1, width)) return false;
+        char *to = row + (int64_t)indices[n] * size;
+        if (memcmp(to, zero, size)) return false;
+        memcpy(to, data + n * size, size);
+    }
+    return true;
+}
+
+static bool spread_rows(const Py_buffer *data, const Py_buffer *indices, const Integers *offsets,
+                        const Py_buffer *out) {
+    const int64_t size = out->itemsize, count = indices->len / 4;
+    if (out->ndim != 2 || offsets->count != out->shape[0] + 1 || size > 16 ||
+        data->len != count * size || (uintptr_t)indices->buf % 4)
+        return false;
+    bool is_done = true;
+    for (int64_t n = 0, width = out->shape[1]; n < out->shape[0] && is_done; n++) {
+        const int64_t start = offsets->at[n], stop = offsets->at[n + 1];
+        if (start < 0 || stop < start || stop > count) return false;
+        char *row = (char *)out->buf + n * width * size, *values = (char *)data->buf + start * size;
+        const int32_t *places = (const int32_t *)indices->buf + start;
+        is_done = size == 4   ? spread(row, width, values, places, stop - start, 4)
+                  : size == 8 ? spread(row, width, values, places, stop - start, 8)
+                              : spread(row, width, values, places, stop - start, size);
+    }
+    return is_done;
+}
+
+PyObject *fill_in(PyObject *module, PyObject *args) {
+    PyObject *dense;
+    Py_buffer data, indices, out = {0};
+    Integers offsets;
+    bool is_done = false;
+    if (!PyArg_ParseTuple(args, "y*y*O&O", &data, &indices, integers, &offsets, &dense))
+        return NULL;
+    if (!PyObject_GetBuffer(dense, &out, PyBUF_WRITABLE | PyBUF_ND)) {
+        Py_BEGIN_ALLOW_THREADS
+        is_done = spread_rows(&data, &indices, &offsets, &out);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&data), PyBuffer_Release(&indices);
+    PyBuffer_Release(&offsets.view), PyBuffer_Release(&out);
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(is_done);
+}

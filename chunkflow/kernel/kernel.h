@@ -17,6 +17,7 @@
 
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define LINE_NBYTES 64
+#define MOST_AXES 64
 /* Into the second cache, which can wait for more than twice as many lines as the first. */
 #define PREFETCH(at) __builtin_prefetch(at, 0, 2)
 
@@ -56,10 +57,13 @@ const char *scatter_run(const Target *target, const char *block, int64_t nbytes,
                         const Integers *rows, const Integers *places);
 /* Call it before another thread may look at what scatter_run has written. */
 void finish_streaming(void);
+/* Copy the part of a contiguous chunk that lies in `out`, where its first item is at `corner`. */
+void place_box(const char *chunk, const int64_t *shape, const int64_t *corner,
+               const Py_buffer *out);
 
 PyObject *bind_libraries(PyObject *, PyObject *), *scatter(PyObject *, PyObject *);
 PyObject *gather(PyObject *, PyObject *), *shuffle(PyObject *, PyObject *);
 PyObject *find_items(PyObject *, PyObject *), *join_items(PyObject *, PyObject *);
 PyObject *read_spans(PyObject *, PyObject *), *inflate_into(PyObject *, PyObject *);
-PyObject *paste(PyObject *, PyObject *);
+PyObject *paste(PyObject *, PyObject *), *fill_in(PyObject *, PyObject *);
 PyObject *bind_inflater(PyObject *, PyObject *), *chunk_noter(PyObject *, PyObject *);

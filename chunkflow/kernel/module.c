@@ -45,6 +45,7 @@ static PyMethodDef functions[] = {
     {"bind", bind_libraries, METH_VARARGS, NULL},
     {"bind_inflater", bind_inflater, METH_VARARGS, NULL},
     {"chunk_noter", chunk_noter, METH_NOARGS, NULL},
+    {"fill_in", fill_in, METH_VARARGS, NULL},
     {"find_items", find_items, METH_VARARGS, NULL},
     {"gather", gather, METH_VARARGS, NULL},
     {"inflate", inflate_into, METH_VARARGS, NULL},

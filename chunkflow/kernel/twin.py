@@ -13,11 +13,13 @@ from numcodecs import VLenBytes, blosc
 from numpy.typing import NDArray
 
 from chunkflow.kernel.arguments import Block, Chunk, Integers, Memory, Target
+from chunkflow.kernel.files_twin import common_boxes
 
 _STRIP = 2**16
 _BLOSC_HEADER = struct.Struct("<4xI4xI")
 _LENGTH_NBYTES = 4
 _NO_SUCH_ROW = "a row lies outside its block"
+_NO_TILES = "the tiles do not go with the patches"
 _NO_SUCH_ITEM = "an item lies outside its heap"
 
 
@@ -131,6 +133,31 @@ def _put(target: Target, values: NDArray[Any], places: Integers | None, start: i
     numbers, places = np.divmod(places, len(pieces[0]))
     for number in np.unique(numbers):
         pieces[number][places[numbers == number]] = values[numbers == number]
+
+
+def paste(patches: NDArray[Any], tile: Integers, blocks: tuple[Block, ...], pairs: Integers) -> int:
+    """Copy what tiles have of patches. Each block is one tile; they are counted as by `scatter`.
+
+    A pair is a tile's number, a patch, and the place in the patch of the tile's first item. The
+    pairs of each tile come together, in the order of `blocks`.
+    """
+    _require_integers(tile, pairs)
+    if not 0 < len(tile) == patches.ndim - 1 or tile.min() <= 0:
+        raise ValueError(_NO_TILES)
+    pairs = pairs.reshape(-1, patches.ndim + 1)
+    _checked(pairs[:, 1], len(patches), "a pair names no patch")
+    boxes = common_boxes(pairs[:, 2:], tile.tolist(), patches.shape[1:])
+    groups = groupby(pairs[:, :2].tolist(), itemgetter(0))
+    for done, (block, (_, group)) in enumerate(zip(blocks, groups, strict=True)):
+        if isinstance(block, Chunk):
+            if (content := _content(block, None)) is None:
+                return done
+            block = np.frombuffer(content, patches.dtype)
+        if block.size != tile.prod() or block.itemsize != patches.itemsize:
+            raise ValueError(_NO_TILES)
+        for (_, patch), (in_patch, in_tile) in zip(group, boxes, strict=False):
+            patches[patch][in_patch] = block.reshape(tile)[in_tile]
+    return len(blocks)
 
 
 def _content(chunk: Chunk, out: memoryview | None) -> memoryview | None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from chunkflow.base.sizes import KiB, MiB
 from chunkflow.memory.pages import LINE_NBYTES, Arena, Memory, mapped
@@ -17,6 +17,7 @@ Allocate = Callable[[int], Memory]
 
 _SMALLEST_NBYTES = 64 * KiB
 _SLAB_NBYTES = 64 * MiB
+_MOST_SLACK = 1 / 8
 
 
 def is_worth_recycling(shape: Shape, dtype: np.dtype[Any]) -> bool:
@@ -28,6 +29,20 @@ class _Loan(weakref.ref[NDArray[Any]]):
 
     __slots__ = ("memory",)
     memory: Memory
+
+
+def _lent(
+    memory: Memory, nbytes: int, dtype: DTypeLike, loans: dict[int, _Loan], returned: list[_Loan]
+) -> NDArray[Any]:
+    # NumPy points every view at the first array that is not itself a view of an array.
+    # Behind a memoryview that is `root`, which so outlives all slices and tensors of it.
+    root: NDArray[Any] = np.frombuffer(memory.data[:nbytes], dtype)
+    # The callback is not in Python, where it could swallow the caller's Ctrl-C.
+    loan = _Loan(root, returned.append)
+    loan.memory = memory
+    loans.pop(id(memory), None)
+    loans[id(memory)] = loan
+    return root
 
 
 class Recycler:
@@ -54,17 +69,40 @@ class Recycler:
             return mapped((rows, *self.shape[1:]), self.dtype)
         with self._lock:
             memory = self._returned.pop().memory if self._returned else self._more()
-            # NumPy points every view at the first array that is not itself a view of an array.
-            # Behind a memoryview that is `root`, which so outlives all slices and tensors of it.
-            root = np.frombuffer(memory.data, self.dtype)
-            # The callback is not in Python, where it could swallow the caller's Ctrl-C.
-            loan = _Loan(root, self._returned.append)
-            loan.memory = memory
-            self._loans.pop(id(memory), None)
-            self._loans[id(memory)] = loan
+            root = _lent(memory, len(memory), self.dtype, self._loans, self._returned)
         return root.reshape(self.shape)[:rows]
 
     def _more(self) -> Memory:
         while len(self._loans) >= self.most:  # the caller means to keep the oldest
             del self._loans[next(iter(self._loans))]
         return (self.allocate or self._arena.take)(self._nbytes)
+
+
+class Heaps:
+    """Makes bytes of any length. It never holds more than was once in use at the same time."""
+
+    def __init__(self, most: int) -> None:
+        self._most, self._lock = most, threading.Lock()
+        self._loans: dict[int, _Loan] = {}
+        self._returned: list[_Loan] = []
+
+    def empty(self, nbytes: int) -> Memory:
+        if nbytes < _SMALLEST_NBYTES:
+            return np.empty(nbytes, np.uint8)
+        with self._lock:
+            for number, loan in enumerate(self._returned):
+                if 0 <= len(loan.memory) - nbytes <= nbytes * _MOST_SLACK:
+                    memory = self._returned.pop(number).memory
+                    break
+            else:
+                memory = self._more(nbytes)
+            return _lent(memory, nbytes, np.uint8, self._loans, self._returned)
+
+    def _more(self, nbytes: int) -> Memory:
+        freed = 0
+        while self._returned and freed < nbytes:
+            freed += len(unfit := self._returned.pop(0).memory)
+            self._loans.pop(id(unfit), None)
+        while len(self._loans) >= self._most:  # the caller means to keep the oldest
+            del self._loans[next(iter(self._loans))]
+        return np.empty(nbytes + int(nbytes * _MOST_SLACK / 4), np.uint8)

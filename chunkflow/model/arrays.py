@@ -27,6 +27,7 @@ from chunkflow.plans.regions import (
     grow,
     overlaps,
     shape_of,
+    whole,
     within,
 )
 from chunkflow.plans.row_sizes import ArraySizes, RowSizes
@@ -58,6 +59,15 @@ class Array(ABC):
     @abstractmethod
     def read(self, region: Region, out: Values) -> int:
         """Fill `out`, which has the region's shape, and return the bytes taken from storage."""
+
+    def read_runs(self, runs: Sequence[range], out: Values) -> int:
+        """Fill `out` with some runs of whole rows, one after another."""
+        across, parts = whole(self.shape[1:]), np.split(out, np.cumsum(list(map(len, runs))))
+        return sum(
+            self.read((slice(run.start, run.stop), *across), part)
+            for run, part in zip(runs, parts, strict=False)
+            if run
+        )
 
     def values(self, region: Region) -> Values:
         out = np.empty(shape_of(region), self.dtype)

@@ -262,7 +262,10 @@ class Sparse(Ragged):
         with needing("A sparse column", "scipy"):
             from scipy.sparse import csr_array
 
-        data, indices = map(np.frombuffer, (data, indices), self.part_dtypes)
+        # SciPy copies an array whose base has more items, as an array of its bytes would.
+        data, indices = map(
+            np.frombuffer, (memoryview(data), memoryview(indices)), self.part_dtypes
+        )
         indptr = np.zeros(len(counts) + 1, np.int64 if len(data) >> 31 else indices.dtype)
         np.cumsum(counts, out=indptr[1:])
         return csr_array((data, indices, indptr), shape=(len(counts), self.width))

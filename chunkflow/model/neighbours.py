@@ -6,7 +6,7 @@ import numpy as np
 
 from chunkflow.model.arrays import Array
 from chunkflow.model.forms import Values
-from chunkflow.model.sampled import SampledArray, Take
+from chunkflow.model.sampled import SampledArray, Supplier
 from chunkflow.plans.permutation import Integers, Keys
 from chunkflow.plans.regions import Region, Shape
 from chunkflow.plans.sequences import Neighbourhood
@@ -23,10 +23,12 @@ class NeighbourArray(SampledArray):
     def rows_for(self, numbers: Integers, draws: Keys | None) -> Integers:
         return np.unique(self.around.rows(numbers))
 
-    def assemble(self, numbers: Integers, draws: Keys | None, take: Take, out: Values) -> None:
+    def assemble(
+        self, numbers: Integers, draws: Keys | None, supplier: Supplier, out: Values
+    ) -> None:
         rows, places = np.unique(self.around.rows(numbers), return_inverse=True)
         # The default mode would gather into a temporary array first.
-        take(self.inner, rows).take(places.reshape(out.shape[:2]), 0, out, "clip")
+        supplier.take(self.inner, rows).take(places.reshape(out.shape[:2]), 0, out, "clip")
 
     def assembling_nbytes(self, count: int) -> int:
         return count * (self.sizes.row_nbytes + _NUMBERS_NBYTES * self.shape[1])

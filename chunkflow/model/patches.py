@@ -3,23 +3,20 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
-from chunkflow import kernel
-from chunkflow.base.sizes import MiB
 from chunkflow.model.arrays import Array
 from chunkflow.model.forms import Values
-from chunkflow.model.sampled import SampledArray, Take
+from chunkflow.model.sampled import SampledArray, Supplier, tiles_at_once
 from chunkflow.model.stacked import pieces
+from chunkflow.plans.moves import Moves
 from chunkflow.plans.patches import PatchGrid, Patching
 from chunkflow.plans.permutation import Integers, Keys
 from chunkflow.plans.regions import Shape, cell_count
 from chunkflow.plans.tiling import Cut, overlapping_tiles
 
-# So few tiles are still in the CPU's cache as they are pasted.
-_TILES_NBYTES = MiB
+_LOOKUP_NBYTES = 512  # what Python holds of a tile that is being found
 _PLANNING_COPIES = 4
 _NEGLIGIBLE_SHARE = 32
 
@@ -31,7 +28,7 @@ class PatchArray(SampledArray):
     grid: PatchGrid
     cut: Cut
 
-    def _pairs(self, numbers: Integers, draws: Keys | None) -> tuple[Integers, Integers]:
+    def _moves(self, numbers: Integers, draws: Keys | None) -> Moves:
         on_grid, cut = self.grid.corners(numbers, draws), self.cut
         corners = np.zeros((len(numbers), len(cut.shape)), np.int64)
         for axis, own in enumerate(cut.along):
@@ -44,28 +41,20 @@ class PatchArray(SampledArray):
         return self.inner.shape[1:]
 
     def rows_for(self, numbers: Integers, draws: Keys | None) -> Integers:
-        return self._pairs(numbers, draws)[0]
+        return np.array(self._moves(numbers, draws).blocks)
 
-    def assemble(self, numbers: Integers, draws: Keys | None, take: Take, out: Values) -> None:
-        tiles, pairs = self._pairs(numbers, draws)
-        patches, count = out.reshape(len(out), *self.cut.box), self._tiles_at_once
-        firsts = np.arange(0, len(tiles), count)
-        groups = np.split(pairs, np.searchsorted(pairs[:, 0], firsts[1:]))
-        for first, own in zip(firsts.tolist(), groups, strict=True):
-            own[:, 0] -= first
-            kernel.paste(take(self.inner, tiles[first : first + count]), own, patches)
-
-    @cached_property
-    def _tiles_at_once(self) -> int:
-        """Remote tiles are requested together."""
-        nbytes = _TILES_NBYTES * (4 if self.is_remote else 1)
-        return max(1, min(nbytes // max(1, self.inner.sizes.row_nbytes), self.inner.shape[0]))
+    def assemble(
+        self, numbers: Integers, draws: Keys | None, supplier: Supplier, out: Values
+    ) -> None:
+        patches = out.reshape(len(out), *self.cut.box)
+        supplier.paste(self.inner, self._moves(numbers, draws), patches)
 
     def assembling_nbytes(self, count: int) -> int:
         reach = tuple(side + step - 1 for side, step in zip(self.cut.box, self.tile, strict=True))
         pairs = count * min(cell_count(reach, self.tile), self.inner.shape[0])
         planning = _PLANNING_COPIES * pairs * 8 * len(self.inner.shape)
-        return planning + 2 * self._tiles_at_once * self.inner.sizes.row_nbytes
+        planning += min(pairs, self.inner.shape[0]) * _LOOKUP_NBYTES
+        return planning + 2 * tiles_at_once(self.inner) * self.inner.sizes.row_nbytes
 
     @property
     def grain(self) -> Shape:

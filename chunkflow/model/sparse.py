@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate, chain, islice
 from typing import NamedTuple
 
 import numpy as np
 
 from chunkflow.base.errors import DamageError
+from chunkflow.memory.recycling import Heaps
 from chunkflow.model.arrays import (
     Array,
     Composite,
@@ -27,7 +29,7 @@ from chunkflow.plans.row_sizes import RowSizes
 class Entries(NamedTuple):
     """A run of what a matrix stores, and the lines that those belong to."""
 
-    run: slice
+    run: range
     first_line: int
     counts: Integers
     """How many of them each line has."""
@@ -69,12 +71,17 @@ class SparseArray(Composite, KnowsRowSizes, KnowsStoredSize):
 
     def offsets(self, start: int, stop: int) -> Integers:
         """Return where some lines begin, and where the last one ends."""
-        offsets = self.indptr.values((slice(start, stop + 1),)).astype(np.int64)
-        if len(falls := np.flatnonzero(offsets[1:] < offsets[:-1])):
-            raise self._damaged(f"its offsets run backwards at indptr[{start + falls[0] + 1}]")
-        stored = min(self.data.shape[0], self.indices.shape[0])
-        if offsets[0] < 0 or (offsets[0] and not start) or offsets[-1] > stored:
-            raise self._damaged(f"its offsets do not run from 0 to at most its {stored:,} values")
+        return self._sound(self.indptr.values((slice(start, stop + 1),)), start)
+
+    def _sound(self, stored: Values, start: int) -> Integers:
+        offsets = stored.astype(np.int64, copy=False)
+        if (falls := offsets[1:] < offsets[:-1]).any():
+            raise self._damaged(
+                f"its offsets run backwards at indptr[{start + falls.argmax() + 1}]"
+            )
+        count = min(self.data.shape[0], self.indices.shape[0])
+        if offsets[0] < 0 or (offsets[0] and not start) or offsets[-1] > count:
+            raise self._damaged(f"its offsets do not run from 0 to at most its {count:,} values")
         return offsets
 
     def _bands(self) -> Iterator[tuple[int, Integers]]:
@@ -90,45 +97,48 @@ class SparseArray(Composite, KnowsRowSizes, KnowsStoredSize):
                 stop = min(end, start - start % step + step)
                 first, last = np.searchsorted(offsets, [start, stop - 1], "right") - 1
                 counts = np.diff(offsets[first : last + 2].clip(start, stop))
-                yield Entries(slice(start, stop), line + int(first), counts)
+                yield Entries(range(start, stop), line + int(first), counts)
                 start = stop
 
-    def read_indices(self, run: slice, out: Values) -> int:
+    def read_indices(self, runs: Sequence[range], out: Values) -> int:
         """Read the rows of some entries if it `is_by_column`, and else their columns."""
         stored = out if out.dtype == self.indices.dtype else np.empty(len(out), self.indices.dtype)
-        nbytes = self.indices.read((run,), stored)
+        nbytes = self.indices.read_runs(runs, stored)
         limit = self.shape[0] if self.is_by_column else self.form.width
-        if len(stored) and (stored.max() >= limit or stored.min() < 0):
-            wrong = np.flatnonzero((stored < 0) | (stored >= limit))[0]
-            raise self._damaged(
-                f"indices[{run.start + wrong}] is {stored[wrong]}, in an axis of {limit:,}"
-            )
+        # Without its sign, a negative number is larger than any other.
+        most = min(limit - 1, np.iinfo(stored.dtype).max)
+        if len(stored) and int(stored.view(f"u{stored.itemsize}").max()) > most:
+            wrong = int(((stored < 0) | (stored > most)).argmax())
+            place = next(islice(chain.from_iterable(runs), wrong, None))
+            raise self._damaged(f"indices[{place}] is {stored[wrong]}, in an axis of {limit:,}")
         if self.column_places is not None and not self.is_by_column:
             out[...] = self.column_places[stored]
         elif stored is not out:
             out[...] = stored
         return nbytes
 
-    def items(self, rows: slice) -> tuple[Items, int]:
-        """Read rows, and count the bytes that this takes from storage."""
+    def items(self, rows: Sequence[range], heaps: Heaps | None = None) -> tuple[Items, int]:
+        """Read runs of rows, and count the bytes that this takes from storage."""
         assert not self.is_by_column
-        offsets, dtypes = self.offsets(rows.start, rows.stop), self.form.part_dtypes
-        run, count = slice(int(offsets[0]), int(offsets[-1])), int(offsets[-1] - offsets[0])
-        second = round_up(count * dtypes[0].itemsize, dtypes[1].itemsize)
-        heap = np.empty(second + count * dtypes[1].itemsize, np.uint8)
-        data, indices = heap[: count * dtypes[0].itemsize], heap[second:]
-        nbytes = 0
-        if count:
-            nbytes = self.data.read((run,), data.view(dtypes[0]))
-            nbytes += self.read_indices(run, indices.view(dtypes[1]))
-        sizes = [dtype.itemsize for dtype in dtypes]
-        spans = np.zeros((len(offsets) - 1, len(sizes), len(SPAN)), np.int64)
-        spans[..., START] = (offsets[:-1, None] - offsets[0]) * sizes + (0, second)
-        spans[..., NBYTES] = np.diff(offsets)[:, None] * sizes
+        ends = [0, *accumulate(len(own) + 1 for own in rows)]
+        stored, dtypes = np.empty(ends[-1], self.indptr.dtype), self.form.part_dtypes
+        self.indptr.read_runs([range(own.start, own.stop + 1) for own in rows], stored)
+        offsets = list(map(self._sound, np.split(stored, ends[1:-1]), [own.start for own in rows]))
+        runs = [range(own[0], own[-1]) for own in offsets]
+        count, sizes = sum(map(len, runs)), [dtype.itemsize for dtype in dtypes]
+        second = round_up(count * sizes[0], sizes[1])
+        total = second + count * sizes[1]
+        heap = heaps.empty(total) if heaps else np.empty(total, np.uint8)
+        nbytes = self.data.read_runs(runs, heap[: count * sizes[0]].view(dtypes[0]))
+        nbytes += self.read_indices(runs, heap[second:].view(dtypes[1]))
+        counts = np.concatenate([own[1:] - own[:-1] for own in offsets])[:, None]
+        spans = np.zeros((len(counts), len(sizes), len(SPAN)), np.int64)
+        spans[..., START] = (counts.cumsum(axis=0) - counts) * sizes + (0, second)
+        spans[..., NBYTES] = counts * sizes
         return Items(heap.data, spans), nbytes
 
     def read(self, region: Region, out: Values) -> int:
-        items, nbytes = self.items(region[0])
+        items, nbytes = self.items([range(region[0].start, region[0].stop)])
         parts = as_bytes_objects([items.heap], items.spans)
         out[...] = parts[:, 0] + parts[:, 1]
         return nbytes
@@ -157,7 +167,7 @@ class SparseArray(Composite, KnowsRowSizes, KnowsStoredSize):
 def sparse_items(array: Array, rows: slice) -> tuple[Items, int]:
     """Read rows of one matrix, or of several that are joined, with no object for each."""
     if isinstance(array, SparseArray):
-        return array.items(rows)
+        return array.items([range(rows.start, rows.stop)])
     if not isinstance(array, StackedArray):
         assert isinstance(array.form, Sparse)
         values = np.empty(rows.stop - rows.start, object)

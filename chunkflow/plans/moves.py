@@ -43,6 +43,12 @@ class Moves(NamedTuple):
         runs = np.column_stack([0 * firsts, starts - firsts, starts, starts + stops - firsts])
         return cls([0], [0, len(runs)], runs, None)
 
+    @classmethod
+    def of_sorted(cls, runs: Integers, rows: Integers | None = None) -> Self:
+        """`runs` may also be the pairs of `kernel.paste`, which begin with their block too."""
+        firsts = [0, *(np.flatnonzero(runs[1:, 0] != runs[:-1, 0]) + 1).tolist()]
+        return cls(runs[firsts, 0].tolist(), [*firsts, len(runs)], runs, rows)
+
     @property
     def runs(self) -> Integers:
         return self.all_runs[self.bounds[0] : self.bounds[-1]]
@@ -103,9 +109,7 @@ class Line:
         bounds = block_bounds(self.rows, block_rows)
         numbers = self.rows[bounds[:-1]] // block_rows
         table = np.column_stack([numbers, numbers * block_rows, bounds[:-1], bounds[1:]])
-        table = table[np.argsort(numbers, kind="stable")]
-        firsts = [0, *(np.flatnonzero(table[1:, 0] != table[:-1, 0]) + 1).tolist()]
-        return Moves(table[firsts, 0].tolist(), [*firsts, len(table)], table, self.rows)
+        return Moves.of_sorted(table[np.argsort(numbers, kind="stable")], self.rows)
 
 
 def _runs(numbers: Integers) -> tuple[Integers, Integers]:

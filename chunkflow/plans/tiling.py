@@ -9,6 +9,7 @@ import numpy as np
 
 from chunkflow.base.sizes import KiB, MiB
 from chunkflow.plans.chunking import CHUNK_NBYTES, WINDOW_CHUNKS
+from chunkflow.plans.moves import Moves
 from chunkflow.plans.patches import PatchAxis
 from chunkflow.plans.permutation import Integers
 from chunkflow.plans.regions import Shape, ceil_div, clip, grid_shape, grow
@@ -122,20 +123,13 @@ def choose_block(cuts: Sequence[Cut], tiles: Sequence[Shape]) -> Shape:
     return block
 
 
-def overlapping_tiles(
-    corners: Integers, box: Shape, tile: Shape, shape: Shape
-) -> tuple[Integers, Integers]:
-    """Return the tiles of some patches in C order, and a row for each pair that meets.
-
-    A row is as `kernel.paste` takes it. They are sorted by tile.
-    """
+def overlapping_tiles(corners: Integers, box: Shape, tile: Shape, shape: Shape) -> Moves:
+    """Return the tiles of some patches, numbered in C order, with the pairs of `kernel.paste`."""
     firsts, lasts = corners // tile, (corners + box - 1) // tile
     steps = np.indices((lasts - firsts).max(axis=0) + 1).reshape(len(tile), -1).T
     cells = firsts[:, None] + steps
     patches, picks = np.nonzero((cells <= lasts[:, None]).all(axis=-1))
     cells = cells[patches, picks]
-    tiles, places = np.unique(
-        np.ravel_multi_index(tuple(cells.T), grid_shape(shape, tile)), return_inverse=True
-    )
-    pairs = np.column_stack([places, patches, cells * tile - corners[patches]])
-    return tiles, pairs[np.argsort(places, kind="stable")]
+    tiles = np.ravel_multi_index(tuple(cells.T), grid_shape(shape, tile))
+    pairs = np.column_stack([tiles, patches, cells * tile - corners[patches]])
+    return Moves.of_sorted(pairs[np.argsort(tiles, kind="stable")])

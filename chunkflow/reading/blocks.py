@@ -12,6 +12,7 @@ from chunkflow.base.sizes import KiB
 from chunkflow.kernel.arguments import Chunk, Target
 from chunkflow.memory.cache import CachePriority
 from chunkflow.memory.ledger import ENTRY_OVERHEAD_NBYTES, Entry
+from chunkflow.memory.recycling import Heaps
 from chunkflow.model.arrays import AddressedArray, Buffer
 from chunkflow.model.chunked import (
     ChunkedArray,
@@ -23,7 +24,7 @@ from chunkflow.model.chunked import (
 from chunkflow.model.forms import Sparse, Values
 from chunkflow.model.items import Items, has_spans
 from chunkflow.model.raw_array import RawArray
-from chunkflow.model.sparse import sparse_items
+from chunkflow.model.sparse import SparseArray, sparse_items
 from chunkflow.model.stacked import StoredParts
 from chunkflow.model.tiles import Tiles
 from chunkflow.plans.moves import Moves
@@ -33,6 +34,7 @@ from chunkflow.reading.table import Column, Table
 Counts = Counter[str]
 Decoded = Values | Items
 
+_MOST_HEAPS = 1024
 _SMALL_NBYTES = 128 * KiB  # below this, a request costs more than its bytes
 
 
@@ -81,6 +83,7 @@ class BlockSource:
             self.decoded_nbytes = None
         is_addressed = self.decoded_nbytes is not None
         self.addressable = array if isinstance(array, AddressedArray) and is_addressed else None
+        self._heaps = Heaps(_MOST_HEAPS)
         self._across = (0,) * (len(array.shape) - 1)
 
     @property
@@ -180,7 +183,25 @@ class BlockSource:
                     for block in wanted
                 ]
         self._keep(entries)
+        if not entries and isinstance(array := self.column.array, SparseArray):
+            return self._read_into_one_heap(array, missing, counts)
         return fresh | {block: values for block, values, _ in entries}
+
+    def _read_into_one_heap(
+        self, array: SparseArray, blocks: list[int], counts: Counts
+    ) -> dict[int, object]:
+        """Reading a block of sparse rows by itself would be mostly Python."""
+        rows = [range(own.start, own.stop) for (own,) in map(self.column.region, blocks)]
+        try:
+            with self._decoding:
+                items, nbytes = array.items(rows, self._heaps)
+        except Exception:  # `values` finds the rows at fault
+            return {}
+        counts.update(bytes_read=nbytes, decodes=len(blocks))
+        step = self.column.block_rows
+        return {
+            n: Items(items.heap, items.spans[at * step :][:step]) for at, n in enumerate(blocks)
+        }
 
     def _neighbours(self, array: ChunkedArray, blocks: list[int]) -> list[int]:
         """Return small blocks that can come in the same requests, while the cache has room."""

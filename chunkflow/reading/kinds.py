@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from chunkflow import kernel
 from chunkflow.base.sizes import MiB
 from chunkflow.memory.pages import mapped
-from chunkflow.memory.recycling import Recycler
+from chunkflow.memory.recycling import Heaps, Recycler
 from chunkflow.model.arrays import Array
 from chunkflow.model.forms import Form, Ragged, Sparse, Values
 from chunkflow.model.items import HEAP, NBYTES, SPAN, has_spans, split
@@ -26,6 +26,7 @@ Picked = slice | Integers
 """A run of a tray's rows, or the places in it at which some samples begin."""
 
 _STRIP_NBYTES = 4 * MiB
+_MOST_SPARSE_PARTS = 16
 
 
 @dataclass(eq=False)
@@ -157,6 +158,7 @@ class SparseKind(ColumnKind[SpanTray, SparseParts]):
     """Rows of a sparse matrix, which become one `scipy.sparse.csr_array`."""
 
     form: Sparse
+    heaps: Heaps = field(default_factory=lambda: Heaps(_MOST_SPARSE_PARTS))
 
     def tray(self, rows: int, *, is_for_the_caller: bool = False) -> SpanTray:
         return SpanTray(mapped((rows, 2, len(SPAN)), np.dtype(np.int64)))
@@ -165,7 +167,9 @@ class SparseKind(ColumnKind[SpanTray, SparseParts]):
         self, tray: SpanTray, picked: Picked, cut: BatchCut | None, begun: SparseParts | None
     ) -> SparseParts:
         spans = self._samples(tray.values, picked)
-        (data, sizes), (indices, _) = (_joined(tray, spans[:, part].copy()) for part in range(2))
+        (data, sizes), (indices, _) = (
+            _joined(tray, spans[:, part].copy(), self.heaps) for part in range(2)
+        )
         return [*(begun or ()), (data, indices, sizes // self.form.element.dtype.itemsize)]
 
     def join(self, parts: Sequence[SparseParts]) -> SparseParts:
@@ -179,8 +183,9 @@ class SparseKind(ColumnKind[SpanTray, SparseParts]):
         return self.finish(self.give(tray, slice(None), None, None))
 
 
-def _joined(tray: SpanTray, spans: Integers) -> tuple[Values, Integers]:
-    return kernel.join_items(tuple(tray.heaps), spans), spans[..., NBYTES].copy()
+def _joined(tray: SpanTray, spans: Integers, heaps: Heaps | None = None) -> tuple[Values, Integers]:
+    joined = kernel.join_items(tuple(tray.heaps), spans, heaps.empty if heaps else None)
+    return joined, spans[..., NBYTES].copy()
 
 
 def kind_of(

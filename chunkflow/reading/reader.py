@@ -46,7 +46,9 @@ class Reader:
         columns, of_source = table.columns.values(), partial(self._reader_of, priority=priority)
         self._columns = [of_source(column) for column in columns if not column.sources]
         of_source = partial(of_source, reads_all=False)
-        self._sampled = [SampleReader(table, c, of_source, key) for c in columns if c.sources]
+        self._sampled = [
+            SampleReader(table, c, of_source, reads, key) for c in columns if c.sources
+        ]
 
     @cached_property
     def _fillers(self) -> list[ColumnReader]:

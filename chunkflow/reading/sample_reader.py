@@ -9,31 +9,37 @@ import numpy as np
 from chunkflow.model.arrays import Array
 from chunkflow.model.forms import Values
 from chunkflow.model.items import SPAN, Items, as_bytes_objects, has_spans
-from chunkflow.model.sampled import SampledArray, pieces_with
+from chunkflow.model.sampled import SampledArray, Supplier, pieces_with
 from chunkflow.plans.moves import Line, Moves
 from chunkflow.plans.patches import draws_for
 from chunkflow.plans.permutation import Integers
+from chunkflow.plans.working_set import ReadCosts
 from chunkflow.reading.column_reader import ColumnReader, ReadTask
 from chunkflow.reading.table import Column, Table
-from chunkflow.reading.trays import SpanTray, Tray
+from chunkflow.reading.trays import PatchTray, SpanTray, Tray
 
 
-class SampleReader:
+class SampleReader(Supplier):
     """Serves one column in one pass. `key` is that of the epoch, if its samples move."""
 
     def __init__(
         self,
         table: Table,
         column: Column,
-        reader_of: Callable[[Column], ColumnReader],
+        reader_of: Callable[..., ColumnReader],
+        reads: ReadCosts,
         key: int | None,
     ) -> None:
         self._table, self.column, self._key = table, column, key
-        self._reader_of = cache(reader_of)
+        # On a disk, longer tasks save more than fetching ahead does.
+        spare = 0 if column.array.is_remote else reads.fetch_ahead
+        self._most_samples = column.block_rows * (1 + spare // max(1, column.assembling_nbytes))
+        reads = reads._replace(fetch_ahead=reads.fetch_ahead - spare)
+        self._reader_of = cache(partial(reader_of, reads=reads))
 
     def tasks(self, line: Line, tray: Tray) -> Iterator[ReadTask]:
         numbers = line.as_array() if len(line) else np.empty(0, np.int64)
-        for positions in neighbouring(self._table, self.column, numbers):
+        for positions in neighbouring(self._table, self._most_samples, numbers):
             yield partial(self._copy, numbers[positions], positions, tray)
 
     def _copy(self, numbers: Integers, positions: Integers, tray: Tray) -> None:
@@ -42,14 +48,18 @@ class SampleReader:
             values = np.empty((len(own), *piece.shape[1:]), piece.dtype)
             if not isinstance(piece, SampledArray):
                 rows, order = np.unique(own, return_inverse=True)
-                values = self._take(piece, rows)[order]
+                values = self.take(piece, rows)[order]
             elif values.size:
-                piece.assemble(own, draws_for(numbers[places], self._key), self._take, values)
+                piece.assemble(own, draws_for(numbers[places], self._key), self, values)
             values = values.astype(form.dtype, copy=False)  # strings may be wider in another piece
             block = Items.of(values, form) if has_spans(form) else values
             tray.put([block], Moves.to_positions(positions[places]))
 
-    def _take(self, array: Array, rows: Integers) -> Values:
+    def paste(self, tiles: Array, moves: Moves, patches: Values) -> None:
+        reader = self._reader_of(self.column.sources[tiles])
+        reader.copy(moves, PatchTray(patches, tiles.shape[1:]))
+
+    def take(self, array: Array, rows: Integers) -> Values:
         column, shape = self.column.sources[array], (len(rows), *array.shape[1:])
         moves = Line.of_runs(rows).moves(column.block_rows)
         if has_spans(array.form):
@@ -60,12 +70,12 @@ class SampleReader:
         return tray.values
 
 
-def neighbouring(table: Table, column: Column, numbers: Integers) -> Iterator[Integers]:
+def neighbouring(table: Table, most: int, numbers: Integers) -> Iterator[Integers]:
     """Yield the positions of samples that are read together: whole blocks, if those fit."""
     if not len(numbers):
         return
     blocks = table.patching.blocks_of(numbers) if table.patching else numbers // table.chunk_rows
-    order, most, first = np.argsort(blocks, kind="stable"), column.block_rows, 0
+    order, first = np.argsort(blocks, kind="stable"), 0
     bounds = [0, *(np.flatnonzero(np.diff(blocks[order])) + 1).tolist(), len(order)]
     for start, stop in pairwise(bounds):
         while stop - first > most:

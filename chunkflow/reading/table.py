@@ -18,8 +18,9 @@ from chunkflow.model.arrays import Array, footprint
 from chunkflow.model.chunked import ChunkedArray, has_compressed_chunks
 from chunkflow.model.forms import Sparse, Values
 from chunkflow.model.patches import better_chunks, patching_of
-from chunkflow.model.sampled import SampledArray
+from chunkflow.model.sampled import SampledArray, sampled_pieces
 from chunkflow.model.stacked import pieces
+from chunkflow.model.tiles import Tiles
 from chunkflow.plans.chunking import CHUNK_NBYTES, ColumnGrain, choose_chunk_rows
 from chunkflow.plans.patches import Patching
 from chunkflow.plans.regions import Region, Shape, ceil_div, cell_count, whole
@@ -78,10 +79,13 @@ class Column:
         """A thread holds a block, and a stored or picked copy of it, beside what decoding takes."""
         if not self.sources:
             return 2 * self.most_block_nbytes + self.array.scratch_nbytes
-        own = [piece for piece in pieces(self.array) if isinstance(piece, SampledArray)]
-        assembling = max(piece.assembling_nbytes(self.block_rows) for piece in own)
-        reading = max(source.thread_nbytes for source in self.sources.values())
-        return self.most_block_nbytes + assembling + reading
+        return self.assembling_nbytes + max(own.thread_nbytes for own in self.sources.values())
+
+    @cached_property
+    def assembling_nbytes(self) -> int:
+        """What putting a block of samples together takes."""
+        work = (piece.assembling_nbytes(self.block_rows) for piece in sampled_pieces(self.array))
+        return self.most_block_nbytes + max(work)
 
     @property
     def most_block_nbytes(self) -> int:
@@ -254,7 +258,7 @@ def _sampled_column(
     for piece in pieces(array):
         source = piece.inner if isinstance(piece, SampledArray) else piece
         rows = max(1, min(source.grain[0], source.shape[0]))
-        if not isinstance(source, ChunkedArray):
+        if not isinstance(source, ChunkedArray | Tiles):
             rows *= max(1, _SOURCE_BLOCK_NBYTES // max(1, rows * source.sizes.row_nbytes))
         rows = min(rows, max(1, source.shape[0]))
         sources[source] = _enrolled(Column(name, source, rows, is_narrow), ledger)

@@ -9,11 +9,12 @@ import numpy as np
 from chunkflow import kernel
 from chunkflow.kernel.arguments import Memory, Target
 from chunkflow.memory.recycling import Recycler
+from chunkflow.model.arrays import Buffer
 from chunkflow.model.forms import Values
-from chunkflow.model.items import HEAP, NBYTES, START, Items
+from chunkflow.model.items import HEAP, NBYTES, START, Items, as_bytes_objects
 from chunkflow.plans.moves import Moves
 from chunkflow.plans.permutation import Integers
-from chunkflow.plans.regions import ceil_div
+from chunkflow.plans.regions import Shape, ceil_div
 from chunkflow.plans.windows import BatchCuts
 
 
@@ -87,6 +88,21 @@ class BatchTray(Tray):
         self._target = Target.of(self.values)
 
 
+class PatchTray(Tray):
+    """Patches, which take what they share with each tile."""
+
+    def __init__(self, patches: Values, tile: Shape) -> None:
+        super().__init__(patches)
+        self._tile = tile
+
+    def put(self, blocks: Sequence[Any], moves: Moves) -> int:
+        if self.values.dtype.hasobject:
+            blocks = [
+                as_bytes_objects([b.heap], b.spans) if isinstance(b, Items) else b for b in blocks
+            ]
+        return kernel.paste(self.values, self._tile, tuple(blocks), moves.runs)
+
+
 class SpanTray(Tray):
     """The spans of ragged rows. Their bytes stay in a heap for each block."""
 
@@ -100,8 +116,14 @@ class SpanTray(Tray):
         self.heaps = []
 
     def put(self, blocks: Sequence[Items], moves: Moves) -> int:
-        for block, own in zip(blocks, moves.split(1), strict=True):
-            heap, spans = _wanted_of(block, own)
+        parts = list(moves.split(1))
+        wanted = list(map(_wanted_of, blocks, parts))
+        # Blocks may share a heap, and there is no room for rows that are not wanted.
+        wasteful = {id(b.heap) for b, own in zip(blocks, wanted, strict=True) if own is not None}
+        for block, own, rows in zip(blocks, parts, wanted, strict=True):
+            heap, spans = block.heap, block.spans.copy()
+            if id(heap) in wasteful:
+                heap = _compacted(heap, spans, slice(None) if rows is None else rows)
             with self._lock:
                 spans[..., HEAP] = len(self.heaps)
                 self.heaps.append(heap)
@@ -109,17 +131,19 @@ class SpanTray(Tray):
         return len(blocks)
 
 
-def _wanted_of(block: Items, moves: Moves) -> tuple[Memory, Integers]:
-    """Return a heap with only the rows that are moved, as there is no room for the others."""
-    is_wanted, spans = np.zeros(len(block.spans), bool), block.spans.copy()
+def _wanted_of(block: Items, moves: Moves) -> Values | None:
+    """Say of each row whether it is moved, unless all are."""
+    is_wanted = np.zeros(len(block.spans), bool)
     for _, origin, start, stop in moves.runs.tolist():
         if moves.rows is None:
             is_wanted[start - origin : stop - origin] = True
         else:
             is_wanted[moves.rows[start:stop] - origin] = True
-    if is_wanted.all():
-        return block.heap, spans
-    heap = kernel.join_items((block.heap,), wanted := spans[is_wanted])
-    sizes = wanted[..., NBYTES]
-    spans[is_wanted, ..., START] = np.cumsum(sizes).reshape(sizes.shape) - sizes
-    return heap.data, spans
+    return None if is_wanted.all() else is_wanted
+
+
+def _compacted(heap: Buffer, spans: Integers, rows: Values | slice) -> Buffer:
+    """Return a heap of some rows alone, and make their spans point into it."""
+    compact, sizes = kernel.join_items((heap,), spans[rows]), spans[rows, ..., NBYTES]
+    spans[rows, ..., START] = np.cumsum(sizes).reshape(sizes.shape) - sizes
+    return compact.data

@@ -149,7 +149,7 @@ class _Part(DerivedArray):
         if self.part == "data":
             return self.inner.data.read(region, out)
         if self.part == "indices":
-            return self.inner.read_indices(region[0], out)
+            return self.inner.read_indices([range(region[0].start, region[0].stop)], out)
         out[...] = self.inner.offsets(region[0].start, region[0].stop - 1) + self.start
         return out.nbytes
 

@@ -136,8 +136,8 @@ class RegroupedArray(SpilledArray):
         """Return that of each line, or by columns that of each entry."""
         matrix, start, entries = tile
         if matrix.is_by_column:
-            rows = np.empty(entries.run.stop - entries.run.start, np.int64)
-            matrix.read_indices(entries.run, rows)
+            rows = np.empty(len(entries.run), np.int64)
+            matrix.read_indices([entries.run], rows)
             rows += start
             return rows if self._all_places is None else self._all_places[rows]
         rows = entries.lines + start
@@ -182,13 +182,13 @@ class RegroupedArray(SpilledArray):
     def _values(self, tile: _Tile) -> Values:
         matrix, _, entries = tile
         if self.part == "data":
-            return matrix.data.values((entries.run,))
-        values = np.empty(entries.run.stop - entries.run.start, self.dtype)
+            return matrix.data.values((slice(entries.run.start, entries.run.stop),))
+        values = np.empty(len(entries.run), self.dtype)
         if matrix.is_by_column:
             places, lines = matrix.column_places, entries.lines
             values[:] = (lines if places is None else places[lines]).repeat(entries.counts)
         else:
-            matrix.read_indices(entries.run, values)
+            matrix.read_indices([entries.run], values)
         if self.moves_columns and self._all_places is not None:
             values[:] = self._all_places[values]
         return values

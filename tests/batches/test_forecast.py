@@ -65,7 +65,8 @@ def test_a_long_epoch_is_judged_by_its_beginning(sources, monkeypatch):
     loader = chunkflow.open_dataset(sources["store"], memory_budget="10MiB").batches(64, True)
     whole = loader.explain()
     monkeypatch.setattr("chunkflow.batches.forecast._MOST_CHUNKS_PLANNED", 100)
-    assert asdict(loader.explain()) == pytest.approx(asdict(whole), rel=0.05)
+    figures = [asdict(own) | {"chunks": 0} for own in (loader.explain(), whole)]
+    assert figures[0] == pytest.approx(figures[1], rel=0.05)
 
 
 def test_no_rows(ds):

@@ -127,25 +127,3 @@ def test_chunks_that_cannot_be_placed_are_refused(loops, corners, shape, fault):
     out, found = np.zeros((2, 2), "u1"), np.ones(1, bool)
     with pytest.raises(ValueError, match=fault):
         loops.inflate((b"",), -1, np.array(corners), np.array(shape), False, out, found)
-
-
-@pytest.mark.parametrize("dtype", ["u1", "f8", "M8[s]", "S3"])
-def test_tiles_are_pasted_where_they_meet_patches(loops, dtype):
-    random = np.random.default_rng(2)
-    for rank in [1, 2, 3, 4] * 20:
-        tile, patch = random.integers(1, 5, (2, rank))
-        tiles = random.integers(1, 99, (3, *tile)).astype(dtype)
-        pairs = np.hstack([random.integers((3, 2), size=(4, 2)), random.integers(-5, 6, (4, rank))])
-        out, wide = np.zeros((2, *patch), dtype), np.zeros((2, *patch + 15), dtype)
-        loops.paste(tiles, pairs, out)
-        for source, number, *corner in pairs.tolist():
-            wide[number][tuple(map(slice, np.add(corner, 5), corner + tile + 5))] = tiles[source]
-        assert out.tobytes() == wide[:, *(slice(5, 5 + n) for n in patch)].tobytes()
-
-
-@pytest.mark.parametrize("pair", [(2, 0), (0, 1), (-1, 0), (0, -(2**63)), (2**62, 0)])
-def test_a_pair_outside_its_arrays_is_refused(loops, pair):
-    with pytest.raises(ValueError, match="no tile or no patch"):
-        loops.paste(np.ones((2, 3)), np.array([[*pair, 0]]), np.ones((1, 3)))
-    with pytest.raises(ValueError, match="do not go with"):
-        loops.paste(np.ones((2, 3), "f4"), np.zeros((1, 3), int), np.ones((1, 3)))

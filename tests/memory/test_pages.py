@@ -1,5 +1,6 @@
 import mmap
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from chunkflow.base.sizes import MiB
 from chunkflow.memory.ledger import Ledger
 from chunkflow.memory.pages import Arena
+from chunkflow.memory.recycling import Heaps
 from chunkflow.plans.working_set import ReadCosts, fit_reads
 
 
@@ -45,3 +47,25 @@ def test_no_python_runs_as_a_part_is_freed_where_it_could_swallow_ctrl_c():
     del part
     sys.setprofile(None)
     assert "call" not in calls
+
+
+def test_a_heap_is_used_again_only_once_nothing_refers_to_it():
+    heaps, size = Heaps(4), 2**20
+    first = heaps.empty(size)
+    address, part = first.ctypes.data, memoryview(first[5:9])
+    del first
+    second = heaps.empty(size)
+    assert second.ctypes.data != address
+    del part
+    assert heaps.empty(size - 1000).ctypes.data == address
+
+
+def test_heaps_of_other_sizes_make_way_for_a_new_one():
+    heaps = Heaps(100)
+    tracemalloc.start()
+    try:
+        for power in range(20):
+            assert len(heaps.empty(size := int(1e5 * 1.2**power))) == size
+            assert tracemalloc.get_traced_memory()[0] < 1.1 * size
+    finally:
+        tracemalloc.stop()

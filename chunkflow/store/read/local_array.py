@@ -45,21 +45,26 @@ class LocalArray(DirectArray, AddressedArray):
     def read(self, region: Region, out: Values) -> int:
         is_plain = not self.codec.compressor and not self.dtype.hasobject and out.flags.c_contiguous
         if not is_plain or not (index := self.exact_chunk(region)):
-            return self._read_rows(region, out) or super().read(region, out)
+            is_long = region and len(out) > self.chunks[0]
+            nbytes = is_long and self._scatter([range(region[0].start, region[0].stop)], out)
+            return nbytes or super().read(region, out)
         (stored,) = self.fetch_chunks([index], into=as_bytes(out))
         if stored is None:
             out[...] = self.fill
         return len(stored or b"")
 
-    def _read_rows(self, region: Region, out: Values) -> int:
-        """Have the kernel read several chunks of whole rows, and return 0 if it cannot."""
+    def read_runs(self, runs: Sequence[range], out: Values) -> int:
+        return self._scatter(runs, out) or super().read_runs(runs, out)
+
+    def _scatter(self, runs: Sequence[range], out: Values) -> int:
+        """Have the kernel read chunks of whole rows, and return 0 if it cannot."""
         is_rows = out.shape[1:] == self.shape[1:] == self.chunks[1:] and out.flags.c_contiguous
-        if not (region and is_rows and len(out) > self.chunks[0] and out.dtype == self.dtype):
+        if not (is_rows and out.dtype == self.dtype and out.size):
             return 0
-        if self.decoded_nbytes is None or not out.size or not kernel.takes_chunks():
+        if self.decoded_nbytes is None or not kernel.takes_chunks():
             return 0
-        nbytes, line = 0, Line([range(region[0].start, region[0].stop)])
-        for moves in line.moves(self.chunks[0]).split(_MOST_OPEN_FILES * self._shard_grid[0]):
+        nbytes, at_once = 0, _MOST_OPEN_FILES * self._shard_grid[0]
+        for moves in Line(list(runs)).moves(self.chunks[0]).split(at_once):
             with self.chunks_at(moves.blocks, self.chunks[0]) as found:
                 chunks = tuple(found.values())
                 if len(chunks) < len(moves.blocks):
