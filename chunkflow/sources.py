@@ -92,7 +92,8 @@ def open_source(
 def _read(source: Source, joining: JoinOptions) -> Source:
     for reading in joining.readings:
         if reading.decode:
-            source = with_cf_decoded(with_cells_decoded(source, may_lift=not joining.group))
+            may_lift = not joining.group or joining.group.partition("/")[0] not in source.nodes
+            source = with_cf_decoded(with_cells_decoded(source, may_lift=may_lift))
         if reading.row_axis:
             source = with_rows_first(source, reading.row_axis)
         readings = [*source.record.get("readings", ()), reading._asdict()]

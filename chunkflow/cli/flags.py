@@ -13,6 +13,7 @@ _SPELLINGS = {
     "sort=False": "--no-sort",
     "sort=True": "--sort natural",
     "sort='": "--sort '",
+    "gather_as='episodes'": "--gather-as episodes",
     "stack=True": "--stack",
     "decode=True": "--decode",
 }

@@ -139,6 +139,12 @@ def export(
             f"{listing(mixed)} stay in a random order. Only the whole of a store that was shuffled "
             "has the order of its source."
         )
+    times = [f"/{path}" for path, array in source.arrays.items() if array.dtype.kind in "mM"]
+    if times and source.is_decoded:
+        notes.append(
+            f"{listing(times)} hold NumPy's times, which h5py reads and netCDF does not. For a "
+            "netCDF file, use xarray's to_netcdf."
+        )
     seconds = time.perf_counter() - started
     return ExportReport(path, len(outlines), nbytes, [*omissions(source), *notes], seconds)
 

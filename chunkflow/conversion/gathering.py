@@ -42,7 +42,8 @@ def gathered(source: Source, pattern: str, gather_as: str) -> Source:
         if isinstance(node, Link) and not node.file and joined.resolve(path) is not None:
             node = replace(node, target=f"/{child(parent, joined.resolve(path) or '')}")
         elif isinstance(node, Unreadable) and are_rows and "rows of shape" in node.reason:
-            node = Unreadable(reason=f"{node.reason} (for several lengths, gather as episodes)")
+            advice = "for several lengths, give gather_as='episodes'"
+            node = Unreadable(reason=f"{node.reason} ({advice})")
         nodes |= {child(parent, path): node} if path else {}
     column, attribute = _COLUMNS[gather_as]
     names = {attribute: Attribute.of_json(list(map(name_of, groups)))}

@@ -13,6 +13,7 @@ from chunkflow.base.errors import SourceError, UsageError, counted, listing
 from chunkflow.dataset.dataset import Dataset
 from chunkflow.dataset.lifetime import Lifetime
 from chunkflow.dataset.origins import Origin
+from chunkflow.formats.anndata import has_cells
 from chunkflow.formats.meaning.context import relations_of
 from chunkflow.model.arrays import Array
 from chunkflow.model.assigned import PartNumbers
@@ -26,6 +27,7 @@ from chunkflow.transforms.joining.checks import JoinChecks, MismatchError, descr
 from chunkflow.transforms.source_columns import require_free_name
 
 _LEAVE_OUT = "Open the datasets with columns=[...] to leave it out"
+_AS_A_LIST = f"{_LEAVE_OUT}, or their files as a list with decode=True, which orders the genes"
 
 
 def concat(
@@ -149,9 +151,10 @@ def _require_same_columns(tables: list[Table], columns: list[dict[str, Array]]) 
         if said := [
             f"{n!r} is {own}, not {other}" for n, (own, other) in kinds.items() if own != other
         ]:
+            is_volume = any(len(array.shape) > 2 for array in first.arrays.values())
+            advice = " For volumes of several shapes, join their patches." * is_volume
             raise UsageError(
-                f"Against the first, in {which} {listing(said, 4)}. {_LEAVE_OUT}. For volumes of "
-                "several shapes, join their patches."
+                f"Against the first, in {which} {listing(said, 4)}. {_LEAVE_OUT}.{advice}"
             )
         for name, array in columns[number].items():
             forms = array.form, columns[0][name].form
@@ -200,7 +203,9 @@ def _check_as_a_join(origins: list[Origin], names: list[str]) -> None:
                     raise MismatchError(f"it is {relations.ties[path]}")
                 checks.nodes_at(path, any_shape=is_cut)
             except MismatchError as error:
-                raise SourceError(f"Cannot join {name!r}: {error}. {_LEAVE_OUT}.") from None
+                remedy = _AS_A_LIST if has_cells(sources[0]) else _LEAVE_OUT
+                cause = str(error).removesuffix("; open each source by itself")
+                raise SourceError(f"Cannot join {name!r}: {cause}. {remedy}.") from None
 
 
 def _stacked(arrays: list[Array]) -> Array:

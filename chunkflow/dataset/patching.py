@@ -179,7 +179,10 @@ def _by_position(
         )
     keys[top] = tuple(axis if key is None else key for axis, key in enumerate(keys[top]))
     wanted = [key for axis in axes if (key := keys[top][axis]) is not None]
-    ways = axes, [axis % rank - rank for axis in axes], [axis % rank for axis in axes]
+    from_the_end = [axis % rank - rank for axis in axes]
+    beside_the_rows = [axis * (axis > -rank) for axis in from_the_end]
+    ways = axes, from_the_end, [axis % rank for axis in axes], beside_the_rows
+    inner = sum(map(bool, beside_the_rows))
     for name, array in columns.items():
         is_named = None not in keys[name] and all(isinstance(k, str) or not k for k in wanted)
         if name == top or is_named:
@@ -188,16 +191,13 @@ def _by_position(
         if found := next((way for way in ways if _fits(array.shape, way, shape, axes)), None):
             for axis, key in zip(found, wanted, strict=True):
                 own[axis] = key
-        elif len(array.shape) == rank:
+        elif len(array.shape) == rank or len(array.shape) > inner > 1:
             raise UsageError(
                 f"{name!r} has the shape {array.shape} and {top!r} has {shape}, so one box cannot "
                 "cut both. Leave one out with columns=."
             )
-        else:
-            for axis in range(len(own)):
-                own[axis] = (
-                    keys[top][axis] if array.shape[: axis + 1] == shape[: axis + 1] else None
-                )
+        else:  # it lacks some of the axes, so only a name says that it has any
+            own[1:] = keys[name][1:]
         keys[name] = tuple(own)
     return wanted
 
@@ -208,7 +208,9 @@ def _fits(shape: Shape, axes: list[int], largest: Shape, its_axes: list[int]) ->
     pairs = list(zip(axes, its_axes, strict=True))
     # One length alone may agree by chance, so the rows then stay the rows.
     moves_rows = any((a % len(shape) == 0) != (b % len(largest) == 0) for a, b in pairs)
-    return all(shape[a] == largest[b] for a, b in pairs) and not (moves_rows and len(axes) == 1)
+    is_alike = all(shape[a] == largest[b] for a, b in pairs)
+    are_apart = len({axis % len(shape) for axis in axes}) == len(axes)
+    return is_alike and are_apart and not (moves_rows and len(axes) == 1)
 
 
 def _axis(
@@ -232,10 +234,11 @@ def _axis(
             require_rows_in_order(volume.table, volume.is_shuffled, "patches")
         firsts, lengths = _stretches(volume)
     if size > (longest := int(lengths.max(initial=0))):
+        advice = "; stack=True has added a first one" * volume.is_stacked
         raise UsageError(
             f"A patch of {size:,} along axis {name!r} is larger than {volume.table.location}, "
             f"which has {longest:,} there{' without a break' * (len(lengths) > 1)}. Choose a "
-            "smaller patch, or other axes."
+            f"smaller patch, or other axes{advice}."
         )
     if unused := int(lengths[lengths < size].sum()):
         warn(f"No patch has {counted(unused, 'row')}, which lie in runs of fewer than {size:,}.")

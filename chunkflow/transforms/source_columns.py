@@ -139,7 +139,13 @@ def _attribute(
             )
         titles = episodes.attributes[group_names_of(episodes) or ""].plain
         return episodes.array, _values(episodes if is_theirs else node, name, titles, label)
-    titles = [record["name"] for record in source.record.get("sources", ())] or [source.location]
+    records = source.record.get("sources", ())
+    if any(len(record.get("sources", ())) > 1 for record in records):
+        raise SourceError(
+            f"{source.location} is a join of joins, which keeps no attributes of their files, as "
+            f"{label!r} needs. Open those stores as a list."
+        )
+    titles = [record["name"] for record in records] or [source.location]
     return source_numbers(source, column, label), _values(node, name, titles, label)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import chunkflow
 from chunkflow import SourceError, UnknownNameError, UsageError
-from tests.helpers import assert_same, joined, run_command
+from tests.helpers import assert_same, joined, run_command, write_hdf5
 from tests.science import write_episodes
 
 LENGTHS = (5, 3, 7)
@@ -177,3 +177,18 @@ def test_a_row_that_comes_twice_has_no_one_neighbourhood(ds):
         ds.subset([1, 2, 3, 2]).sequences(offsets={"id": [0, 1]}, pad=True)
     swapped = ds.subset([7, 8, 1, 2]).sequences(offsets={"id": [1]}, pad=True)
     assert swapped.take(slice(None))["id"].tolist() == [[8], [8], [2], [2]]
+
+
+def test_a_join_of_joins_refuses_the_attributes_of_its_files(tmp_path):
+    files = [write_hdf5(tmp_path / f"{n}.h5", {"x": np.full(2, n)}) for n in range(3)]
+    for number, path in enumerate(files):
+        with h5py.File(path, "a") as file:
+            file.attrs["label"] = number
+    stores = [tmp_path / "a.zarr", tmp_path / "b.zarr"]
+    chunkflow.convert(files[:2], stores[0])
+    chunkflow.convert(files[2:], stores[1])
+    chunkflow.convert(stores, tmp_path / "both.zarr")
+    with pytest.raises(chunkflow.SourceError, match="Open those stores as a list"):
+        chunkflow.open_dataset(tmp_path / "both.zarr", columns=["x", "@label"])
+    batch = chunkflow.open_dataset(stores, columns=["x", "@label"]).take(slice(None))
+    assert batch["@label"].tolist() == batch["x"].tolist() == [0, 0, 1, 1, 2, 2]

@@ -290,3 +290,34 @@ def test_what_cannot_be_cut_is_explained(tmp_path, volume):
     xarray.Dataset({"v": (("y", "x"), np.ones((4, 4)))}).to_netcdf(tmp_path / "g.nc")
     with pytest.raises(UnknownNameError, match="Did you mean 'x'"):
         chunkflow.open_dataset(tmp_path / "g.nc").patches({"X": 2})
+
+
+def cut_up(tmp_path, shapes, *arguments, stack=False, **options):
+    arrays = {name: np.arange(np.prod(shape)).reshape(shape) for name, shape in shapes.items()}
+    ds = chunkflow.open_dataset(write_hdf5(tmp_path / "cut.h5", arrays), stack=stack)
+    return arrays, ds.patches(*arguments, **options).take([-1])
+
+
+def test_a_mask_without_channels_is_cut_with_its_image(tmp_path):
+    shapes = {"image": (5, 3, 8, 8), "mask": (5, 8, 8), "classes": (5, 8)}
+    arrays, batch = cut_up(tmp_path, shapes, (1, 4, 4), axes=(0, 2, 3))
+    assert_same(batch["image"][0], arrays["image"][4:, :, 4:, 4:])
+    assert_same(batch["mask"][0], arrays["mask"][4:, 4:, 4:])
+    assert_same(batch["classes"][0], arrays["classes"][4:])
+
+
+def test_a_length_that_agrees_by_chance_is_not_cut(tmp_path):
+    arrays, batch = cut_up(tmp_path, {"image": (5, 8, 8), "classes": (5, 8)}, (1, 4, 4))
+    assert_same(batch["classes"][0], arrays["classes"][4:])
+
+
+@pytest.mark.parametrize(
+    ("shapes", "options"),
+    [
+        ({"raw": (8, 8, 8, 3), "label": (8, 8, 7)}, {}),
+        ({"raw": (3, 8, 8, 8), "label": (4, 4, 4)}, {"stack": True, "axes": (-3, -2, -1)}),
+    ],
+)
+def test_a_label_of_another_size_is_refused_beside_channels_too(tmp_path, shapes, options):
+    with pytest.raises(chunkflow.UsageError, match="one box cannot cut both"):
+        cut_up(tmp_path, shapes, (4, 4, 4), **options)

@@ -157,7 +157,7 @@ def test_episodes_stay_apart_in_parts_and_joins_of_stores(demos, tmp_path):
 
 @pytest.mark.slow
 def test_each_group_becomes_a_row(demos, target, tmp_path):
-    with pytest.raises(ChunkflowError, match="gather as episodes"):
+    with pytest.raises(ChunkflowError, match="gather_as='episodes'"):
         chunkflow.convert(demos, target, gather="data/demo_*")
     with h5py.File(source := tmp_path / "samples.h5", "w") as file:
         for n in range(12):

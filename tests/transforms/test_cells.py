@@ -13,7 +13,7 @@ import scipy.sparse
 import chunkflow
 from chunkflow import ChunkflowWarning, SourceError, UsageError
 from chunkflow.transforms import regrouped
-from tests.helpers import assert_same
+from tests.helpers import assert_same, write_hdf5
 from tests.science import dense, make_cells, write_cells, write_tenx
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*autosharding")
@@ -303,3 +303,30 @@ def test_no_label_is_given_that_is_not_there(tmp_path):
     stored = chunkflow.open_dataset(path, columns=["obs/age/values", "obs/age/mask"])
     assert stored.take([0])["obs/age/values"] == [2**53 + 1]
     assert "decode=True would change" in repr(stored)
+
+
+def write_10x(path, ids, names):
+    matrix = scipy.sparse.csc_array(np.array([[int(own[1])] * 2 for own in ids], "i4"))
+    arrays = {name: getattr(matrix, name) for name in ("data", "indices", "indptr", "shape")}
+    arrays |= {"barcodes": np.array(["A", "C"], "S"), "features/id": np.array(ids, "S")}
+    arrays |= {"features/name": np.array(names, "S")}
+    return write_hdf5(path, {f"matrix/{name}": np.array(own) for name, own in arrays.items()})
+
+
+def test_genes_of_one_name_are_told_apart_by_their_ids(tmp_path):
+    orders = [["E1", "E2"], ["E1", "E2"], ["E2", "E1"]]
+    files = [write_10x(tmp_path / f"{n}.h5", ids, ["G", "G"]) for n, ids in enumerate(orders)]
+    assert len(chunkflow.open_dataset(files[:2], decode=True)) == 4
+    with pytest.raises(chunkflow.SourceError, match="the genes in var"):
+        chunkflow.open_dataset(files[1:], decode=True)
+    genes = chunkflow.open_dataset(files[2], "var", decode=True).take(slice(None))
+    assert genes["gene_ids"].tolist() == ["E2", "E1"]
+
+
+def test_concat_points_to_the_join_that_orders_genes(tmp_path):
+    files = [write_10x(tmp_path / "a.h5", ["E1", "E2"], ["A", "B"])]
+    files += [write_10x(tmp_path / "b.h5", ["E2", "E1"], ["B", "A"])]
+    with pytest.raises(chunkflow.SourceError, match="as a list with decode=True"):
+        chunkflow.concat([chunkflow.open_dataset(path, decode=True) for path in files])
+    cells = chunkflow.open_dataset(files, decode=True).take(slice(None))
+    assert cells["X"].toarray().tolist() == [[1, 2]] * 4

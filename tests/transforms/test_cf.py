@@ -186,3 +186,12 @@ def test_times_that_xarray_cannot_decode_are_named(tmp_path):
     )
     with pytest.raises(SourceError, match="times that NumPy cannot hold"):
         chunkflow.open_dataset(path, decode=True).take([1])
+
+
+def test_an_export_names_the_times_that_netcdf_cannot_read(tmp_path, target):
+    grid = xarray.Dataset({"t": ("time", [1.0, 2.0])}, {"time": np.array([0, 1], "M8[D]")})
+    grid.to_netcdf(tmp_path / "a.nc")
+    chunkflow.convert(tmp_path / "a.nc", target, decode=True)
+    assert "/time hold NumPy's times" in str(chunkflow.export(target, tmp_path / "b.h5"))
+    xarray.open_zarr(target).drop_encoding().to_netcdf(tmp_path / "b.nc")
+    xarray.testing.assert_equal(xarray.load_dataset(tmp_path / "b.nc"), grid)

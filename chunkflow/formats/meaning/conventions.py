@@ -10,6 +10,7 @@ from chunkflow.formats.meaning.relations import Need, Relations, digest_below, d
 from chunkflow.formats.meaning.units import scales_of, unit_of
 from chunkflow.formats.pandas import CATEGORIES, SEARCH_INDEXES, is_pandas_table, table_facts
 from chunkflow.model.tree import Source, child, name_of, parent_of, plain_attribute, text_attribute
+from chunkflow.plans.regions import whole
 
 # Of SciPy and all who follow it (AnnData, 10x Genomics, BIOM), of MATLAB, and of Julia.
 _SPARSE_MARKS = ({"indptr", "indices"}, {"row", "col", "shape"}, {"ir", "jc"}, {"colptr", "rowval"})
@@ -107,7 +108,13 @@ def _has_cells_and_genes(group: _Group) -> bool:
 def _index_of_frame(source: Source, frame: str) -> str | None:
     if frame not in source.nodes:
         return None
-    return digest_below(source, child(frame, index_of(source.nodes[frame])))
+    index, ids = child(frame, index_of(source.nodes[frame])), child(frame, "gene_ids")
+    digest, names = digest_below(source, index), source.arrays.get(index)
+    if digest and names and ids in source.nodes:
+        listed = names.values(whole(names.shape)).reshape(-1).tolist()
+        if len(set(listed)) < len(listed):  # as in the files of 10x Genomics
+            return digest_of_text(f"{digest} {digest_below(source, ids)}")
+    return digest
 
 
 def _contacts(relations: Relations, group: _Group) -> None:

@@ -45,7 +45,8 @@ def frames_of(source: Source, root: str) -> list[str]:
     paths = [child(root, name) for name in ("obs", *anndata.MATRICES)]
     paths += [
         path
-        for path in source.members.get(child(root, "obsm"), ())
+        for name in ("obsm", "varm", "raw/varm")
+        for path in source.members.get(child(root, name), ())
         if encoding_of(source.nodes[path]) == "dataframe"
     ]
     return [path for path in paths if isinstance(source.nodes.get(path), Group)]
