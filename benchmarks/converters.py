@@ -79,6 +79,7 @@ _IMPORTS = {
 }
 _OUR_IMPORTS = [
     "chunkflow.conversion.convert",
+    "chunkflow.writing.convert",
     "chunkflow.formats.hdf5.source",
     "chunkflow.formats.numpy_files",
     "chunkflow.store.read.source",

@@ -15,11 +15,11 @@ import h5py
 import numpy as np
 
 import chunkflow
-import chunkflow.conversion.convert  # imported here, so that no job is timed importing
 import chunkflow.dataset.opening
 import chunkflow.formats.hdf5.source
 import chunkflow.formats.numpy_files
 import chunkflow.store.read.source
+import chunkflow.writing.convert  # imported here, so that no job is timed importing
 from benchmarks import fields
 from benchmarks.tables import MiB
 from benchmarks.trial import Trial, measure

@@ -30,7 +30,6 @@ from chunkflow.base.errors import (
 )
 
 if TYPE_CHECKING:
-    from chunkflow.conversion.convert import convert
     from chunkflow.conversion.export import ExportReport, export
     from chunkflow.conversion.report import ArrayReport, ConversionReport
     from chunkflow.dataset.concatenating import concat
@@ -44,7 +43,9 @@ if TYPE_CHECKING:
     from chunkflow.objects.mapping import open_mapping
     from chunkflow.objects.saving import save
     from chunkflow.verification.verify import VerificationReport, verify
+    from chunkflow.writing.adding import add_columns
     from chunkflow.writing.attributes import set_attrs
+    from chunkflow.writing.convert import convert
     from chunkflow.writing.writer import Writer
 
 __all__ = [
@@ -71,6 +72,7 @@ __all__ = [
     "UsageError",
     "VerificationReport",
     "Writer",
+    "add_columns",
     "concat",
     "convert",
     "export",
@@ -96,8 +98,9 @@ _HOMES = {
     "Partition": "chunkflow.dataset.partitions",
     "VerificationReport": "chunkflow.verification.verify",
     "Writer": "chunkflow.writing.writer",
+    "add_columns": "chunkflow.writing.adding",
     "concat": "chunkflow.dataset.concatenating",
-    "convert": "chunkflow.conversion.convert",
+    "convert": "chunkflow.writing.convert",
     "export": "chunkflow.conversion.export",
     "load": "chunkflow.objects.loading",
     "open_dataset": "chunkflow.dataset.opening",

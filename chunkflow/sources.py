@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from itertools import takewhile
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import TypeAlias
 
 from chunkflow.base.errors import DeniedError, SourceError, UsageError, listing, warn
@@ -32,6 +32,7 @@ from chunkflow.store.spec.format import METADATA, stand_ins
 from chunkflow.transforms.decoding.cells import with_cells_decoded
 from chunkflow.transforms.decoding.cf import with_cf_decoded
 from chunkflow.transforms.decoding.uniting import made_alike, without_needless_refusals
+from chunkflow.transforms.folders import as_groups, is_plain_folder, members_of
 from chunkflow.transforms.joining.join import as_rows, end_to_end, join
 from chunkflow.transforms.joining.options import JoinOptions
 from chunkflow.transforms.joining.order import sorted_by, warn_of_backward_time
@@ -52,7 +53,14 @@ _OTHER_FORMATS = {
     b"<!doctype html": "a web page, not the data. Download it again",
     b"<html": "a web page, not the data. Download it again",
 }
+_OTHER_DATA = (b"CDF", b"MATLAB", b"\x0e\x03\x13\x01")
+_DATA_SUFFIXES = (".h5", ".hdf5", ".hdf", ".h5ad", ".nc", ".nc4", ".mat", ".npy", ".npz")
+_NO_DATA = "not an HDF5, .npy or .npz file, nor a Zarr store"
 _PLAIN_ACCESS, _PLAIN_JOIN = AccessOptions(), JoinOptions()
+
+
+class _NoDataError(SourceError):
+    """A file that does not even claim to hold arrays, as a folder's README."""
 
 
 def open_source(
@@ -68,10 +76,13 @@ def open_source(
     """
     paths = expand(location, access, joining.sort)
     if len(paths) == 1 and not joining.stack and not isinstance(joining.sort, str):
-        return _read(_open_one(paths[0], access, lazy), joining)
+        return read_as(_open_one(paths[0], access, lazy), joining)
     wholes = cache(partial(_open_one, access=access, lazy=False))
     opened = [_in_context(_open_one(path, access, lazy=False), path, wholes) for path in paths]
-    sources: Sequence[Source] = [_read(source, joining) for source in opened]
+    return joined_as([read_as(source, joining) for source in opened], joining)
+
+
+def joined_as(sources: Sequence[Source], joining: JoinOptions) -> Source:
     if isinstance(joining.sort, str):
         sources = sorted_by(sources, joining.sort, joining.group)
     if len(sources) == 1 and not joining.stack:
@@ -89,7 +100,27 @@ def open_source(
     return joined
 
 
-def _read(source: Source, joining: JoinOptions) -> Source:
+def open_to_convert(
+    location: object, access: AccessOptions, joining: JoinOptions, store: AnyPath
+) -> Source:
+    """Open as `open_source` does, or a folder as one tree. `store` is no part of that."""
+    paths = expand(location, access, joining.sort)
+    if paths[1:] or not is_plain_folder(paths[0]):
+        return open_source(paths, access, joining)
+    if joining.stack or isinstance(joining.sort, str):
+        raise UsageError(f"The files of a folder become groups. To join them, give '{paths[0]}/*'.")
+    found: dict[str, Source | str | SourceError] = {}
+    for name in members_of(paths[0], store):
+        try:
+            found[name] = read_as(_open_one(paths[0] / name, access, lazy=False), joining)
+        except _NoDataError:
+            found[name] = f"it is {_NO_DATA}"
+        except SourceError as error:
+            found[name] = error
+    return as_groups(str(paths[0]), found)
+
+
+def read_as(source: Source, joining: JoinOptions) -> Source:
     for reading in joining.readings:
         if reading.decode:
             may_lift = not joining.group or joining.group.partition("/")[0] not in source.nodes
@@ -199,7 +230,9 @@ def _open(path: AnyPath, access: AccessOptions, lazy: bool) -> Source:
 
         scope = ListingScope("", deep=False) if lazy else None
         return open_hdf5(hdf5_file(path), scope, allows_outside=access.allows_outside)
-    raise SourceError(f"{path} is {_describe(start)}.")
+    is_named_as_data = PurePath(path.name).suffix.lower() in _DATA_SUFFIXES
+    is_other = not is_named_as_data and not start.startswith(_OTHER_DATA)
+    raise (_NoDataError if is_other else SourceError)(f"{path} is {_describe(start)}.")
 
 
 def has_hdf5_signature(file: SourceFile) -> bool:
@@ -218,4 +251,4 @@ def _describe(start: bytes) -> str:
     for signature, description in _OTHER_FORMATS.items():
         if start.lstrip().lower().startswith(signature.lower()):
             return description
-    return "not an HDF5, .npy or .npz file, nor a Zarr store. Check the path"
+    return f"{_NO_DATA}. Check the path"

@@ -96,6 +96,11 @@ def snapshot(folder):
     return {str(p.relative_to(folder)): p.is_file() and p.read_bytes() for p in folder.rglob("*")}
 
 
+def contents(store):
+    """As `snapshot`, with a root whose keys may have another order."""
+    return snapshot(store) | {"zarr.json": json.loads((store / "zarr.json").read_bytes())}
+
+
 def smallest_budget(error):
     return re.search(r"smallest that works is ([\d.]+ \w+)\.", str(error.value))[1]
 

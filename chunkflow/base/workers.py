@@ -95,6 +95,10 @@ def end_threads(threads: Iterable[threading.Thread], *, patient: bool = False) -
 class Executor(Protocol):
     """Threads, or a Dask cluster, where the function and all that it gets and gives are pickled."""
 
+    @property
+    def client(self) -> Any:
+        """That of the cluster, or None."""
+
     def map(
         self, function: Callable[[S, T], R], shared: S, items: Iterable[T]
     ) -> Generator[R, None, None]:
@@ -142,6 +146,8 @@ class Workers:
     Unlike with `ThreadPoolExecutor`, neither closing nor Ctrl-C waits long for a task that is
     stuck, unless the workers are `patient`: for tasks that write, and look at `closed` as they go.
     """
+
+    client = None
 
     def __init__(self, count: int, *, patient: bool = False) -> None:
         self.count, self._patient = count, patient

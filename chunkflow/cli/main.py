@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 import chunkflow
-from chunkflow.base.errors import ChunkflowError, ChunkflowWarning, UsageError
+from chunkflow.base.errors import ChunkflowError, ChunkflowWarning, UsageError, listing
 from chunkflow.cli import flags
 
 
@@ -47,13 +47,17 @@ def main() -> None:
 )
 @flags.memory_budget
 @click.option("--overwrite", is_flag=True, help="Replace a Zarr store at TARGET.")
+@click.option(
+    "--append", is_flag=True, help="Add the rows to the store at TARGET, if there is one."
+)
 @click.option("--skip-unreadable", is_flag=True, help="Leave out, and list, what cannot be read.")
 @click.option(
     "--chunks",
     multiple=True,
     callback=flags.by_pattern,
     metavar="[PATH=]EXTENT",
-    help="Rows (256), a shape (8,32,32) or a size (4MiB) for each chunk. Repeatable.",
+    help="Rows (256), a shape (8,32,32) or a size (4MiB) for each chunk; or for a dimension, its "
+    "length (time=24) or all of it (lat=-1). Repeatable.",
 )
 @click.option(
     "--shards",
@@ -121,7 +125,7 @@ def main() -> None:
 def convert(
     sources: tuple[str, ...], target: str, concat: bool, no_sort: bool, **options: Any
 ) -> None:
-    """Convert SOURCE (HDF5, .npy, .npz or Zarr) into the Zarr store TARGET.
+    """Convert SOURCE (HDF5, .npy, .npz, Zarr, or a folder of those) into the Zarr store TARGET.
 
     If it is stopped, the same command goes on from where it was.
     """
@@ -135,12 +139,42 @@ def convert(
     if no_sort and options["sort"]:
         raise UsageError("Give --sort or --no-sort, not both.")
     options["sort"] = False if no_sort else options["sort"] == "natural" or options["sort"]
-    if len(sources) > 1 and not (concat or options["stack"]):
+    if len(sources) > 1 and not (concat or options["stack"] or options["append"]):
         raise UsageError(
             f"There are {len(sources)} sources before the target. Add --concat to join "
             "them along their rows, or convert them one at a time."
         )
     click.echo(chunkflow.convert(sources, target, **options))
+
+
+@main.command(cls=_Command)
+@click.argument("store")
+@click.argument("source")
+@click.option(
+    "--columns",
+    multiple=True,
+    callback=flags.unless_empty,
+    metavar="PATH",
+    help="Add only this column, group or glob. Repeatable.",
+)
+@click.option("--name", help="Another name for the one column, as for a .npy file's.")
+@click.option("--overwrite", is_flag=True, help="Replace a column of the same name.")
+@flags.memory_budget
+@flags.scheduler
+@flags.storage_options
+@flags.progress
+def add_columns(
+    store: str, source: str, columns: tuple[str, ...] | None, name: str | None, **options: Any
+) -> None:
+    """Add the columns of SOURCE to STORE. Their rows have to be in the store's order."""
+    budget = options["memory_budget"] = chunkflow.MemoryBudget(options["memory_budget"])
+    access = {"storage_options": options["storage_options"]}
+    with chunkflow.open_dataset(source, None, columns, budget, **access) as ds:
+        if name and len(ds.columns) > 1:
+            raise UsageError(f"{source} has several columns. Choose one for --name with --columns.")
+        arrays = {name or column: ds[column] for column in ds.columns}
+        chunkflow.add_columns(store, arrays, **options)
+    click.echo(f"Added {listing(arrays)} to {store}.")
 
 
 @main.command(cls=_Command)

@@ -72,6 +72,15 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_inherited)
 
 
+def open_clients() -> list["Client"]:
+    """Return those that this process can wait for."""
+    clients = list(
+        getattr(getattr(sys.modules.get("distributed"), "Client", None), "_instances", ())
+    )
+    running = (c for c in clients if c.status == "running" and not c.asynchronous)
+    return [client for client in running if client not in _inherited]
+
+
 def connection_of(client: ClientChoice) -> Connection | None:
     return None if client is None else Connection(client)
 

@@ -2,6 +2,9 @@
 
 Each task is pinned to a worker, as Dask would move some away from their cache. Dask never moves
 such a task when its worker dies or pauses, so that is done here.
+
+A client and a scheduler handle only so many tasks a second. So a task takes as many of its worker's
+items as make it last long enough for all the threads that the cluster has.
 """
 
 from __future__ import annotations  # for Dask releases whose Future is not generic
@@ -9,11 +12,11 @@ from __future__ import annotations  # for Dask releases whose Future is not gene
 import pickle
 import threading
 import uuid
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
@@ -22,14 +25,16 @@ from distributed import Client, Future, KilledWorker
 from chunkflow.base.errors import ClusterError, UsageError
 from chunkflow.base.workers import end_threads, start_thread
 from chunkflow.cluster.roster import POLL_SECONDS, Roster
-from chunkflow.cluster.worker_state import SharedObject, call
+from chunkflow.cluster.worker_state import MOST_RESULT_NBYTES, Results, SharedObject, call
 from chunkflow.io.paths import AnyPath
+from chunkflow.plans.regions import ceil_div
 
 R = TypeVar("R")
 
 _MOST_DEATHS = 5
 # With a task in waiting, a thread need not sit idle while the client hears of the last.
 _TASKS_PER_THREAD = 2
+_TASKS_A_SECOND, _MOST_ITEMS = 50, 256
 
 Homes = dict[Hashable, str]
 """The worker that last had each key."""
@@ -42,21 +47,23 @@ class ReadyResult(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Attempt:
-    """One submission of a task to one worker."""
+class _Item:
+    """A pickled item, with the latest attempt to get its result."""
 
-    worker: str
-    future: Future[Any]
-    is_orphan: bool = False
+    content: bytes
+    key: Hashable | None
+    attempt: _Attempt | None = None
+    result: ReadyResult | None = None
 
 
 @dataclass(eq=False)
-class _Task:
-    """A pickled item, with the latest attempt to get its result."""
+class _Attempt:
+    """One submission of some items to one worker."""
 
-    item: bytes
-    key: Hashable | None
-    attempt: _Attempt = field(init=False)
+    worker: str
+    future: Future[Results]
+    items: list[_Item]
+    is_orphan: bool = False
 
 
 class Cluster:
@@ -90,19 +97,21 @@ class Cluster:
     ) -> Generator[R, None, None]:
         """Yield `function(*shared objects, item)`. An item with a key goes to that key's home.
 
-        A worker has no more tasks than it has room for, if each takes `task_nbytes`.
+        A worker has no more tasks than it has room for, if each takes `task_nbytes`. Such a task
+        has one item.
         """
 
-        def submit(item: bytes, worker: str) -> Future[Any]:
-            key = f"chunkflow-{uuid.uuid4().hex}"
-            return self.client.submit(call, function, item, *shared, workers=[worker], key=key)
+        def submit(items: list[bytes], worker: str) -> Future[Any]:
+            key, content = f"chunkflow-{uuid.uuid4().hex}", pickle.dumps(items)
+            return self.client.submit(call, function, content, *shared, workers=[worker], key=key)
 
         run = _Run(self, submit, WorkerChooser({} if homes is None else homes), task_nbytes)
         with run.watched():
             for item, key in items:
                 while run.is_full:
                     yield run.take()
-                run.add(item if isinstance(item, ReadyResult) else _Task(pickle.dumps(item), key))
+                run.add(item if isinstance(item, ReadyResult) else _Item(pickle.dumps(item), key))
+            run.send_the_rest()
             while run.line:
                 yield run.take()
 
@@ -113,54 +122,83 @@ class _Run:
     def __init__(
         self,
         cluster: Cluster,
-        submit: Callable[[bytes, str], Future[Any]],
+        submit: Callable[[list[bytes], str], Future[Any]],
         chooser: WorkerChooser,
         task_nbytes: int,
     ) -> None:
         self._client, self._roster = cluster.client, cluster.roster
-        self._submit, self._dealer, self._task_nbytes = submit, chooser, max(1, task_nbytes)
+        self._submit, self._dealer, self._task_nbytes = submit, chooser, task_nbytes
         self._threads = self._roster.wait()
-        self._losses = 0
-        self.line: deque[_Task | ReadyResult] = deque()
-
-    @property
-    def _tasks(self) -> list[_Task]:
-        return [task for task in self.line.copy() if isinstance(task, _Task)]
+        self._losses, self._items_per_task = 0, 1
+        self._attempts: set[_Attempt] = set()
+        self._unsent = defaultdict[str, list[_Item]](list)
+        self.line: deque[_Item | ReadyResult] = deque()
 
     @property
     def is_full(self) -> bool:
         if self.line and isinstance(self.line[0], ReadyResult):
             return True
+        rooms, nbytes = self._roster.rooms, max(1, self._task_nbytes)
         slots = (
-            max(1, min(_TASKS_PER_THREAD * threads, self._roster.rooms[w] // self._task_nbytes))
-            for w, threads in self._threads.items()
+            max(1, min(_TASKS_PER_THREAD * threads, rooms[worker] // nbytes))
+            for worker, threads in self._threads.items()
         )
-        return len(self.line) >= max(1, sum(slots))
+        return len(self.line) >= max(1, sum(slots)) * self._items_per_task
 
-    def add(self, task: _Task | ReadyResult) -> None:
-        if isinstance(task, _Task):
-            self._start(task)
-        self.line.append(task)
+    def add(self, item: _Item | ReadyResult) -> None:
+        if isinstance(item, _Item):
+            self._deal(item)
+        self.line.append(item)
 
-    def _start(self, task: _Task) -> None:
+    def _deal(self, item: _Item) -> None:
         threads = self._threads = self._threads or self._roster.wait()
-        worker = self._dealer.worker_for(task.key, threads)
-        task.attempt = _Attempt(worker, self._submit(task.item, worker))
+        item.attempt, worker = None, self._dealer.worker_for(item.key, threads)
+        self._unsent[worker].append(item)
+        if len(self._unsent[worker]) >= self._items_per_task:
+            self._send(self._unsent.pop(worker), worker)
+
+    def _send(self, items: list[_Item], worker: str) -> None:
+        attempt = _Attempt(worker, self._submit([item.content for item in items], worker), items)
+        self._attempts.add(attempt)
+        for item in items:
+            item.attempt = attempt
+
+    def send_the_rest(self) -> None:
+        while self._unsent:
+            worker, items = self._unsent.popitem()
+            step = ceil_div(len(items), self._threads.get(worker, 1))
+            for start in range(0, len(items), step):
+                self._send(items[start : start + step], worker)
 
     def take(self) -> Any:
-        if isinstance(first := self.line[0], ReadyResult):
-            self.line.popleft()
-            return first.result
-        while True:
-            try:
-                result = first.attempt.future.result()
-            except (CancelledError, KilledWorker) as error:
-                self._start_orphans(first.attempt, error)
+        first = self.line[0]
+        while isinstance(first, _Item) and first.result is None:
+            if first.attempt:
+                self._collect(first.attempt)
             else:
-                first.attempt.future.release()
-                self.line.popleft()
-                self._losses = 0
-                return result
+                self.send_the_rest()
+        self.line.popleft()
+        ready = first.result if isinstance(first, _Item) else first
+        assert ready is not None
+        return ready.result
+
+    def _collect(self, attempt: _Attempt) -> None:
+        try:
+            results, seconds, nbytes = attempt.future.result()
+        except (CancelledError, KilledWorker) as error:
+            self._start_orphans(attempt, error)
+            return
+        attempt.future.release()
+        self._attempts.remove(attempt)
+        self._losses, count = 0, len(results)
+        for item, result in zip(attempt.items, results, strict=False):
+            item.result, item.attempt = ReadyResult(result), None
+        if not self._task_nbytes:
+            wanted = sum(self._threads.values()) / _TASKS_A_SECOND / max(seconds, 1e-6)
+            fitting = MOST_RESULT_NBYTES / 2 / max(1, nbytes)
+            self._items_per_task = max(1, int(min(count * wanted, count * fitting, _MOST_ITEMS)))
+        if rest := attempt.items[count:]:
+            self._send(rest, attempt.worker)
 
     def _start_orphans(self, failed: _Attempt, error: BaseException) -> None:
         if self._client.status != "running":
@@ -176,9 +214,12 @@ class _Run:
                 "memory, give them more, or use smaller partitions or a smaller memory_budget."
             ) from error
         self._threads = self._roster.threads()
-        for task in self._tasks:
-            if task.attempt.is_orphan or task.attempt is failed:
-                self._start(task)
+        lost = {own for own in self._attempts if own.is_orphan or own is failed}
+        self._attempts -= lost
+        for item in self.line:
+            if isinstance(item, _Item) and item.attempt in lost:
+                self._deal(item)
+        self.send_the_rest()
 
     @contextmanager
     def watched(self) -> Generator[None, None, None]:
@@ -187,7 +228,7 @@ class _Run:
 
         def watch() -> None:
             while not is_over.wait(POLL_SECONDS):
-                attempts = [task.attempt for task in self._tasks]
+                attempts = self._attempts.copy()
                 with suppress(Exception):  # if the scheduler is gone, its futures say so
                     threads = self._threads = self._roster.threads()
                     for attempt in attempts:
@@ -201,8 +242,8 @@ class _Run:
             yield
         finally:
             is_over.set()
-            for task in self._tasks:
-                task.attempt.future.release()
+            for attempt in self._attempts:
+                attempt.future.release()
             end_threads(watchers)
 
 

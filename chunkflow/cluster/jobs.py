@@ -22,6 +22,10 @@ class ClusterExecutor:
     budget: int
     task_nbytes: int
 
+    @property
+    def client(self) -> Any:
+        return self.cluster.client
+
     def map(
         self, function: Callable[[S, T], R], shared: S, items: Iterable[T]
     ) -> Generator[R, None, None]:

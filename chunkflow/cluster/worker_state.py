@@ -6,16 +6,17 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 import psutil
+from dask.sizeof import sizeof
 from distributed import Worker, get_worker
 from distributed.utils import sync
 from tornado.ioloop import PeriodicCallback
 
 from chunkflow.base.errors import BudgetError, ChunkflowError, RemoteError, SourceError
-from chunkflow.base.sizes import format_size
+from chunkflow.base.sizes import MiB, format_size
 from chunkflow.io.paths import AnyPath, is_readable
 from chunkflow.memory.ledger import D, Ledger
 
@@ -24,6 +25,10 @@ _MARGIN = 0.1
 # The rest is for what tasks load and return, and results that wait.
 _SHARE_OF_ROOM = 2 / 3
 _RETRY_SECONDS, _TIDY_SECONDS = 0.005, 5
+MOST_RESULT_NBYTES = 4 * MiB
+
+Results = tuple[list[Any], float, int]
+"""Those of a task's first items, with the seconds and bytes that they have taken."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,13 @@ class SharedObject:
 
     def __call__(self) -> "SharedObject":
         return self
+
+
+class Guest(Protocol):
+    """What the tasks of a user's own graph share. No client says when those are over."""
+
+    def stays(self) -> bool:
+        """Free what can be spared while it is idle, and say whether it is still worth keeping."""
 
 
 class _WorkerLedger(Ledger):
@@ -59,6 +71,7 @@ class WorkerState:
 
     def __init__(self, worker: Worker) -> None:
         self.objects: dict[str, object] = {}
+        self.guests: dict[str, Guest] = {}
         self.ledger = _WorkerLedger(0)
         self._lock = threading.Lock()
         self._budgets: WeakKeyDictionary[object, int] = WeakKeyDictionary()
@@ -84,9 +97,12 @@ class WorkerState:
             return found
 
     async def _tidy(self) -> None:
+        for key in [key for key, guest in self.guests.copy().items() if not guest.stays()]:
+            del self.guests[key]
         await self._drop_released()
         # A failed task's traceback holds its table in a cycle, and an idle worker collects none.
-        if not {id(owner) for owner in self._budgets} <= set(map(id, list(self.objects.values()))):
+        living = [*self.objects.copy().values(), *self.guests.copy().values()]
+        if not {id(owner) for owner in self._budgets} <= set(map(id, living)):
             gc.collect()
             self._fit_ledger()
 
@@ -119,12 +135,27 @@ def worker_state(worker: Worker | None = None) -> WorkerState:
         return _residents[worker]
 
 
-def call(function: Callable[..., Any], item: bytes, *shared: SharedObject) -> Any:
-    """Run a task. `item` is pickled, as Dask would search it for keys and tasks of its own."""
+def call(function: Callable[..., Any], items: bytes, *shared: SharedObject) -> Results:
+    """Run a task. Its items are pickled, as Dask would search them for keys and tasks of its own.
+
+    It leaves the rest to another task once it has many bytes of results, or at an error: each
+    result before that then still reaches the caller.
+    """
+    results, nbytes, started = list[Any](), 0, time.perf_counter()
     try:
-        return function(*map(worker_state().open, shared), pickle.loads(item))
+        opened = list(map(worker_state().open, shared))
+        started = time.perf_counter()
+        for item in pickle.loads(items):
+            results.append(function(*opened, pickle.loads(item)))
+            if (nbytes := nbytes + sizeof(results[-1])) > MOST_RESULT_NBYTES:
+                break
     except (SourceError, RemoteError) as error:
-        raise type(error)(f"On worker {get_worker().name}: {error}") from error.__cause__
+        if not results:
+            raise type(error)(f"On worker {get_worker().name}: {error}") from error.__cause__
+    except Exception:
+        if not results:
+            raise
+    return results, time.perf_counter() - started, nbytes
 
 
 def forget(key: str, dask_worker: Worker) -> None:

@@ -23,6 +23,7 @@ from chunkflow.plans.regions import (
 )
 from chunkflow.store.spec.codecs import Codec
 from chunkflow.store.spec.format import has_zarr_fill, shard_key
+from chunkflow.store.spec.stamps import CommitHistory, Stamper, WriterOpening
 from chunkflow.transforms.reordered import ReorderedArray, SpilledArray
 from chunkflow.transforms.scratch import TILE_NBYTES, tile_for
 
@@ -48,6 +49,10 @@ class ArrayPlan:
     """Set where the array goes through scratch files, in boxes of this shape."""
     task_nbytes: int
     """The most that one thread holds for this array."""
+    first_row: int = 0
+    """Where `array` begins in the stored one, at the start of a shard."""
+    history: CommitHistory | None = None
+    """That of the shards before."""
 
     @cached_property
     def _sparse_shards(self) -> Shards | None:
@@ -99,7 +104,18 @@ class ArrayPlan:
         return grid_shape(self.layout.shards, self.layout.chunks)
 
     def shard_key(self, index: Index) -> str:
-        return shard_key(self.key, self.separator, self.array, index)
+        return shard_key(self.key, self.separator, self.array, self.place(index)[0])
+
+    def place(self, shard: Index) -> tuple[Index, int]:
+        """Return a shard's position in the stored array, and the row at which its values end."""
+        if not shard:
+            return (), 0
+        rows = self.layout.shards[0]
+        end = min(self.array.shape[0], (shard[0] + 1) * rows)
+        return (shard[0] + self.first_row // rows, *shard[1:]), self.first_row + end
+
+    def stamper(self, opening: WriterOpening) -> Stamper:
+        return opening.stamper(self.key, self.history)
 
     def shards(self) -> Iterator[tuple[Index, list[Region]]]:
         if self._sparse_shards is None:

@@ -8,6 +8,7 @@ import numpy as np
 from chunkflow.base.errors import DamageError, UsageError
 from chunkflow.base.sizes import KiB, MiB
 from chunkflow.model.arrays import Array
+from chunkflow.model.assigned import ComputedArray
 from chunkflow.model.fields import first_field
 from chunkflow.model.forms import Values
 from chunkflow.plans.regions import clip, grow
@@ -40,6 +41,7 @@ def choose_codec(array: Array, compression: str, budget: int) -> Codec:
     candidates = [Codec("blosc", shuffle=True), Codec("blosc")]
     grain_nbytes = math.prod(array.grain) * array.sizes.item_nbytes
     is_cheap = grain_nbytes <= _LARGEST_SAMPLED_GRAIN and array.scratch_nbytes <= budget
+    is_cheap &= not isinstance(array, ComputedArray)  # a sample would be computed twice
     if array.nbytes < _SAMPLE_NBYTES or array.dtype.hasobject or not (is_cheap or array.is_stream):
         return candidates[0]
     items = max(1, _SAMPLE_NBYTES // array.sizes.item_nbytes)

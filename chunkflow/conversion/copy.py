@@ -1,5 +1,6 @@
 """Carrying out a conversion plan: its tasks, on threads or on a cluster."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import closing
@@ -11,10 +12,13 @@ from chunkflow.base.sizes import KiB
 from chunkflow.base.workers import Executor, Workers
 from chunkflow.conversion.array_plan import ArrayPlan
 from chunkflow.conversion.bundles import Bundle
+from chunkflow.conversion.graphs import computed, shard_tasks
 from chunkflow.conversion.plan import ConversionPlan
-from chunkflow.conversion.shard_tasks import ShardJob, ShardStep, stamp_check
+from chunkflow.conversion.shard_tasks import ShardJob, ShardOutcome, ShardStep, stamp_check
 from chunkflow.model.arrays import Array
+from chunkflow.model.assigned import ComputedArray
 from chunkflow.model.forms import Json, Text
+from chunkflow.model.in_memory import MemoryArray
 from chunkflow.plans.regions import Shape
 from chunkflow.store.spec.documents import ArrayStorage
 from chunkflow.store.spec.stamps import StampCheck
@@ -43,7 +47,14 @@ class Copier:
         """The shards that an earlier run had written."""
 
     def copy(self, plan: ConversionPlan) -> None:
-        self._write([bundle for bundle in plan.bundles if not bundle.arrays[0].tile])
+        kinds = defaultdict[type, list[Bundle]](list)
+        for bundle in (bundle for bundle in plan.bundles if not bundle.arrays[0].tile):
+            kind = type(bundle.arrays[0].array)
+            kinds[kind if kind in (ComputedArray, MemoryArray) else Array].append(bundle)
+        if ComputedArray in kinds:
+            self._compute([bundle.arrays[0] for bundle in kinds.pop(ComputedArray)])
+        for kind, bundles in kinds.items():
+            self._write(bundles, is_local=kind is MemoryArray)  # or each worker would get it whole
         for bundle in plan.bundles:
             if bundle.arrays[0].tile:
                 try:
@@ -51,7 +62,7 @@ class Copier:
                 except DamageError as error:
                     self.damaged[bundle.arrays[0].path] = str(error)
                 else:
-                    self._write([bundle], scratch)
+                    self._write([bundle], scratch, is_local=not self._target.shares_scratch)
 
     def _fill_scratch(self, plan: ArrayPlan) -> Array | None:
         assert plan.tile
@@ -64,23 +75,31 @@ class Copier:
             return stage(plan.array, plan.tile, folder, self._workers, self._advance)
         return None
 
-    def _write(self, bundles: list[Bundle], scratch: Array | None = None) -> None:
-        is_local = (
-            any(bundle.arrays[0].tile for bundle in bundles) and not self._target.shares_scratch
-        )
+    def _compute(self, plans: list[ArrayPlan]) -> None:
+        job = ShardJob([], self._destination, self._target.opening, None, None)
+        tasks = [task for plan in plans for task in shard_tasks(job, plan)]
+        arrays = [plan.array for plan in plans if isinstance(plan.array, ComputedArray)]
+        computed(arrays, tasks, self._executor.client, self._workers.count, self._note)
+
+    def _write(
+        self, bundles: list[Bundle], scratch: Array | None = None, *, is_local: bool
+    ) -> None:
         executor = self._workers if is_local else self._executor
         advance = self._advance if executor is self._workers else None
         job = ShardJob(bundles, self._destination, self._target.opening, scratch, advance)
         with closing(executor.map(ShardJob.run, job, self._tasks(bundles))) as outcomes:
             for outcome in outcomes:
-                # The other arrays go on after damage, so that the user gets the whole list.
-                self.damaged = outcome.damaged | self.damaged
-                self.reused += outcome.reused
-                self._checksums |= outcome.checksums
-                self._show_progress(outcome.unreported_nbytes)
-                # This thread is idle, and what it flushes now need not be waited for at the end.
-                for key in outcome.large_shards:
-                    self._destination.flush(key)
+                self._note(outcome)
+
+    def _note(self, outcome: ShardOutcome) -> None:
+        # The other arrays go on after damage, so that the user gets the whole list.
+        self.damaged = outcome.damaged | self.damaged
+        self.reused += outcome.reused
+        self._checksums |= outcome.checksums
+        self._show_progress(outcome.unreported_nbytes)
+        # This thread is idle, and what it flushes now need not be waited for at the end.
+        for key in outcome.large_shards:
+            self._destination.flush(key)
 
     def _tasks(self, bundles: list[Bundle]) -> Iterator[list[ShardStep]]:
         def steps(number: int) -> Iterator[ShardStep]:
@@ -115,7 +134,9 @@ class Copier:
             return {}
         if not plan.array.shape:
             return {"crc32c": self._checksums[plan.path]}
-        return {"stamps": opening.stamper(plan.key).history(plan.array.shape[0]).to_json()}
+        return {
+            "stamps": plan.stamper(opening).history(plan.first_row + plan.array.shape[0]).to_json()
+        }
 
     def _files(self, plan: ArrayPlan) -> Iterator[tuple[str, Shape, StampCheck | None]]:
         for index, _ in plan.shards():

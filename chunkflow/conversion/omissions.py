@@ -17,6 +17,8 @@ def omissions(store: Source) -> Iterator[str]:
         yield f"The store has only a part of its source, chosen by {options}."
     if store.is_decoded:
         yield "The store has the decoded values of its source, and not those that it stored."
+    if added := store.record.get("added"):
+        yield f"The store has {listing(f'/{path}' for path in added)} of its own, from no source."
     yield from losses(store)
 
 

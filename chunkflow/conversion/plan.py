@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from chunkflow.base.workers import core_count
 from chunkflow.conversion.array_plan import ArrayPlan, plan_array
@@ -14,12 +15,24 @@ from chunkflow.model.arrays import Array, allocated_boxes, footprint
 from chunkflow.model.fields import families, sharing
 from chunkflow.model.tree import Source
 from chunkflow.plans.coverage import is_scattered
-from chunkflow.plans.layout import Footprint, Wish, choose_layouts
+from chunkflow.plans.layout import Footprint, Layout, Wish, choose_layouts
 from chunkflow.plans.working_set import most_threads
+from chunkflow.store.spec.codecs import Codec
 from chunkflow.store.spec.format import FORMAT_VERSION, digest, key_separator
 from chunkflow.store.spec.names import store_keys
+from chunkflow.store.spec.stamps import CommitHistory
 from chunkflow.store.write.target import ConversionIdentity
 from chunkflow.transforms.reordered import SpilledArray
+
+
+class Settled(NamedTuple):
+    """What is no longer open to choice, for an array at a key that a store has already."""
+
+    separator: str
+    layout: Layout | None = None
+    codec: Codec | None = None
+    first_row: int = 0
+    history: CommitHistory | None = None
 
 
 @dataclass(frozen=True)
@@ -62,6 +75,7 @@ def plan_conversion(
     *,
     uploads: bool,
     keys: dict[str, str] | None = None,
+    settled: Mapping[str, Settled] | None = None,
 ) -> ConversionPlan:
     arrays, keys = source.arrays, keys or store_keys(source)
     layouts = choose_layouts({path: _for_layout(a) for path, a in arrays.items()}, chunks, shards)
@@ -70,8 +84,11 @@ def plan_conversion(
 
     def plan(paths: list[str]) -> Iterator[ArrayPlan]:
         for path, sampled in zip(paths, sharing(arrays[path] for path in paths), strict=True):
-            codec = choose_codec(_as_stored(sampled), compression, room)
-            yield plan_array(path, keys[path], separator, arrays[path], layouts[path], codec, room)
+            own = (settled or {}).get(path, Settled(separator))
+            codec = own.codec or choose_codec(_as_stored(sampled), compression, room)
+            layout = own.layout or layouts[path]
+            made = plan_array(path, keys[path], own.separator, arrays[path], layout, codec, room)
+            yield replace(made, first_row=own.first_row, history=own.history)
 
     bundles = [
         bundle for paths in families(arrays) for bundle in bundles_of(list(plan(paths)), room)

@@ -1,6 +1,6 @@
 """What a conversion did, or would do."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from chunkflow.base.errors import counted, listing
 from chunkflow.base.sizes import format_size
@@ -57,6 +57,11 @@ class ConversionReport:
     started_over: bool = False
     """Whether the shards of a stopped run were of no use, as the source or the options differ."""
     seconds: float = 0.0
+    appended: list[str] | None = None
+    """The sources that `append` has added to a store. `arrays` then has only their rows, and
+    `stored_bytes` is 0."""
+    passed_over: list[str] = field(default_factory=list)
+    """Those that it had already."""
 
     @property
     def nbytes(self) -> int:
@@ -65,6 +70,9 @@ class ConversionReport:
 
     def __repr__(self) -> str:
         lines = self._plan() if self.stored_bytes is None else [self._summary(self.stored_bytes)]
+        if self.passed_over:
+            lines = lines if self.appended else []
+            lines.append(f"{self.target} has {listing(self.passed_over)} already.")
         small = sum(array.nbytes <= SMALL_NBYTES for array in self.arrays.values())
         if small >= _MANY_SMALL_ARRAYS:
             lines.append(
@@ -82,6 +90,8 @@ class ConversionReport:
 
     def _summary(self, stored_bytes: int) -> str:
         stored = f"{format_size(stored_bytes)} in {counted(self.files, 'file')}"
+        if self.appended is not None:
+            return f"Appended {self._data} to {self.target} in {self.seconds:.1f} s."
         summary = f"Converted {self._data} to {self.target} ({stored}) in {self.seconds:.1f} s."
         if self.reused_shards:
             return f"{summary} Resumed, reusing {counted(self.reused_shards, 'shard')}."

@@ -114,17 +114,11 @@ class ShardJob:
 
 
 def stamp_check(plan: ArrayPlan, shard: Index, opening: WriterOpening | None) -> StampCheck | None:
-    if not opening or not shard:
-        return None
-    return opening.stamper(plan.key).check(shard, _end_of(plan, shard))
+    return plan.stamper(opening).check(*plan.place(shard)) if opening and shard else None
 
 
 def _stamp(plan: ArrayPlan, shard: Index, opening: WriterOpening | None) -> Stamp | None:
-    return opening.stamper(plan.key).stamp(shard, _end_of(plan, shard)) if opening else None
-
-
-def _end_of(plan: ArrayPlan, shard: Index) -> int:
-    return min(plan.array.shape[0], (shard[0] + 1) * plan.layout.shards[0])
+    return plan.stamper(opening).stamp(*plan.place(shard)) if opening else None
 
 
 def _write_shards(

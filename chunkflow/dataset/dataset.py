@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -18,7 +18,7 @@ from chunkflow.batches.options import Augment, BatchOptions
 from chunkflow.batches.ranks import given_rank
 from chunkflow.batches.schedule import Schedule
 from chunkflow.cluster.connection import ClientChoice, connection_of
-from chunkflow.dataset import dividing, views, xarray_views
+from chunkflow.dataset import dataframe_view, dividing, xarray_views
 from chunkflow.dataset.assigning import with_columns
 from chunkflow.dataset.lifetime import Lifetime
 from chunkflow.dataset.loader import ClosableBatchSource, Loader
@@ -29,22 +29,31 @@ from chunkflow.dataset.partitions import Partitions
 from chunkflow.dataset.patching import Extents, Volume, patches_of
 from chunkflow.dataset.row_values import RowValues, weights_of
 from chunkflow.dataset.summary import Summary
+from chunkflow.dataset.views import View, to_dask
+from chunkflow.io.locations import AccessOptions, Location, StorageOptions
 from chunkflow.memory.cache import CachePriority
+from chunkflow.memory.ledger import Ledger
 from chunkflow.model.arrays import Array
 from chunkflow.model.forms import Codes, Values
+from chunkflow.model.tree import Source
 from chunkflow.plans.rows import Rows, pick, positions_of
 from chunkflow.plans.weighting import Mixture
 from chunkflow.reading.reader import read_rows
 from chunkflow.reading.stats import Stats
 from chunkflow.reading.table import Batch, Table
+from chunkflow.reading.travelling import count_travels
 
 if TYPE_CHECKING:
     from dask.array import Array as DaskArray
+    from dask.dataframe import DataFrame as DaskFrame
     from xarray import Dataset as XarrayDataset
 
+    from chunkflow.conversion.report import ConversionReport
     from chunkflow.frameworks.pytorch import TorchRows
 else:
+    ConversionReport = deferred("chunkflow.conversion.report:ConversionReport")
     DaskArray, XarrayDataset = deferred("dask.array:Array"), deferred("xarray:Dataset")
+    DaskFrame = deferred("dask.dataframe:DataFrame")
     TorchRows = deferred("chunkflow.frameworks.pytorch:TorchRows")
 
 R = TypeVar("R")
@@ -137,6 +146,7 @@ class Dataset:
     @property
     def stats(self) -> Stats:
         """What reading has cost so far, for this dataset and all that share its source."""
+        count_travels(self._table.counter)
         return self._table.counter.stats(self._table.ledger.peak)
 
     def __repr__(self) -> str:
@@ -192,7 +202,7 @@ class Dataset:
         Returns
         -------
         dask.array.Array
-            Its computations are outside the budget and the cache.
+            Its blocks are read through the cache, and a slice reads only the chunks that it needs.
 
         Raises
         ------
@@ -211,7 +221,7 @@ class Dataset:
                 ".take(), .subset() or .to_torch(); for several columns, open_dataset(columns=...)."
             )
         with self._lifetime.in_use():
-            return views.column_array(self._table, column, self._rows)
+            return to_dask(View.of(self._table, column, self._rows, self._lifetime.handles))
 
     def to_xarray(self) -> "XarrayDataset":
         """Return the columns and their coordinates, Dask-backed, with values as they are stored.
@@ -232,7 +242,32 @@ class Dataset:
         (6, 2)
         """
         with self._lifetime.in_use():
-            return xarray_views.to_xarray(self._table, self._rows, self.attrs, self._labels)
+            handles = self._lifetime.handles
+            variables = xarray_views.variables_of(self._table, self._rows, self._labels, handles)
+            return xarray_views.to_xarray(variables, self.attrs, self._labels)
+
+    def to_dask_dataframe(self) -> "DaskFrame":
+        """Return the columns as a lazy Dask DataFrame, which reads only those that a query uses.
+
+        Returns
+        -------
+        dask.dataframe.DataFrame
+            Its index is the number of each row in this dataset, with known divisions. A column
+            with further axes has an array in each cell.
+
+        Raises
+        ------
+        MissingPackageError
+            pyarrow, which Dask's frames need, is not installed.
+
+        Examples
+        --------
+        >>> frame = chunkflow.open_dataset("data.h5").to_dask_dataframe()
+        >>> int(frame[frame["id"] > 3]["id"].sum().compute())
+        9
+        """
+        with self._lifetime.in_use():
+            return dataframe_view.to_dataframe(self._table, self._rows, self._lifetime.handles)
 
     def take(self, rows: ArrayLike | slice, *, cache: bool = True) -> Batch:
         """Read some rows. No chunk is decoded twice.
@@ -540,6 +575,34 @@ class Dataset:
             )
         return Partitions(self._table, self._rows, plan, self._lifetime, cache=cache)
 
+    @overload
+    def map_partitions(
+        self,
+        function: Callable[[Batch], R],
+        client: "ClientChoice" = ...,
+        *,
+        count: int | None = ...,
+        rows: int | None = ...,
+        nbytes: int | str | None = ...,
+        cache: bool = ...,
+        progress: bool | None = ...,
+        target: None = ...,
+    ) -> Iterator[R]: ...
+    @overload
+    def map_partitions(
+        self,
+        function: Callable[[Batch], Any],
+        client: "ClientChoice" = ...,
+        *,
+        count: int | None = ...,
+        rows: int | None = ...,
+        nbytes: int | str | None = ...,
+        cache: bool = ...,
+        progress: bool | None = ...,
+        target: "Location",
+        overwrite: bool = ...,
+        storage_options: StorageOptions = ...,
+    ) -> "ConversionReport": ...
     def map_partitions(
         self,
         function: Callable[[Batch], R],
@@ -550,7 +613,10 @@ class Dataset:
         nbytes: int | str | None = None,
         cache: bool = True,
         progress: bool | None = None,
-    ) -> Iterator[R]:
+        target: "Location | None" = None,
+        overwrite: bool = False,
+        storage_options: StorageOptions = None,
+    ) -> "Iterator[R] | ConversionReport":
         """Call a function on each partition, working a few ahead.
 
         Parameters
@@ -563,11 +629,16 @@ class Dataset:
             As for `partitions`. By default there are enough parts to keep many workers busy.
         progress
             Show a progress bar; by default, only on a terminal.
+        target
+            Make a store of the results, in order: dicts of arrays, with any number of rows.
+        overwrite, storage_options
+            For that store, as for `convert`.
 
         Returns
         -------
-        Iterator
-            The function's results, in the order of the partitions.
+        Iterator or ConversionReport
+            The function's results, in the order of the partitions; or with a target, what was
+            written.
 
         Raises
         ------
@@ -588,9 +659,13 @@ class Dataset:
             with self._lifetime.in_use():
                 rows = dividing.rows_to_map_at_once(self._table, len(self))
         parts = self.partitions(count, rows=rows, nbytes=nbytes, cache=cache)
-        return self._lifetime.while_open(
-            map_partitions(function, parts, connection_of(client), progress)
-        )
+        connection = connection_of(client)
+        if target is None:
+            return self._lifetime.while_open(map_partitions(function, parts, connection, progress))
+        from chunkflow.dataset.mapping_to_store import map_to_store
+
+        path = AccessOptions.of(storage_options).locate(target)
+        return map_to_store(function, parts, path, connection, progress, overwrite=overwrite)
 
     def batches(
         self,
@@ -758,6 +833,15 @@ class Dataset:
         self._lifetime.require_open()
         casts = resolve_casts(dtypes, self._table)
         return TorchRows(self._table, self._rows, casts, self._lifetime.in_use)
+
+    def _as_source(self, ledger: Ledger) -> Source:
+        """`convert` asks for this."""
+        from chunkflow.dataset.as_source import as_source, with_genes
+
+        with self._lifetime.in_use():
+            parts = self._table, self._rows, self._labels, self._lifetime.handles, ledger
+            source = as_source(*parts, attributes=self.attrs, is_shuffled=self._is_shuffled)
+            return with_genes(source, self._origins[0], len(self))
 
     def _with_rows(self, rows: Rows, table: Table | None = None) -> "Dataset":
         self._lifetime.require_open()

@@ -40,6 +40,10 @@ class Lifetime:
         return type(self), (self._location, self._files, self._is_closed, self._parts)
 
     @property
+    def handles(self) -> list[Handle]:
+        return [*self._files, *(handle for part in self._parts for handle in part.handles)]
+
+    @property
     def _has_ended(self) -> bool:
         return self._is_closed or self._closed_part is not None
 
@@ -115,4 +119,5 @@ class Lifetime:
         with suppress(IndexError):
             while table := self._closed_tables.pop():
                 table.placed.clear()
-                table.ledger.forget_now(column.cache_owner for column in table.cached_columns)
+                columns = [*table.cached_columns, *table.tiled.values()]
+                table.ledger.forget_now(column.cache_owner for column in columns)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from chunkflow.base.errors import ChunkflowError
 from chunkflow.base.progress import progress_bar
@@ -26,7 +26,10 @@ def map_partitions(
     partitions: Partitions,
     connection: Connection | None,
     progress: bool | None,
-) -> Generator[R, None, None]:
+    then: Callable[[R, range], Any] | None = None,
+) -> Generator[Any, None, None]:
+    """`then` takes each result and its rows, where that was made."""
+    work = partial(_apply, function, then)
     table, priority = partitions._table, partitions._priority
     parts = ((part.rows, part._stored_rows) for part in partitions)
     if connection:
@@ -34,9 +37,9 @@ def map_partitions(
 
         tasks = ((part, (int(part[1][0]), len(part[1]))) for part in parts)
         placed = ClusterTable.of(table, connection.client())
-        results = placed.stream(partial(_on_worker, function, priority), table.span, tasks, 0)
+        results = placed.stream(partial(_on_worker, work, priority), table.span, tasks, 0)
     else:
-        results = _on_threads(function, partitions, parts)
+        results = _on_threads(work, partitions, parts, writes=bool(then))
     with (
         closing(results),
         progress_bar("Mapping", table.nbytes_of(partitions._rows), progress) as advance,
@@ -48,7 +51,11 @@ def map_partitions(
 
 
 def _on_threads(
-    function: Callable[[Batch], R], partitions: Partitions, parts: Iterable[Part]
+    work: Callable[[Batch, range], R],
+    partitions: Partitions,
+    parts: Iterable[Part],
+    *,
+    writes: bool,
 ) -> Generator[R, None, None]:
     table = partitions._table
 
@@ -59,10 +66,10 @@ def _on_threads(
         threads = each.threads_within(room, core_count())
         return ReadSet(costs, threads, False, (each if threads > 1 else costs).total(threads))
 
-    with table.ledger.reserve(fit) as reads, Workers(reads.threads) as workers:
+    with table.ledger.reserve(fit) as reads, Workers(reads.threads, patient=writes) as workers:
         reader = Reader(table, partitions._priority, reads.costs)
         yield from workers.map(
-            lambda _, part: _apply(function, reader.read(part[1]), part[0]),
+            lambda _, part: work(reader.read(part[1]), part[0]),
             None,
             parts,
             per_thread=2,
@@ -70,15 +77,21 @@ def _on_threads(
 
 
 def _on_worker(
-    function: Callable[[Batch], R], priority: CachePriority | None, table: Table, part: Part
+    work: Callable[[Batch, range], R], priority: CachePriority | None, table: Table, part: Part
 ) -> R:
-    return _apply(function, read_rows(table, part[1], priority, cores=1), part[0])
+    return work(read_rows(table, part[1], priority, cores=1), part[0])
 
 
-def _apply(function: Callable[[Batch], R], arrays: Batch, rows: range) -> R:
+def _apply(
+    function: Callable[[Batch], R],
+    then: Callable[[R, range], Any] | None,
+    arrays: Batch,
+    rows: range,
+) -> Any:
     try:
-        return function(arrays)
+        result = function(arrays)
     except Exception as error:
         raise ChunkflowError(
             f"The function raised {error!r} on rows {rows.start} to {rows.stop - 1}."
         ) from error
+    return then(result, rows) if then else result

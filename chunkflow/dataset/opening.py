@@ -117,7 +117,7 @@ def open_dataset(
             _parent_of_matches(opened, gather),
         )
     opened = as_columns(opened) if decode else opened
-    path = _find_group(opened, group)
+    path = find_group(opened, group)
     leaves, model = choose_columns(opened, path, columns, source_index, is_decoded=bool(decode))
     arrays = {name: leaf.array for name, leaf in leaves.items()}
     table = Table.of(opened.location, arrays, ledger, files=opened.files)
@@ -151,12 +151,13 @@ def open_datatree(
     cache_size: int | str = DEFAULT_CACHE_SIZE,
     sort: bool | str | None = None,
     stack: bool = False,
+    memory_budget: int | str | MemoryBudget = DEFAULT_BUDGET,
 ) -> "DataTree":
     """Open a whole hierarchy as lazy Dask arrays, with their values as they are stored.
 
     Parameters
     ----------
-    source, allow_outside, storage_options, cache_dir, cache_size, sort, stack
+    source, allow_outside, storage_options, cache_dir, cache_size, sort, stack, memory_budget
         As for `open_dataset`.
 
     Returns
@@ -175,10 +176,11 @@ def open_datatree(
     (6, 2)
     """
     access = AccessOptions.of(storage_options, cache_dir, cache_size, allow_outside=allow_outside)
+    ledger = ledger_of(memory_budget)
     opened = open_source(source, access, JoinOptions.of(sort, stack))
     nodes = {path: node for path, node in opened.nodes.items() if isinstance(node, Unreadable)}
     check_readable(opened, nodes, "Convert it with skip_unreadable=True to leave them out.")
-    return to_datatree(opened)
+    return to_datatree(opened, ledger)
 
 
 def _names_episodes(source: Source, group: str) -> bool:
@@ -203,7 +205,7 @@ def _has_whole_sources_as_rows(source: Source) -> bool:
     return bool(source.record.get("join", {}).get("stack")) or ["rows"] in ways
 
 
-def _find_group(source: Source, group: str | None) -> str:
+def find_group(source: Source, group: str | None) -> str:
     if group is not None and not isinstance(group, str):
         raise UsageError(f"group must be a path, not {group!r}. Did you mean columns=?")
     name = (group or "").strip("/")

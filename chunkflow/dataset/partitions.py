@@ -14,7 +14,7 @@ from chunkflow.base.hints import deferred
 from chunkflow.base.sizes import format_size
 from chunkflow.base.workers import Workers, core_count
 from chunkflow.dataset.lifetime import Lifetime
-from chunkflow.dataset.views import column_array
+from chunkflow.dataset.views import View, to_dask
 from chunkflow.memory.cache import CachePriority
 from chunkflow.plans.partitions import PartitionPlan
 from chunkflow.plans.rows import Rows, pick
@@ -91,7 +91,7 @@ class Partition:
         array([4, 5])
         """
         with self._lifetime.in_use():
-            return column_array(self._table, column, self._stored_rows)
+            return to_dask(View.of(self._table, column, self._stored_rows, self._lifetime.handles))
 
     def load(self) -> Batch:
         """Read these rows. In a loop, this starts reading the next partition.

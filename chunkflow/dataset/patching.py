@@ -209,7 +209,7 @@ def _fits(shape: Shape, axes: list[int], largest: Shape, its_axes: list[int]) ->
     # One length alone may agree by chance, so the rows then stay the rows.
     moves_rows = any((a % len(shape) == 0) != (b % len(largest) == 0) for a, b in pairs)
     is_alike = all(shape[a] == largest[b] for a, b in pairs)
-    are_apart = len({axis % len(shape) for axis in axes}) == len(axes)
+    are_apart = len({a % len(shape) for a in axes}) == len({b % len(largest) for b in its_axes})
     return is_alike and are_apart and not (moves_rows and len(axes) == 1)
 
 

@@ -1,46 +1,69 @@
-"""Lazy Dask arrays. Dask's computations are its own, outside the budget and the cache."""
+"""Lazy Dask arrays, whose blocks are read through the cache."""
 
-import math
 import uuid
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from chunkflow import kernel
-from chunkflow.base.sizes import MiB
-from chunkflow.kernel.arguments import Target
+from chunkflow.memory.ledger import Ledger
 from chunkflow.model.arrays import Array
-from chunkflow.model.forms import Sparse, Values
-from chunkflow.plans.moves import Line
-from chunkflow.plans.regions import Region, Shape, clip, grow, shape_of
-from chunkflow.plans.rows import Rows, is_run, pick
-from chunkflow.plans.sequences import cover
+from chunkflow.model.forms import Form, Sparse
+from chunkflow.model.mapped import OneRow
+from chunkflow.model.tree import Handle
+from chunkflow.plans.regions import Shape, clip, grow
+from chunkflow.plans.rows import Rows, as_array, is_run, pick, positions_of
+from chunkflow.reading.boxes import block_nbytes, read_box, tile_of
+from chunkflow.reading.stats import ReadCounter
 from chunkflow.reading.table import Table
+from chunkflow.reading.travelling import TravellingTable
 
 if TYPE_CHECKING:
     import dask.array
 
-BLOCK_NBYTES = 64 * MiB
+Pick = int | Rows
+"""What is left of an axis. A number leaves none."""
 
 
 @dataclass(frozen=True, eq=False)
-class DaskSource:
-    """Some rows of an array, which Dask indexes with an int, slice or list for each axis."""
+class View:
+    """A part of a column, which takes an int, a slice or a list for each axis by itself."""
 
-    array: Array
-    rows: Rows | None
-    step_rows: int
-    span: Shape = ()
-    """The length of a sequence, if each of the rows stands for one."""
+    column: TravellingTable
+    form: Form
+    picks: tuple[Pick, ...]
     is_dense: bool = False
     """Whether a sparse matrix is to give NumPy arrays."""
+    cache: bool = True
+    block_rows: int | None = None
+    """Those of its blocks in Dask, where other columns' have to be alike."""
+
+    @classmethod
+    def of(cls, table: Table, name: str, rows: Rows, handles: Sequence[Handle]) -> "View":
+        column = TravellingTable(table.only(name), handles)
+        picks = rows, *map(range, table.shown_shape(name, 1)[1:])
+        return cls(column, table.columns[name].array.form, picks)
+
+    @classmethod
+    def of_array(
+        cls,
+        location: str,
+        array: Array,
+        ledger: Ledger,
+        handles: Sequence[Handle],
+        counter: ReadCounter | None = None,
+    ) -> "View":
+        """View all of an array that is no column of a dataset."""
+        table = Table.of(location, {array.path: array if array.shape else OneRow.of(array)}, ledger)
+        table = replace(table, counter=counter or table.counter)
+        view = cls.of(table, array.path, range(table.length), handles)
+        return replace(view if array.shape else view.narrowed(0), is_dense=True)
 
     @property
     def shape(self) -> Shape:
-        if self.rows is None:
-            return (*self.array.shape, *self.array.form.shown_axes)
-        return (len(self.rows), *self.span, *self.array.shape[1:], *self.array.form.shown_axes)
+        return tuple(len(own) for own in self.picks if not isinstance(own, int))
 
     @property
     def ndim(self) -> int:
@@ -48,84 +71,73 @@ class DaskSource:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.array.form.shown_dtype
+        return self.form.shown_dtype
+
+    @property
+    def is_sparse(self) -> bool:
+        return isinstance(self.form, Sparse) and not self.is_dense
+
+    def narrowed(self, key: Any) -> "View":
+        keys = iter(key if isinstance(key, tuple) else (key,))
+        picks = (
+            p if isinstance(p, int) else _picked(p, next(keys, slice(None))) for p in self.picks
+        )
+        return replace(self, picks=tuple(picks))
 
     def __getitem__(self, key: Any) -> Any:
-        keys = key if isinstance(key, tuple) else (key,)
-        keys += (slice(None),) * (self.ndim - len(keys))
-        pairs = list(map(_enclose, keys, self.shape))
-        if isinstance(self.array.form, Sparse):
-            (rows, among_rows), (columns, among_columns) = pairs
-            matrix = self.array.form.present(self._read(rows))
-            matrix = matrix if keys[1] == slice(None) else matrix[:, columns]
-            is_picked = among_rows != slice(None, None, 1) or among_columns != slice(None, None, 1)
-            if self.is_dense:
-                return np.asarray(matrix.toarray()[among_rows, among_columns])
-            return matrix[among_rows, among_columns] if is_picked else matrix
-        values = self.array.form.present(self._read(*(box for box, _ in pairs)))
-        return np.asarray(values[(*(key for _, key in pairs), ...)])
-
-    def _read(self, *region: slice) -> Values:
-        if self.rows is None:
-            return self.array.values(region)
-        rows = pick(self.rows, range(region[0].start, region[0].stop))
-        if not self.span:
-            return self._read_rows(rows, region[1:])
-        rows, firsts = cover(rows, *self.span)
-        values = self._read_rows(rows, region[2:])
-        out = np.empty((len(firsts), *self.span, *values.shape[1:]), values.dtype)
-        kernel.gather(values, firsts, out)
-        return out[:, region[1]]
-
-    def _read_rows(self, rows: Rows, others: Region) -> Values:
-        if is_run(rows):
-            return self.array.values((slice(rows.start, rows.start + len(rows)), *others))
-        out = np.empty((len(rows), *shape_of(others)), self.array.dtype)
-        for moves in (line := Line.of([rows])).moves(self.step_rows).split(1):
-            (block,) = moves.blocks
-            stop = min((block + 1) * self.step_rows, self.array.shape[0])
-            values = self.array.values((slice(block * self.step_rows, stop), *others))
-            kernel.scatter(Target.of(out), (values,), moves.runs, moves.rows, line.places)
-        return out
+        (rows, *others), table = self.narrowed(key).picks, self.column.table
+        first: Any = 0 if isinstance(rows, int) else slice(None)
+        rows = range(rows, rows + 1) if isinstance(rows, int) else rows
+        # A sequence and a sparse row are read whole.
+        start, stop = bool(table.span), len(others) - len(self.form.shown_axes)
+        box = tuple(map(_enclosing, others[start:stop]))
+        values = read_box(table, rows, box, cache=self.cache)
+        corner = [*[0] * start, *(axis.start for axis in box), *[0] * (len(others) - stop)]
+        if isinstance(self.form, Sparse) and self.is_dense:
+            values = values.toarray()
+        for axis in range(len(others), 0, -1):
+            inside = _inside(others[axis - 1], corner[axis - 1])
+            if not isinstance(inside, slice) or inside != slice(0, values.shape[axis]):
+                values = values[(*[slice(None)] * axis, inside)]
+        if self.is_sparse:
+            return values[first] if first == 0 else values
+        return values[first, ...]
 
 
-def _enclose(key: Any, length: int) -> tuple[slice, Any]:
-    """Return the run of an axis that holds what a key asks for, and the key within that run."""
-    if isinstance(key, slice):
-        wanted = range(length)[key]
-        ends = [*wanted[:1], *wanted[-1:]]
-        return slice(min(ends, default=0), max(ends, default=-1) + 1), slice(
-            None, None, wanted.step
-        )
-    numbers = np.asarray(key, int) % length
-    first = int(numbers.min(initial=length - 1))
-    return slice(first, int(numbers.max(initial=first)) + 1), (numbers - first).tolist()
+def _picked(own: Rows, key: Any) -> Pick:
+    if isinstance(key, int | np.integer):
+        return int(as_array(pick(own, positions_of([int(key)], len(own))))[0])
+    return pick(own, positions_of(key, len(own)))
 
 
-def to_dask(view: DaskSource, block_rows: int | None = None) -> "dask.array.Array":
-    import dask.array
+def _enclosing(own: Pick) -> slice:
+    ends = np.ravel([*own[:1], *own[-1:]] if isinstance(own, range) else np.asarray(own))
+    return slice(int(ends.min()), int(ends.max()) + 1) if len(ends) else slice(0, 0)
 
-    array = view.array
-    block = grow(
-        clip(array.grain, array.shape), array.shape, BLOCK_NBYTES // array.sizes.item_nbytes
-    )
-    chunks: list[int | Shape] = [*block, *array.form.shown_axes]
-    meta: Any = np.empty((0,) * view.ndim, view.dtype)
-    if isinstance(form := array.form, Sparse) and not view.is_dense:
-        meta = form.present(np.empty(0, object))[:, :0]
-    if view.rows is not None:
-        most_rows = max(1, (block_rows or block[0]) // math.prod(view.span))
-        # xarray saves blocks only if all but the last are alike.
-        chunks[:1] = [most_rows if block_rows else _row_blocks(view.rows, most_rows), *view.span]
-    lazy: dask.array.Array = dask.array.from_array(
-        view,
-        chunks=tuple(chunks),
-        # Named by its path, a rewritten store would show the values that Dask kept of the old one.
-        name=f"chunkflow-{uuid.uuid4().hex}",
-        meta=meta,
-        asarray=False,
-    )
-    return lazy
+
+def _inside(own: Pick, start: int) -> Any:
+    if isinstance(own, int):
+        return own - start
+    if is_run(own) and len(own):
+        return slice(own.start - start, own.stop - start)
+    return as_array(own) - start
+
+
+def to_dask(view: View, most_nbytes: int | None = None) -> "dask.array.Array":
+    """Cut a view into blocks of whole chunks, which by default suit its budget."""
+    table, block_rows = view.column.table, view.block_rows
+    (column,), rows = table.columns.values(), view.picks[0]
+    array, span = column.array, [table.span] if table.span else []
+    if isinstance(rows, int):
+        return _lazy(view, ())
+    items = (most_nbytes or block_nbytes(table.ledger.limit)) // array.sizes.item_nbytes
+    first, *across = grow(clip(tile_of(array), array.shape), array.shape, items)
+    if first > column.block_rows:
+        first -= first % column.block_rows
+    most_rows = max(1, (block_rows or first) // (table.span or 1))
+    # xarray saves blocks only if all but the last are alike.
+    along = most_rows if block_rows else _row_blocks(rows, most_rows)
+    return _lazy(view, (along, *span, *across, *array.form.shown_axes))
 
 
 def _row_blocks(rows: Rows, block_rows: int) -> Shape:
@@ -135,6 +147,40 @@ def _row_blocks(rows: Rows, block_rows: int) -> Shape:
     return tuple(filter(None, (first, *[block_rows] * count, last))) or (0,)
 
 
-def column_array(table: Table, name: str, rows: Rows) -> "dask.array.Array":
-    column, span = table.column(name), (table.span,) if table.span else ()
-    return to_dask(DaskSource(column.array, rows, column.block_rows, span))
+def _lazy(view: View, chunks: Sequence[Any]) -> "dask.array.Array":
+    import dask.array
+
+    meta: Any = np.empty((0,) * view.ndim, view.dtype)
+    if view.is_sparse:
+        meta = view.form.present(np.empty(0, object))[:, :0]
+    # Named by its path, a rewritten store would show the values that Dask kept of the old one.
+    name = f"chunkflow-{uuid.uuid4().hex}"
+    plain = dask.array.from_array(view, chunks=chunks, name=name, meta=meta, asarray=False)
+    lazy: dask.array.Array = _sliceable()(plain.dask, name, plain.chunks, meta=meta)
+    vars(lazy)["origin"] = name, view
+    return lazy
+
+
+@cache
+def _sliceable() -> "type[dask.array.Array]":
+    """The class is made on first use, as loaders do without Dask's import."""
+    from dask.array import Array as DaskArray
+    from dask.array.slicing import normalize_index
+
+    class Array(DaskArray):
+        """Dask would read whole blocks to slice them. This passes the slice on to the view."""
+
+        def __getitem__(self, index: Any) -> Any:
+            plain = super().__getitem__(index)  # type: ignore[no-untyped-call]
+            name, view = vars(self).get("origin", ("", None))
+            keys = index if isinstance(index, tuple) else (index,)
+            is_basic = all(isinstance(k, int | np.integer | slice) or k is ... for k in keys)
+            has_rows = bool(keys) and isinstance(keys[0], list | np.ndarray)
+            is_plain = is_basic or (has_rows and all(type(k) is slice for k in keys[1:]))
+            if plain is self or name != self.name or not is_plain:
+                return plain
+            if view.is_sparse and plain.ndim < self.ndim:
+                return plain
+            return _lazy(view.narrowed(normalize_index(index, self.shape)), plain.chunks)
+
+    return Array

@@ -1,19 +1,22 @@
 """Datasets and trees as xarray would open their source, before it decodes them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from chunkflow.base.patterns import free_name
-from chunkflow.dataset.views import BLOCK_NBYTES, DaskSource, to_dask
+from chunkflow.dataset.views import View, to_dask
 from chunkflow.formats import netcdf
 from chunkflow.formats.meaning.axes import Axes
+from chunkflow.memory.ledger import Ledger
 from chunkflow.model.arrays import Array
 from chunkflow.model.forms import Dates, Sparse
-from chunkflow.model.tree import Group, Leaf, Link, Node, Source, child, name_of, parent_of
+from chunkflow.model.tree import Group, Handle, Leaf, Link, Node, Source, child, name_of, parent_of
 from chunkflow.plans.dimensions import name_dimensions
 from chunkflow.plans.regions import Shape
-from chunkflow.plans.rows import Rows, as_array, is_run
+from chunkflow.plans.rows import Rows, spelled_out
+from chunkflow.reading.boxes import block_rows_for_all
 from chunkflow.reading.table import Table
 
 if TYPE_CHECKING:
@@ -84,51 +87,73 @@ def _attributes(node: Node, is_netcdf: bool) -> Attributes:
     return {n: v for n, v in attributes.items() if not (is_dates and n in ("units", "calendar"))}
 
 
-def to_xarray(
-    table: Table, rows: Rows, attributes: Attributes, labels: ViewMetadata
-) -> "xarray.Dataset":
-    import xarray
+class Variable(NamedTuple):
+    """One that xarray has yet to decode."""
 
+    dimensions: tuple[str, ...]
+    view: View
+    attributes: Attributes
+
+
+def variables_of(
+    table: Table, rows: Rows, labels: ViewMetadata, handles: Sequence[Handle]
+) -> dict[str, Variable]:
+    """Return a view of each column, and of what goes with them."""
+    firsts = {(array.dimension_names or [None])[0] for array in table.arrays.values()}
+    first = next(iter(firsts)) if len(firsts) == 1 else None
+    views, declared, with_rows = {}, {}, set(table.columns)
+    for name, array in (table.arrays | labels.others).items():
+        given = declared[name] = _declared(name, array)
+        dimensions = enumerate(labels.dimensions.get(name, ()))
+        across = [axis for axis, own in dimensions if own and own in firsts]
+        if name in table.columns:
+            views[name], given[0] = View.of(table, name, rows, handles), first
+        elif across == [0] and array.shape[0] == table.length:
+            beside = Table.of(table.location, {name: array}, table.ledger, table.span)
+            views[name] = View.of(replace(beside, counter=table.counter), name, rows, handles)
+            given[0] = first
+            with_rows.add(name)
+        elif not across:
+            views[name] = View.of_array(table.location, array, table.ledger, handles, table.counter)
+        elif len(across) == 1 and array.shape[across[0]] == table.length and not table.span:
+            view = View.of_array(table.location, array, table.ledger, handles, table.counter)
+            views[name] = view.narrowed((*[slice(None)] * across[0], spelled_out(rows)))
+            declared[name] = [first if own in firsts else own for own in given]
+    shapes = {
+        n: (len(rows), *v.shape[1 + bool(table.span) :]) if n in with_rows else v.shape
+        for n, v in views.items()
+    }
+    names = _in_one_group(shapes, declared)
+    if table.span:  # the rows of a sequence take the place of the table's
+        outer = free_name("sequence", {*views, *chain.from_iterable(names.values())})
+        names |= {name: (outer, *names[name]) for name in with_rows}
     # Many of xarray's methods need all variables in the same blocks of rows.
     forms = (array.form for array in table.arrays.values())
     filled = sum(f.width * f.shown_dtype.itemsize for f in forms if isinstance(f, Sparse))
-    chunks = max(1, BLOCK_NBYTES // max(1, table.chunk_rows * (table.row_nbytes + filled)))
-    span = (table.span,) if table.span else ()
-    firsts = {(array.dimension_names or [None])[0] for array in table.arrays.values()}
-    first = next(iter(firsts)) if len(firsts) == 1 else None
-    lazy, declared, with_rows = {}, {}, set()
-    for name, array in (table.arrays | labels.others).items():
-        given = _declared(name, array)
-        across = [
-            axis
-            for axis, own in enumerate(labels.dimensions.get(name, ()))
-            if own and own in firsts
-        ]
-        if name in table.columns or (across == [0] and array.shape[0] == table.length):
-            step = table.columns[name].block_rows if name in table.columns else table.chunk_rows
-            source = DaskSource(array, rows, step, span, is_dense=True)
-            lazy[name] = to_dask(source, chunks * table.chunk_rows)
-            declared[name] = [first, *given[1:]]
-            with_rows.add(name)
-        elif not across:
-            lazy[name], declared[name] = to_dask(DaskSource(array, None, 1, is_dense=True)), given
-        elif len(across) == 1 and array.shape[across[0]] == table.length and not span:
-            key = slice(rows.start, rows.start + len(rows)) if is_run(rows) else as_array(rows)
-            lazy[name] = to_dask(DaskSource(array, None, 1))[(*[slice(None)] * across[0], key)]
-            declared[name] = [first if own in firsts else own for own in given]
-    shapes = {
-        n: (len(rows), *a.shape[1 + len(span) :]) if n in with_rows else a.shape
-        for n, a in lazy.items()
+    block_rows = block_rows_for_all(table, filled)
+    views |= {name: replace(views[name], block_rows=block_rows) for name in with_rows}
+    return {
+        _without_prefix(name, views): Variable(names[name], view, labels.attributes[name])
+        for name, view in views.items()
     }
-    names = _in_one_group(shapes, declared)
-    if span:  # the rows of a sequence take the place of the table's
-        outer = free_name("sequence", {*lazy, *chain.from_iterable(names.values())})
-        names |= {name: (outer, *names[name]) for name in with_rows}
-    shown = {name: _without_prefix(name, lazy) for name in lazy}
-    variables = {shown[n]: (names[n], lazy[n], labels.attributes[n]) for n in lazy}
-    view = xarray.Dataset(variables, attrs=netcdf.shown(attributes, labels.is_netcdf))
+
+
+def to_xarray(
+    variables: Mapping[str, Variable], attributes: Attributes, labels: ViewMetadata
+) -> "xarray.Dataset":
+    import xarray
+
+    view = xarray.Dataset(_lazy(variables), attrs=netcdf.shown(attributes, labels.is_netcdf))
     view = xarray.decode_cf(view) if labels.is_decoded else view  # for the coordinates
-    return view.set_coords([shown[name] for name in labels.coordinates if name in lazy])
+    shown = (_without_prefix(name, labels.attributes) for name in labels.coordinates)
+    return view.set_coords([name for name in shown if name in variables])
+
+
+def _lazy(variables: Mapping[str, Variable]) -> dict[str, tuple[Any, ...]]:
+    return {
+        name: (dimensions, to_dask(replace(view, is_dense=True)), attributes)
+        for name, (dimensions, view, attributes) in variables.items()
+    }
 
 
 def _declared(name: str, array: Array) -> Dimensions:
@@ -153,27 +178,34 @@ def _without_prefix(name: str, taken: Mapping[str, object]) -> str:
     return name if plain in taken else plain
 
 
-def to_datatree(source: Source) -> "xarray.DataTree":
-    import xarray
-
+def groups_of(
+    source: Source, ledger: Ledger, groups: Collection[str], *, as_tree: bool
+) -> dict[str, tuple[dict[str, Variable], Attributes]]:
+    """Return the variables and attributes of some groups. A tree needs names that agree in all."""
     is_netcdf = netcdf.has_dimensions(source.nodes)
     reached = {path: source.resolve(path) for path in source.nodes}
     paths = {_variable_path(source, p): own for p, own in reached.items() if own in source.arrays}
     arrays = {path: source.arrays[own] for path, own in paths.items()}
     shapes = {path: array.shape for path, array in arrays.items()}
     declared = {path: array.dimension_names for path, array in arrays.items()}
-    names = name_dimensions(shapes, declared, source.groups, as_tree=True)
-    variables: dict[str, dict[str, Any]] = {group: {} for group in source.groups}
-    for path, array in arrays.items():
-        lazy = to_dask(DaskSource(array, None, 1))
+    names = name_dimensions(shapes, declared, source.groups, as_tree=as_tree)
+    variables: dict[str, dict[str, Variable]] = {group: {} for group in groups}
+    for path in (path for path in arrays if parent_of(path) in variables):
+        view = View.of_array(source.location, arrays[path], ledger, source.handles)
         attributes = _attributes(source.nodes[paths[path]], is_netcdf)
-        variables[parent_of(path)][name_of(path)] = (names[path], lazy, attributes)
+        variables[parent_of(path)][name_of(path)] = Variable(names[path], view, attributes)
+    return {g: (variables[g], _attributes(source.nodes[g], is_netcdf)) for g in groups}
+
+
+def to_datatree(source: Source, ledger: Ledger) -> "xarray.DataTree":
+    import xarray
+
     trees: dict[str, xarray.DataTree] = {}
-    for group in reversed(source.groups):
+    groups = groups_of(source, ledger, source.groups, as_tree=True)
+    for group, (variables, attributes) in reversed(groups.items()):
         members = (path for path in source.members[group] if path in trees)
-        children = {_child_name(name_of(path)): trees.pop(path) for path in members}
-        attributes = _attributes(source.nodes[group], is_netcdf)
-        trees[group] = xarray.DataTree(xarray.Dataset(variables[group], attrs=attributes), children)
+        children = {child_name(name_of(path)): trees.pop(path) for path in members}
+        trees[group] = xarray.DataTree(xarray.Dataset(_lazy(variables), attrs=attributes), children)
     return trees[""]
 
 
@@ -182,6 +214,6 @@ def _variable_path(source: Source, path: str) -> str:
     return path if isinstance(source.nodes.get(plain), Group | Leaf | Link) else plain
 
 
-def _child_name(name: str) -> str:
+def child_name(name: str) -> str:
     """xarray would take these for steps of a path."""
     return name.replace(".", "%2E") if name in (".", "..") else name

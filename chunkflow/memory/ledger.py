@@ -53,6 +53,7 @@ class Ledger:
         # Reentrant, as the garbage collector may end a reservation on a thread that holds it.
         self._lock = threading.RLock()
         self._reservations: dict[object, int] = {}
+        self._loans: dict[object, tuple[int, int]] = {}
         self._cache = Cache()
         self._gone: list[Hashable] = []
         self._arena = Arena(_SLAB_NBYTES)
@@ -77,7 +78,9 @@ class Ledger:
 
     @property
     def reserved(self) -> int:
-        return sum(self._reservations.copy().values())
+        loans = self._loans.copy().values()
+        lent = max([sum(own for own, _ in loans), *(together for _, together in loans)])
+        return sum(self._reservations.copy().values()) + lent
 
     @property
     def cached(self) -> int:
@@ -139,13 +142,31 @@ class Ledger:
             if self.reserved + demand.nbytes > self.limit:
                 return None
             self._reservations[token] = demand.nbytes
-            cached = self._cache.nbytes
-            self._drop_gone()
-            self._cache.shrink(self._capacity)
-            if cached - self._cache.nbytes > self.limit // 16:
-                trim_heap()  # windows are mapped anew, and cannot use what the blocks had
-            self._settle()
+            self._make_room()
             return demand
+
+    @contextmanager
+    def borrow(self, nbytes: int, together: int) -> Iterator[None]:
+        """Hold memory for a task of Dask's, which must neither wait nor fail for want of it.
+
+        `together` is for all of its kind that run at once, so that the cache keeps one size.
+        """
+        token = object()
+        try:
+            with self._lock:
+                self._loans[token] = nbytes, together
+                self._make_room()
+            yield
+        finally:
+            self._loans.pop(token, None)
+
+    def _make_room(self) -> None:
+        cached = self._cache.nbytes
+        self._drop_gone()
+        self._cache.shrink(self._capacity)
+        if cached - self._cache.nbytes > self.limit // 16:
+            trim_heap()  # windows are mapped anew, and cannot use what the blocks had
+        self._settle()
 
     def get(
         self, owner: Hashable, blocks: Iterable[int], priority: CachePriority

@@ -4,6 +4,8 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate
 from typing import Any, Self
 
 import numpy as np
@@ -41,6 +43,10 @@ class ComputedArray(Array):
                 self._values = _computed(self.lazy) if self._values is None else self._values
         out[...] = _computed(self.lazy[region]) if self._values is None else self._values[region]
         return out.nbytes
+
+    @cached_property
+    def edges(self) -> list[list[int]]:
+        return [[0, *accumulate(lengths)] for lengths in self.lazy.chunks]
 
 
 def _computed(lazy: Any) -> Any:

@@ -115,3 +115,42 @@ class ItemwiseArray(MappedArray):
 def widened(array: Array, dtype: np.dtype[Any]) -> Array:
     """Return numbers as a type that NumPy has promoted theirs to."""
     return array if array.dtype == dtype else ItemwiseArray.of(array, form_of(dtype), np.asarray)
+
+
+@dataclass(eq=False, kw_only=True)
+class OneRow(DerivedArray):
+    """A scalar, as an array of one item."""
+
+    @classmethod
+    def of(cls, scalar: Array) -> Self:
+        return cls(path=scalar.path, shape=(1,), form=scalar.form, inner=scalar)
+
+    def read(self, region: Region, out: Values) -> int:
+        return self.inner.read((), out[0, ...]) if len(out) else 0
+
+
+@dataclass(eq=False, kw_only=True)
+class RunOfRows(DerivedArray):
+    """Some rows of another array, which follow each other."""
+
+    start: int
+
+    @classmethod
+    def of(cls, array: Array, rows: range) -> Self:
+        shape = (len(rows), *array.shape[1:])
+        return cls(
+            path=array.path,
+            shape=shape,
+            form=array.form,
+            fill_value=array.fill_value,
+            inner=array,
+            start=rows.start,
+        )
+
+    def read(self, region: Region, out: Values) -> int:
+        rows = slice(self.start + region[0].start, self.start + region[0].stop)
+        return self.inner.read((rows, *region[1:]), out)
+
+    @property
+    def grain(self) -> Shape:
+        return self.inner.grain

@@ -123,6 +123,15 @@ def choose_block(cuts: Sequence[Cut], tiles: Sequence[Shape]) -> Shape:
     return block
 
 
+def tile_for_boxes(shape: Shape, item_nbytes: int, grain: Shape, *, is_contiguous: bool) -> Shape:
+    """Return the part in which boxes of any shape are read: a chunk, unless that is tiny."""
+    if is_contiguous:
+        return clip(grow((1,) * len(shape), shape, 4 * _LEAST_TILE_NBYTES // item_nbytes), shape)
+    if 4 * math.prod(grain) * item_nbytes < _LEAST_TILE_NBYTES:
+        return clip(grow(clip(grain, shape), shape, _LEAST_TILE_NBYTES // item_nbytes), shape)
+    return grain
+
+
 def overlapping_tiles(corners: Integers, box: Shape, tile: Shape, shape: Shape) -> Moves:
     """Return the tiles of some patches, numbered in C order, with the pairs of `kernel.paste`."""
     firsts, lasts = corners // tile, (corners + box - 1) // tile

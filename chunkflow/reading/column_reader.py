@@ -104,6 +104,11 @@ class ColumnReader:
                 self.count("bytes_read", array.pick_rows(own, values[: len(own)]))
             tray.put([values], Moves.in_order(part))
 
+    def copy_all(self, moves: Moves, tray: Tray) -> None:
+        """Do the work of all the tasks, on this thread."""
+        for part in self.divide(moves) if self.column.array.is_remote else [moves]:
+            self.copy(part, tray)
+
     def copy(self, moves: Moves, tray: Tray) -> None:
         counts, source, array = self._counter.mine(), self._source, self._addressed
         for group in moves.split(self._blocks_at_once):

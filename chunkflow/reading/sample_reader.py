@@ -57,16 +57,16 @@ class SampleReader(Supplier):
 
     def paste(self, tiles: Array, moves: Moves, patches: Values) -> None:
         reader = self._reader_of(self.column.sources[tiles])
-        reader.copy(moves, PatchTray(patches, tiles.shape[1:]))
+        reader.copy_all(moves, PatchTray(patches, tiles.shape[1:]))
 
     def take(self, array: Array, rows: Integers) -> Values:
         column, shape = self.column.sources[array], (len(rows), *array.shape[1:])
         moves = Line.of_runs(rows).moves(column.block_rows)
         if has_spans(array.form):
             spans = SpanTray(np.empty((*shape, len(SPAN)), np.int64))
-            self._reader_of(column).copy(moves, spans)
+            self._reader_of(column).copy_all(moves, spans)
             return as_bytes_objects(spans.heaps, spans.values)
-        self._reader_of(column).copy(moves, tray := Tray(np.empty(shape, array.dtype)))
+        self._reader_of(column).copy_all(moves, tray := Tray(np.empty(shape, array.dtype)))
         return tray.values
 
 

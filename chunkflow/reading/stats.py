@@ -2,6 +2,7 @@
 
 import threading
 import time
+import uuid
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,6 +34,9 @@ class ReadCounter:
     """Each thread counts for itself, so there is no lock to wait for or to inherit in a fork."""
 
     def __init__(self) -> None:
+        self.name = uuid.uuid4().hex
+        self.has_travelled = False
+        """Whether a Dask graph has taken a view to other processes, which count under its name."""
         self._by_thread: dict[int, Counter[str]] = {}
         self._worker_peaks: dict[str, int] = {}
 

@@ -1,9 +1,10 @@
 """Columns that share their rows, with the budget and counters that their subsets share too."""
 
 import logging
+import uuid
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -20,7 +21,7 @@ from chunkflow.model.forms import Sparse, Values
 from chunkflow.model.patches import better_chunks, patching_of
 from chunkflow.model.sampled import SampledArray, sampled_pieces
 from chunkflow.model.stacked import pieces
-from chunkflow.model.tiles import Tiles
+from chunkflow.model.tiles import Tiles, tiles_of
 from chunkflow.plans.chunking import CHUNK_NBYTES, ColumnGrain, choose_chunk_rows
 from chunkflow.plans.patches import Patching
 from chunkflow.plans.regions import Region, Shape, ceil_div, cell_count, whole
@@ -49,7 +50,7 @@ class Column:
     """Whether a block has rows for several windows."""
     sources: "Mapping[Array, Column]" = field(default_factory=dict)
     """If it has samples, the columns that they are put together from. Only those are cached."""
-    cache_owner: object = field(default_factory=object)
+    cache_owner: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def region(self, block: int) -> Region:
         start = block * self.block_rows
@@ -106,6 +107,10 @@ class Table:
     files: Sequence[AnyPath] = ()
     placed: dict[str, Any] = field(default_factory=dict)
     """The table on the cluster of each Dask client."""
+    tiled: dict[str, Column] = field(default_factory=dict)
+    """The tiles of each column of which boxes have been read."""
+    whole_owner: str = ""
+    """The `cache_owner` of the table that this is one column of."""
 
     @classmethod
     def of(
@@ -142,9 +147,20 @@ class Table:
         return Sequences(self.span) if self.span else Samples()
 
     @property
-    def cache_owner(self) -> object:
+    def cache_owner(self) -> str:
         """That of what the cache keeps for all the columns."""
-        return next(iter(self.columns.values())).cache_owner
+        return self.whole_owner or next(iter(self.columns.values())).cache_owner
+
+    def only(self, name: str) -> "Table":
+        """Return one column, with the same cache and counters."""
+        return replace(self, columns={name: self.column(name)}, whole_owner=self.cache_owner)
+
+    def in_tiles(self, name: str, tile: Shape) -> "Table":
+        if name not in self.tiled:
+            column = Column(name, tiles_of(self.columns[name].array, tile), 1, False)
+            weakref.finalize(column, self.ledger.forget, column.cache_owner)
+            self.tiled.setdefault(name, column)
+        return Table(self.location, {name: self.tiled[name]}, 1, self.ledger, self.counter)
 
     @property
     def cached_columns(self) -> list[Column]:

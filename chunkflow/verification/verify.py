@@ -4,11 +4,12 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import closing, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import chain
 
 from chunkflow.base.errors import ChunkflowWarning, SourceError, UsageError, counted, listing
+from chunkflow.base.patterns import lineage
 from chunkflow.base.text import as_lines
 from chunkflow.cluster.connection import ClientChoice, connection_of
 from chunkflow.conversion.omissions import omissions
@@ -18,11 +19,12 @@ from chunkflow.conversion.storing import storable
 from chunkflow.io.locations import AccessOptions, Location, StorageOptions
 from chunkflow.io.paths import AnyPath, exists, is_folder
 from chunkflow.memory.budget import DEFAULT_BUDGET, MemoryBudget, ledger_of
-from chunkflow.model.tree import Source
-from chunkflow.sources import Locations, expand, missing_source, open_source
+from chunkflow.model.tree import Source, parent_of
+from chunkflow.sources import Locations, expand, missing_source, open_source, open_to_convert
 from chunkflow.store.read.source import OUR_KIND
 from chunkflow.transforms.joining.join import names_apart
 from chunkflow.transforms.joining.options import JoinOptions, Reading
+from chunkflow.transforms.pruning import with_replaced
 from chunkflow.verification.integrity import check_files, check_metadata
 from chunkflow.verification.metadata import comparable_arrays, compare_metadata
 from chunkflow.verification.resources import Resources
@@ -148,7 +150,7 @@ def _open_as_joined(paths: list[AnyPath], access: AccessOptions, stored: Source)
     joined, records = stored.record.get("join", {}), stored.record.get("sources", [])
     readings = _readings(paths[0], access, stored)
     if len(paths) == 1:
-        original = open_source(paths, access, JoinOptions(readings=readings))
+        original = open_to_convert(paths, access, JoinOptions(readings=readings), stored.files[0])
         is_copy = original.record.get("sources") == records
         if len(records) != 1 or is_copy or not joined.get("stack"):
             return original
@@ -168,7 +170,7 @@ def _readings(first: AnyPath, access: AccessOptions, stored: Source) -> tuple[Re
     """Return those of the store, less any that its source has from an earlier conversion."""
     if not (readings := stored.record.get("readings")):
         return ()
-    with closing(open_source(first, access)) as original:
+    with closing(open_to_convert(first, access, JoinOptions(), stored.files[0])) as original:
         return tuple(Reading(**own) for own in readings[len(original.record.get("readings", ())) :])
 
 
@@ -181,6 +183,8 @@ def _problems(stored: Source, original: Source | None, resources: Resources) -> 
     if not original:
         return
     expected = _expected(original, stored)
+    if added := set(stored.record.get("added", ())) - set(original.record.get("added", ())):
+        expected, stored = _less(expected, stored, added)
     if damaged.keys() & stored.source_rows:
         return  # no row can be found in the source
     expected, stored = (
@@ -203,3 +207,17 @@ def _expected(original: Source, stored: Source) -> Source:
     chosen = reduce(selected, steps, original)
     chosen = without(chosen, stored.record.get("skipped", {}))
     return storable(chosen)
+
+
+def _less(expected: Source, stored: Source, added: set[str]) -> tuple[Source, Source]:
+    """Leave out what the store has of its own, with the groups that were made for it."""
+    tops = {next((p for p in lineage(own) if p not in expected.nodes), own) for own in added}
+    frames = {path for path in map(parent_of, added) if path in expected.nodes}
+    found = []
+    for source in (expected, stored):
+        nodes = with_replaced(source, {top: {} for top in tops & source.nodes.keys()}).nodes
+        for path in frames & nodes.keys():  # AnnData lists a frame's columns
+            kept = {n: own for n, own in nodes[path].attributes.items() if n != "column-order"}
+            nodes = nodes | {path: replace(nodes[path], attributes=kept)}
+        found.append(replace(source, nodes=nodes))
+    return found[0], found[1]

@@ -41,7 +41,7 @@ class WriterAttributes(MutableMapping[str, Any]):
         if reason := name_refusal(name):
             raise UsageError(f"The attribute {name!r} cannot be stored: {reason}. Rename it.")
         try:
-            self._node.attributes[name] = _attribute(value)
+            self._node.attributes[name] = attribute_of(value)
         except (TypeError, ValueError, RecursionError) as error:
             raise UsageError(
                 f"The attribute {name!r} cannot be stored: {error}. Give numbers, text, arrays, or "
@@ -66,7 +66,7 @@ class WriterAttributes(MutableMapping[str, Any]):
         editor.set_attributes(path, self._node, self._changed)
 
 
-def _attribute(value: object) -> Attribute:
+def attribute_of(value: object) -> Attribute:
     if isinstance(value, bytes):
         return Attribute.of(Bytes(), objects([bytes(value)], ()))
     if not isinstance(value, np.ndarray | np.generic | float | complex) and not is_tensor(value):

@@ -3,26 +3,26 @@
 import json
 import uuid
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from chunkflow.base.errors import ChunkflowError, SourceError, TargetError, listing
 from chunkflow.base.patterns import lineage
-from chunkflow.base.workers import Workers
-from chunkflow.conversion.copy import Copier
-from chunkflow.conversion.plan import plan_conversion
+from chunkflow.conversion.convert import Settings, copied
+from chunkflow.conversion.plan import ConversionPlan, Settled, plan_conversion
 from chunkflow.io.durability import explaining_errors
 from chunkflow.io.paths import AnyPath, is_remote
 from chunkflow.memory.ledger import Ledger
 from chunkflow.model.forms import Json
 from chunkflow.model.tree import Group, Node, Source, child, name_of, parent_of
 from chunkflow.plans.dimensions import ROW_DIMENSION, is_given_name, name_dimensions
+from chunkflow.plans.layout import Wish
 from chunkflow.plans.regions import Shape
 from chunkflow.store.spec.attributes import RECORD, encode_attributes
-from chunkflow.store.spec.documents import ArrayStorage, documents
+from chunkflow.store.spec.documents import OF_NETCDF, ArrayStorage, documents
 from chunkflow.store.spec.format import (
     METADATA,
     documents_in,
@@ -32,8 +32,9 @@ from chunkflow.store.spec.format import (
 )
 from chunkflow.store.spec.names import escape, folded, free_key, quoted, unquoted
 from chunkflow.store.spec.stamps import CommitHistory, Stamper
-from chunkflow.store.write.amendment import Amendment, require_our_store
+from chunkflow.store.write.amendment import Amendment, require_our_store, shards_of
 from chunkflow.store.write.destinations import Destination
+from chunkflow.store.write.guards import SCRATCH_NAME
 from chunkflow.store.write.target import ConversionIdentity, Target, new_target, undo_broken_swap
 from chunkflow.writing.batches import checked_path
 
@@ -46,6 +47,9 @@ _MAY_BE_IN = (
 
 class Editor:
     """Closing it drops whatever has not been committed."""
+
+    is_netcdf = False
+    """Whether new arrays are to hide netCDF's own attributes, as the store's others do."""
 
     def __init__(self, path: AnyPath, *, extends: bool, overwrite: bool = False) -> None:
         self.path, self._held = path.resolve(), ExitStack()
@@ -144,35 +148,77 @@ class Editor:
 
     def _as_source(self, nodes: Mapping[str, Node]) -> Source:
         groups: dict[str, Node] = {above: Group() for p in nodes for above in lineage(p)[:-1]}
+        kind = OF_NETCDF if self.is_netcdf else ""
         return Source(
-            location=str(self.path), kind="", nodes={"": Group(), **groups, **nodes}, files=[]
+            location=str(self.path), kind=kind, nodes={"": Group(), **groups, **nodes}, files=[]
         )
 
     def add(self, nodes: Mapping[str, Node], compression: str, ledger: Ledger) -> None:
         """Write whole arrays, as a conversion would. A group comes before its members."""
+        self.write(nodes, Settings(ledger, compression=compression), {}, ())
+
+    def write(
+        self,
+        nodes: Mapping[str, Node],
+        settings: Settings,
+        chunks: Mapping[str, Wish],
+        replaced: Collection[str],
+    ) -> None:
         before = len(self._uncommitted)
         try:
-            for path in nodes:
+            settled = {path: self.replace(path) for path in replaced}
+            for path in (path for path in nodes if path not in replaced):
                 self.claim(path)
-            self._describe(nodes, self._copy(self._as_source(nodes), compression, ledger))
+            _, storage = self.copy(self._as_source(nodes), settings, chunks, settled)
+            self._describe(nodes, storage)
         except BaseException:
             self._drop(self._uncommitted[before:])
-            del self._uncommitted[before:]
+            self._uncommitted[before:] = [SCRATCH_NAME]  # so that closing sweeps up
             raise
 
-    def _copy(self, source: Source, compression: str, ledger: Ledger) -> dict[str, ArrayStorage]:
+    def replace(self, path: str) -> Settled:
+        """Make room for other shards of an array, at its own key. The old go after the commit."""
+        assert isinstance(self._site, Amendment)
+        if not self._site.opening:  # without stamps, an open reader could mix old and new
+            raise TargetError(
+                f"{self.path} is of format 1, in which {path!r} cannot be replaced. Convert it to "
+                "a new store first."
+            )
+        key = self.keys[path]
+        old = self.documents[key]["chunk_key_encoding"]["configuration"]["separator"]
+        new = "." if old == "/" else "/"
+        with explaining_errors(self.path):
+            self._site.begin(shards_of(key, new))
+        self._uncommitted.append(shards_of(key, new))
+        self._obsolete.append(shards_of(key, old))
+        return Settled(new)
+
+    @property
+    def site_with_scratch(self) -> Target | Amendment:
+        """Its scratch folder goes with the commit, or else as the editor is closed."""
+        self._uncommitted.append(SCRATCH_NAME)
+        return self._site
+
+    def copy(
+        self,
+        source: Source,
+        settings: Settings,
+        chunks: Mapping[str, Wish],
+        settled: Mapping[str, Settled],
+    ) -> tuple[ConversionPlan, dict[str, ArrayStorage]]:
+        """Write the shards of arrays that have their keys."""
+        ledger, site = (
+            settings.ledger,
+            self.site_with_scratch if settings.connection else self._site,
+        )
         free = Ledger(ledger.limit - ledger.reserved) if ledger.reserved else ledger
-        uploads = is_remote(self.path)
-        plan = plan_conversion(source, {}, {}, compression, free, uploads=uploads, keys=self.keys)
-        with (
-            explaining_errors(self.path),
-            ledger.reserve(lambda _: plan),
-            Workers(plan.threads, patient=True) as workers,
-        ):
-            (copier := Copier(self._site, workers, workers, lambda _: None)).copy(plan)
+        place: Any = {"uploads": is_remote(self.path), "keys": self.keys, "settled": settled}
+        plan = plan_conversion(source, chunks, {}, settings.compression, free, **place)
+        with explaining_errors(self.path), ledger.reserve(lambda _: plan):
+            copier = copied(plan, site, settings)
         if copier.damaged:
             raise SourceError(next(iter(copier.damaged.values())))
-        return {each.path: copier.storage(each) for each in plan.arrays}
+        return plan, {each.path: copier.storage(each) for each in plan.arrays}
 
     def set_attributes(self, path: str, node: Node, names: Iterable[str]) -> None:
         """Make some attributes those of `node`, and delete those that it lacks."""

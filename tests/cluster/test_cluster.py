@@ -12,12 +12,11 @@ import time
 from collections import Counter
 from itertools import islice
 
-import dask
 import h5py
 import numpy as np
 import pytest
 import zarr
-from distributed import Client, LocalCluster, get_worker
+from distributed import Client, get_worker
 
 import chunkflow
 from chunkflow import ChunkflowError
@@ -44,24 +43,6 @@ pytestmark = pytest.mark.slow
 
 EVERY_ROW = list(range(1003))
 LAYOUT = {"chunks": 10, "shards": 50}
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
-    with (
-        # Else the cluster gives up a killed worker whose restart it does not see at one moment.
-        dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
-        LocalCluster(n_workers=2, threads_per_worker=1, memory_limit="2GiB", **options) as cluster,
-    ):
-        yield cluster
-
-
-@pytest.fixture
-def client(cluster):
-    with Client(cluster) as client:
-        client.wait_for_workers(2)
-        yield client
 
 
 def until(condition):

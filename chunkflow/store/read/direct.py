@@ -200,7 +200,8 @@ class DirectArray(ChunkedArray, ZarrArray, Shortcut):
 
     def _missing(self, key: str) -> DamageError:
         return DamageError(
-            f"{self.folder.path / key} is missing. Restore it, or convert the source again."
+            f"{self.folder.path / key} is missing. Restore it, or convert the source again; or if "
+            "its column was replaced meanwhile, open the store again."
         )
 
     def _locate(self, index: Index) -> tuple[Index, Index]:

@@ -58,7 +58,7 @@ from chunkflow.transforms.pruning import rooted_at
 OUR_KIND = "chunkflow store"
 _SOURCE_RECORD = (
     *("user_block", "selections", "skipped", "unlinked", "shuffled", "pack"),
-    *("sources", "join", "readings", "rows"),
+    *("sources", "join", "readings", "rows", "added"),
 )
 _GONE_WITH_THE_ROOT = (
     "xarray drops this record as it adds to a store. Gone with it are the links in the root, the "

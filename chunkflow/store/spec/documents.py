@@ -20,6 +20,9 @@ from chunkflow.store.spec.format import byte_axis, group_document
 from chunkflow.store.spec.names import escape, quoted
 from chunkflow.store.spec.shards import INDEX_CODECS
 
+OF_NETCDF = "netCDF variables"
+"""The kind of a source whose dimensions are in the store that it is added to."""
+
 
 @dataclass(frozen=True)
 class ArrayStorage:
@@ -39,7 +42,7 @@ def documents(
     source: Source, keys: Mapping[str, str], storage: Mapping[str, ArrayStorage]
 ) -> dict[str, Json]:
     """Return the document of each group and array, by its key."""
-    is_netcdf = netcdf.has_dimensions(source.nodes)
+    is_netcdf = source.kind == OF_NETCDF or netcdf.has_dimensions(source.nodes)
     dimensions = _dimension_names(source, keys, is_netcdf)
     found = {}
     for path, node in source.nodes.items():

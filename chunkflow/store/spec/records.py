@@ -157,6 +157,8 @@ class Mark(Record, total=False):
     join: Join
     readings: list[Reading]
     rows: list[str]
+    added: list[str]
+    origin: str
 
 
 def check(record: object, kind: type[Described]) -> None:

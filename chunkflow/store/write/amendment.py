@@ -6,6 +6,7 @@ are unseen, and a last shard that has grown still begins with the rows that it h
 
 import json
 import os
+import pickle
 import re
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
@@ -32,6 +33,12 @@ SETTLING = "settling"
 """In a root's record: the other documents may lag behind its copies of them."""
 
 _SHARD_KEY = re.compile(rf"c[./](\d+)(?:[./]\d+)*({re.escape(PARTIAL_SUFFIX)})?")
+_DOTTED_SHARD_KEY = re.compile(rf"c(\.\d+)+({re.escape(PARTIAL_SUFFIX)})?")
+
+
+def shards_of(key: str, separator: str) -> str:
+    """Name an array's shards. One that replaces it has the other separator, so both fit."""
+    return f"{key}/c{separator}".rstrip("/")
 
 
 class Amendment:
@@ -44,6 +51,7 @@ class Amendment:
         self._scratch = held.enter_context(ExitStack())
         self._claim: Json = {}
         self._created: set[str] = set()
+        self._run = uuid.uuid4().hex
         if isinstance(path, RemotePath):
             guards.require_writable(path)
             self._claim = {"editor": uuid.uuid4().hex}
@@ -70,7 +78,25 @@ class Amendment:
             _refuse_symbolic_links(path)
 
     def destination(self, *, on_cluster: bool) -> Destination:
+        if on_cluster and isinstance(self._files, LocalDestination):
+            return self._files._replace(drafts=Path(str(self.probe())))
         return self._files
+
+    def probe(self) -> AnyPath:
+        """Make something new in the store, which the workers of a cluster have to see."""
+        self.begin_scratch()
+        if isinstance(path := self.path / guards.SCRATCH_NAME / self._run, RemotePath):
+            copy: RemotePath = pickle.loads(pickle.dumps(path))  # as `RemoteTarget` does
+            run(path.put(b"?"))
+            return copy
+        path.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def begin_scratch(self) -> None:
+        """Note the store's scratch folder, which goes with the next commit or sweep."""
+        if guards.SCRATCH_NAME not in self._begun:
+            self._begun.append(guards.SCRATCH_NAME)
+            self._write("", self._root())
 
     def empty_scratch_folder(self) -> Path:
         self._scratch.close()
@@ -96,9 +122,10 @@ class Amendment:
         ]
         for key in [] if self._is_settling else self._published.keys() & changed:
             self._adopt_attributes(key, documents[key]["attributes"])
-        self._flush_names(changed)
+        self._flush_names(changed, [key for key in changed if "shape" in documents[key]])
         self._published = self._serialized(documents)
-        self._begun, self._is_settling = [*obsolete], True
+        scratch = [key for key in self._begun if key == guards.SCRATCH_NAME]
+        self._begun, self._is_settling = [*obsolete, *scratch], True
         self._lagging = changed
         self._write("", self._root())
 
@@ -140,18 +167,29 @@ class Amendment:
             file.write(content)
         flush_folders(self.path, [key])
 
-    def _flush_names(self, keys: Iterable[str]) -> None:
+    def _flush_names(self, keys: Iterable[str], arrays: Iterable[str]) -> None:
         """The files are on disk, and their names have to be too."""
         folders = {above for key in keys for above in lineage(key)}
         folders |= {above for key in self._created for above in lineage(key)[:-1]}
         self._created.clear()
+        for key in arrays if guards.SCRATCH_NAME in self._begun else ():  # workers have written too
+            if isinstance(top := self.path / key, Path):
+                folders |= {f"{key}/{above}" for above in _folders_below(top)}
         flush_folders(self.path, folders)
 
     def discard(self, key: str) -> None:
+        """Delete a folder; or given `shards_of` an array, those."""
         self._files.discard(key)
+        top, _, name = key.rpartition("/")
+        if name == "c.":
+            names = filter(_DOTTED_SHARD_KEY.fullmatch, files_below(self.path / top))
+            self._files.delete([f"{top}/{name}" for name in names])
 
     def sweep(self) -> None:
         """Delete what a writer has left without committing it."""
+        if self._is_settling and self._begun:  # other readers must not be led to deleted files
+            self._lagging = list(filter(None, self._published))
+            self.settle()
         for key in self._begun:
             self.discard(key)
         if self._begun:
@@ -182,6 +220,10 @@ def require_our_store(path: AnyPath) -> bool:
             "it. Convert it first."
         )
     return bool(mark and mark.get("finished"))
+
+
+def _folders_below(top: Path) -> list[str]:
+    return [Path(folder).relative_to(top).as_posix() for folder, _, _ in os.walk(top)]
 
 
 def _refuse_symbolic_links(top: Path) -> None:

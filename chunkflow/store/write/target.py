@@ -29,6 +29,7 @@ from chunkflow.store.write import guards
 from chunkflow.store.write.destinations import Destination, LocalDestination, RemoteDestination
 
 _PROBE = f"{guards.SCRATCH_NAME}.probe"
+_COMPUTED = "computed"
 _log = logging.getLogger(__name__)
 
 
@@ -38,6 +39,11 @@ class ConversionIdentity(NamedTuple):
     sources: str
     contents: str
     options: str
+
+    @classmethod
+    def once(cls) -> "ConversionIdentity":
+        """Return that of values which are computed, and need not come out the same again."""
+        return cls(_COMPUTED, uuid.uuid4().hex, "")
 
 
 class Target(ABC):
@@ -72,6 +78,10 @@ class Target(ABC):
     def probe(self) -> AnyPath:
         """Make something new in `folder`, which the workers of a cluster have to see."""
 
+    def begin_scratch(self) -> None:
+        """An unfinished store needs no note of its scratch folder."""
+        return
+
     @abstractmethod
     def empty_scratch_folder(self) -> Path: ...
 
@@ -82,6 +92,9 @@ class Target(ABC):
     @abstractmethod
     def finish(self, documents: Mapping[str, Json], record: Json) -> int:
         """Write the metadata, make it all durable, mark the store finished and return its size."""
+
+    def _is_worth_resuming(self) -> bool:
+        return self._mark["job"]["sources"] != _COMPUTED and self._has_shards()
 
     def _has_shards(self) -> bool:
         return any(format.CHUNK_NAME.fullmatch(basename(key)) for key in files_below(self.folder))
@@ -103,6 +116,7 @@ class Target(ABC):
         self.started_over = self._has_shards()
         has_same_sources = earlier.get("sources") == job.sources
         is_stale = has_same_sources and earlier.get("contents") != job.contents
+        is_stale |= earlier.get("sources") == _COMPUTED
         if self.started_over and not is_stale and not self._overwrite:
             difference = "with other options" if has_same_sources else "from another source"
             raise TargetError(
@@ -181,7 +195,7 @@ class LocalTarget(Target):
                 self._remove_scratch()
                 is_in_place = self.folder == self.path
                 is_finished = is_in_place and (guards.mark_of(self.path) or {}).get("finished")
-                if not is_finished and not self._has_shards():
+                if not is_finished and not self._is_worth_resuming():
                     self._empty()
                     if (is_new or not is_in_place) and not any(self.folder.iterdir()):
                         self.folder.rmdir()
@@ -290,7 +304,7 @@ class RemoteTarget(Target):
                 with suppress(ChunkflowError):  # the first error says more
                     self._require_ownership()
                     run((self.folder / _PROBE).delete())
-                    if not self._has_shards():
+                    if not self._is_worth_resuming():
                         self._empty()
                 raise
 
