@@ -11,7 +11,7 @@ import click
 from benchmarks import tables
 from benchmarks.cases import Case
 from benchmarks.processes import code_of
-from benchmarks.suites import elsewhere, fields, growing, loading, stamps, writing
+from benchmarks.suites import dask_ways, elsewhere, fields, growing, loading, stamps, writing
 from benchmarks.summary import summarise
 from benchmarks.workloads import WORKLOADS
 from chunkflow import kernel
@@ -39,11 +39,16 @@ SUITES = {
         writing.objects,
         writing.writing,
         writing.records,
+        dask_ways.reductions,
+        dask_ways.slices,
+        dask_ways.computed,
+        dask_ways.appends,
         stamps.stamps,
         stamps.commits,
         growing.tenfold,
         elsewhere.remote,
         elsewhere.cluster,
+        elsewhere.tasks,
         elsewhere.startup,
     )
 }

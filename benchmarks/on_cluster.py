@@ -21,9 +21,12 @@ WIDE = "box_feature/data"
 
 
 @contextmanager
-def cluster(workers: int) -> Iterator[Client]:
-    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
-    with LocalCluster(n_workers=workers, **options) as local, Client(local) as client:
+def cluster(workers: int, threads: int = 1) -> Iterator[Client]:
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with (
+        LocalCluster(n_workers=workers, threads_per_worker=threads, **options) as local,
+        Client(local) as client,
+    ):
         yield client
 
 
@@ -77,11 +80,19 @@ def second_pass(store: Path, stored_nbytes: int, client: Client) -> float:
     return totals[1] / totals[0] - 1
 
 
-def tasks_a_second(store: Path, client: Client) -> float:
-    """Map over partitions so small that the time is all Dask's and ours."""
-    ds = chunkflow.open_dataset(store, columns=WIDE).subset(slice(2000))
-    started = time.perf_counter()
-    return sum(1 for _ in ds.map_partitions(len, client, rows=1)) / (time.perf_counter() - started)
+def rates(store: Path, client: Client, seconds: float, count: int) -> tuple[float, float]:
+    """Map a function that only sleeps, and return the partitions and the tasks of a second."""
+
+    def tasks_so_far() -> int:
+        return client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks)
+
+    ds = chunkflow.open_dataset(store)
+    list(ds.map_partitions(len, client, count=8, progress=False))  # the workers import
+    before, started = tasks_so_far(), time.perf_counter()
+    some = ds.subset(slice(count))
+    list(some.map_partitions(lambda _: time.sleep(seconds), client, rows=1, progress=False))
+    elapsed = time.perf_counter() - started
+    return count / elapsed, (tasks_so_far() - before) / elapsed
 
 
 def plan_100_terabytes(resumed: bool) -> Trial:

@@ -6,6 +6,7 @@ import sys
 import time
 
 import click
+import numpy as np
 
 import chunkflow
 from benchmarks import on_cluster, slow_server
@@ -31,7 +32,6 @@ def cluster(cases: list[Case]) -> None:
                 for _ in range(1 + case.runs)  # the first has the workers import
             ]
             reread = on_cluster.second_pass(case.store, folder_nbytes(case.store), two)
-            rate = on_cluster.tasks_a_second(case.store, two)
         for (workers, _, name, _), trials in zip(
             contenders, zip(*rounds[1:], strict=True), strict=True
         ):
@@ -40,11 +40,23 @@ def cluster(cases: list[Case]) -> None:
                 raise click.ClickException(f"The count of {name} differs from {case.source}.")
             row(workers, name, with_range(seconds, ".2f"))
         say(f"\nA second pass read {reread:.1%} of the store again.")
-        say(f"Tasks that do next to nothing ran at {rate:.0f} a second.")
     heading("Start", "Seconds", "Memory, MiB")
     for start, resumed in (("Fresh", False), ("Resumed under another world size", True)):
         planning = in_new_process(on_cluster.plan_100_terabytes, resumed)
         row(start, f"{planning.seconds:.2f}", planning.growth // MiB)
+
+
+def tasks(cases: list[Case]) -> None:
+    heading(
+        "Threads", "A partition takes, ms", "Partitions a second", "Tasks a second", "Threads busy"
+    )
+    store = cases[0].folder / "numbers.zarr"
+    chunkflow.convert({"n": np.arange(10**5)}, store, overwrite=True, chunks=1000)
+    for threads, seconds, count in ((1, 0, 30_000), (50, 0.1, 15_000), (50, 0.5, 3000)):
+        with on_cluster.cluster(2, threads) as client:
+            rate, task_rate = on_cluster.rates(store, client, seconds, count)
+        busy = f"{rate * seconds / (2 * threads):.0%}" if seconds else ""
+        row(2 * threads, round(1000 * seconds), f"{rate:,.0f}", f"{task_rate:.0f}", busy)
 
 
 def remote(cases: list[Case]) -> None:

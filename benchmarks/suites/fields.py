@@ -27,13 +27,17 @@ def weather(cases: list[Case]) -> None:
     _race("weather", cases[0], "patches", "Months in a batch")
 
 
-def _race(field: str, case: Case, samples: str, mixing: str) -> Path:
+def folder_of(field: str, case: Case) -> Path:
     if not (folder := case.folder / f"{field}-{case.scale:g}").exists():
         shutil.rmtree(partial_folder := folder.with_name("partial"), ignore_errors=True)
         partial_folder.mkdir()
         in_new_process(fields.write, field, partial_folder, case.scale)
         partial_folder.rename(folder)
-    own = fields.module(field)
+    return folder
+
+
+def _race(field: str, case: Case, samples: str, mixing: str) -> Path:
+    folder, own = folder_of(field, case), fields.module(field)
     names = [name for name in own.CONTENDERS if find_spec(own.NEEDS.get(name, "chunkflow"))]
     said = {name: in_new_process(fields.check, field, name, folder) for name in names}
     count = own.count(folder)

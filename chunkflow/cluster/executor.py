@@ -25,7 +25,13 @@ from distributed import Client, Future, KilledWorker
 from chunkflow.base.errors import ClusterError, UsageError
 from chunkflow.base.workers import end_threads, start_thread
 from chunkflow.cluster.roster import POLL_SECONDS, Roster
-from chunkflow.cluster.worker_state import MOST_RESULT_NBYTES, Results, SharedObject, call
+from chunkflow.cluster.worker_state import (
+    EARLIER_RESULTS,
+    MOST_RESULT_NBYTES,
+    Results,
+    SharedObject,
+    call,
+)
 from chunkflow.io.paths import AnyPath
 from chunkflow.plans.regions import ceil_div
 
@@ -53,7 +59,7 @@ class _Item:
     content: bytes
     key: Hashable | None
     attempt: _Attempt | None = None
-    result: ReadyResult | None = None
+    result: ReadyResult | Exception | None = None
 
 
 @dataclass(eq=False)
@@ -179,6 +185,8 @@ class _Run:
                 self.send_the_rest()
         self.line.popleft()
         ready = first.result if isinstance(first, _Item) else first
+        if isinstance(ready, Exception):
+            raise ready
         assert ready is not None
         return ready.result
 
@@ -187,6 +195,12 @@ class _Run:
             results, seconds, nbytes = attempt.future.result()
         except (CancelledError, KilledWorker) as error:
             self._start_orphans(attempt, error)
+            return
+        except Exception as error:
+            earlier = map(ReadyResult, vars(error).pop(EARLIER_RESULTS, ()))
+            outcomes: list[ReadyResult | Exception] = [*earlier, error]
+            for item, outcome in zip(attempt.items, outcomes, strict=False):
+                item.result = outcome
             return
         attempt.future.release()
         self._attempts.remove(attempt)

@@ -26,6 +26,7 @@ _MARGIN = 0.1
 _SHARE_OF_ROOM = 2 / 3
 _RETRY_SECONDS, _TIDY_SECONDS = 0.005, 5
 MOST_RESULT_NBYTES = 4 * MiB
+EARLIER_RESULTS = "chunkflow_results"
 
 Results = tuple[list[Any], float, int]
 """Those of a task's first items, with the seconds and bytes that they have taken."""
@@ -138,23 +139,23 @@ def worker_state(worker: Worker | None = None) -> WorkerState:
 def call(function: Callable[..., Any], items: bytes, *shared: SharedObject) -> Results:
     """Run a task. Its items are pickled, as Dask would search them for keys and tasks of its own.
 
-    It leaves the rest to another task once it has many bytes of results, or at an error: each
-    result before that then still reaches the caller.
+    It leaves the rest to another task once it has many bytes of results. An error carries those
+    before it, so that they still reach the caller.
     """
-    results, nbytes, started = list[Any](), 0, time.perf_counter()
+    results, nbytes = list[Any](), 0
     try:
-        opened = list(map(worker_state().open, shared))
-        started = time.perf_counter()
+        opened, started = list(map(worker_state().open, shared)), time.perf_counter()
         for item in pickle.loads(items):
             results.append(function(*opened, pickle.loads(item)))
             if (nbytes := nbytes + sizeof(results[-1])) > MOST_RESULT_NBYTES:
                 break
     except (SourceError, RemoteError) as error:
-        if not results:
-            raise type(error)(f"On worker {get_worker().name}: {error}") from error.__cause__
-    except Exception:
-        if not results:
-            raise
+        placed = type(error)(f"On worker {get_worker().name}: {error}")
+        vars(placed)[EARLIER_RESULTS] = results
+        raise placed from error.__cause__
+    except Exception as error:
+        vars(error)[EARLIER_RESULTS] = results
+        raise
     return results, time.perf_counter() - started, nbytes
 
 

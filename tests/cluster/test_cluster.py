@@ -95,6 +95,7 @@ def test_few_partitions_are_in_flight_and_an_error_names_its_rows(
         return int(part["id"][0]) // int(500 not in part["id"])
 
     monkeypatch.setattr(mapping, "core_count", lambda: 2)  # as many threads as the cluster has
+    monkeypatch.setattr("chunkflow.cluster.executor._MOST_ITEMS", 1)  # as for a slow function
     results = ds.map_partitions(note, either, rows=10)
     assert not any(tmp_path.iterdir())
     assert next(results) == 0
@@ -282,9 +283,10 @@ def test_a_worker_killed_in_mid_conversion_leaves_a_sound_store(
 
 
 def test_a_stopped_conversion_resumes_and_its_late_tasks_write_nothing(
-    client, patch_workers, data, tmp_path, target
+    client, patch_workers, data, tmp_path, target, monkeypatch
 ):
-    hdf5 = write_hdf5(tmp_path / "in.h5", data)  # with no chunks, each shard is a task
+    hdf5 = write_hdf5(tmp_path / "in.h5", data)  # with no chunks, each shard is an item
+    monkeypatch.setattr("chunkflow.cluster.executor._MOST_ITEMS", 1)
 
     def fail_or_linger(writer):
         if "x/c/7/" in str(writer._file._path):

@@ -187,7 +187,7 @@ class Amendment:
 
     def sweep(self) -> None:
         """Delete what a writer has left without committing it."""
-        if self._is_settling and self._begun:  # other readers must not be led to deleted files
+        if self._is_settling:  # for other readers, which must not be led to deleted files
             self._lagging = list(filter(None, self._published))
             self.settle()
         for key in self._begun:
