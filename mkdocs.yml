@@ -19,6 +19,7 @@ nav:
       - verifying.md
       - loading.md
       - training.md
+      - dask.md
       - volumes.md
       - cells.md
       - weather.md

@@ -61,6 +61,10 @@ WRITERS: dict[str, Callable[[Any, Path], object]] = {
     "chunkflow": lambda lazy, target: chunkflow.convert({"new": lazy}, target, progress=False),
     "`add_columns`": lambda lazy, target: chunkflow.add_columns(target, {"new": lazy}),
     "`to_zarr`": lambda lazy, target: lazy.to_zarr(target, component="new"),
+    "`to_zarr`, and then the disk": lambda lazy, target: (
+        lazy.to_zarr(target, component="new"),
+        os.sync(),
+    ),
 }
 
 

@@ -64,7 +64,10 @@ def as_source(
     nodes: dict[str, Node] = {}
     for name, (dimensions, view, own) in variables_of(table, rows, labels, handles).items():
         form = forms.get(name) or forms[netcdf.NON_COORDINATE_PREFIX + name]
-        lazy = to_dask(replace(view, cache=returns_to_chunks, block_rows=None), most_nbytes)
+        lazy = to_dask(
+            replace(view, scan_nbytes=0 if returns_to_chunks else None, block_rows=None),
+            most_nbytes,
+        )
         array, is_column = lazy_array(name, lazy, form), name in table.columns
         array.dimension_names = dimensions[: len(array.shape)]
         leaf = Leaf(array=array, is_shuffled=is_shuffled and is_column)

@@ -1,5 +1,6 @@
 """Lazy Dask arrays, whose blocks are read through the cache."""
 
+import math
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -36,7 +37,8 @@ class View:
     picks: tuple[Pick, ...]
     is_dense: bool = False
     """Whether a sparse matrix is to give NumPy arrays."""
-    cache: bool = True
+    scan_nbytes: int | None = 0
+    """The size of all that Dask reads of it, block by block. None adds nothing to the cache."""
     block_rows: int | None = None
     """Those of its blocks in Dask, where other columns' have to be alike."""
 
@@ -91,7 +93,7 @@ class View:
         # A sequence and a sparse row are read whole.
         start, stop = bool(table.span), len(others) - len(self.form.shown_axes)
         box = tuple(map(_enclosing, others[start:stop]))
-        values = read_box(table, rows, box, cache=self.cache)
+        values = read_box(table, rows, box, self.scan_nbytes)
         corner = [*[0] * start, *(axis.start for axis in box), *[0] * (len(others) - stop)]
         if isinstance(self.form, Sparse) and self.is_dense:
             values = values.toarray()
@@ -150,6 +152,10 @@ def _row_blocks(rows: Rows, block_rows: int) -> Shape:
 def _lazy(view: View, chunks: Sequence[Any]) -> "dask.array.Array":
     import dask.array
 
+    if view.scan_nbytes is not None:
+        (array,) = view.column.table.arrays.values()
+        items = math.prod(view.shape) // max(1, math.prod(view.form.shown_axes))
+        view = replace(view, scan_nbytes=items * array.sizes.item_nbytes)
     meta: Any = np.empty((0,) * view.ndim, view.dtype)
     if view.is_sparse:
         meta = view.form.present(np.empty(0, object))[:, :0]

@@ -30,6 +30,7 @@ class Cache:
         self._tiers: list[OrderedDict[Key, int]] = [OrderedDict() for _ in CachePriority]
         """The size of each block of each priority, the oldest first."""
         self._tier_nbytes = [0 for _ in CachePriority]
+        self.by_owner: dict[Hashable, int] = {}
 
     def get(self, keys: list[Key], priority: CachePriority) -> list[object | None]:
         """Return blocks, which from now on have at least the given priority."""
@@ -74,9 +75,12 @@ class Cache:
         self._blocks[key], self._tiers[level][key] = block, nbytes
         self._tier_nbytes[level] += nbytes
         self.nbytes += nbytes
+        self.by_owner[key[0]] = self.by_owner.get(key[0], 0) + nbytes
 
     def _pop(self, level: int, key: Key) -> tuple[object, int]:
         nbytes = self._tiers[level].pop(key)
         self._tier_nbytes[level] -= nbytes
         self.nbytes -= nbytes
+        if left := self.by_owner.pop(key[0], 0) - nbytes:
+            self.by_owner[key[0]] = left
         return self._blocks.pop(key), nbytes

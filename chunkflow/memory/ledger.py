@@ -178,6 +178,12 @@ class Ledger:
         with self._lock:
             return nbytes <= self._cache.room(priority, self._capacity)
 
+    def would_displace_itself(self, owner: Hashable, nbytes: int) -> bool:
+        """Whether blocks that are read at random could come in only for others of their owner's."""
+        with self._lock:
+            own = self._cache.by_owner.get(owner, 0)
+            return own + nbytes > self._cache.room(CachePriority.RECENT, self._capacity)
+
     def put(self, owner: Hashable, entries: Iterable[Entry], priority: CachePriority) -> None:
         with self._lock:
             capacity = self._capacity

@@ -1,6 +1,7 @@
 """Reading any part of one column through the cache, on a thread that is Dask's or the user's."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -47,21 +48,22 @@ def tile_of(array: Array) -> Shape:
     )
 
 
-def read_box(table: Table, rows: Rows, box: Region, *, cache: bool) -> Any:
-    """Read some rows of a table's one column. `box` is of the axes that its array has in them."""
+def read_box(table: Table, rows: Rows, box: Region, scan_nbytes: int | None) -> Any:
+    """Read some rows of a table's one column. `box` is of the axes that its array has in them.
+
+    They are a part of a scan of so many bytes. None adds nothing to the cache.
+    """
     ((name, column),) = table.columns.items()
     array, tile = column.array, tile_of(column.array)
-    # Dask's order is its own, so nothing is known of a block's next use.
-    priority = CachePriority.RECENT if cache else None
     if not (len(rows) and all(shape_of(box)) and _spares_tiles(array, box, tile)):
-        with table.ledger.borrow(*_demand(table, table.nbytes_of(rows))):
+        with _reading(table, table.nbytes_of(rows), scan_nbytes) as priority:
             values = Reader(table, priority, _costs(table)).read(rows)[name]
         if shape_of(box) == array.shape[1:]:
             return values
         return values[(*[slice(None)] * (1 + bool(table.span)), *box)].copy()
     nbytes = len(rows) * (table.span or 1) * array.sizes.box_nbytes((1, *shape_of(box)))
     tiles = table.in_tiles(name, tile)
-    with table.ledger.borrow(*_demand(tiles, nbytes)):
+    with _reading(tiles, nbytes, scan_nbytes) as priority:
         if not table.span:
             return array.form.present(_pasted(tiles, array.shape, rows, box, priority))
         rows, firsts = cover(rows, table.span)
@@ -84,10 +86,17 @@ def _costs(table: Table) -> ReadCosts:
     return table.costs._replace(fetch_ahead=ahead * table.costs.is_remote)
 
 
-def _demand(table: Table, nbytes: int) -> tuple[int, int]:
-    """Return what one read takes, and what as many take as Dask runs at once."""
-    own, block = _costs(table).total(1), block_nbytes(table.ledger.limit)
-    return own + nbytes, core_count() * (own + block) if 4 * nbytes > block else 0
+@contextmanager
+def _reading(table: Table, nbytes: int, scan_nbytes: int | None) -> Iterator[CachePriority | None]:
+    """Hold the memory of one read, and yield the priority of its blocks in the cache."""
+    (column,), ledger = table.columns.values(), table.ledger
+    own, block = _costs(table).total(1), block_nbytes(ledger.limit)
+    with ledger.borrow(own + nbytes, core_count() * (own + block) if 4 * nbytes > block else 0):
+        # Dask's order is its own, so the latest blocks are kept. A scan that is too long for that
+        # would drop each before its next use, and keeps its first.
+        is_long = (scan_nbytes or 0) > ledger.limit - ledger.reserved
+        is_futile = is_long and ledger.would_displace_itself(column.cache_owner, nbytes)
+        yield None if scan_nbytes is None or is_futile else CachePriority.RECENT
 
 
 def _pasted(

@@ -192,3 +192,18 @@ def test_the_backend_names_what_it_cannot_read(tmp_path):
         xarray.open_dataset(tmp_path / "a.h5", engine="chunkflow")
     found = xarray.open_dataset(tmp_path / "a.h5", engine="chunkflow", drop_variables="odd")
     assert found["x"].values.tolist() == [1, 2]
+
+
+def test_a_scan_that_is_larger_than_the_cache_keeps_a_part_and_a_smaller_one_gets_its_turn(target):
+    chunkflow.convert({"x": np.random.default_rng(0).random((2000, 100))}, target, chunks=10)
+    ds = chunkflow.open_dataset(target, memory_budget="1MiB")
+
+    def cost(lazy):
+        before = ds.stats.bytes_read
+        lazy.sum().compute(scheduler="synchronous")
+        return ds.stats.bytes_read - before
+
+    assert cost(ds["x"]) > 1.2 * cost(ds["x"])
+    parts = ds.partitions(8)
+    assert sum(cost(part["x"]) for part in parts)
+    assert cost(parts[-1]["x"]) == 0

@@ -75,7 +75,7 @@ class Amendment:
         if isinstance(path, RemotePath):
             run((path / format.METADATA).put(self._root()))
         else:
-            _refuse_symbolic_links(path)
+            _refuse_symbolic_links(path, self.documents)
 
     def destination(self, *, on_cluster: bool) -> Destination:
         if on_cluster and isinstance(self._files, LocalDestination):
@@ -226,12 +226,10 @@ def _folders_below(top: Path) -> list[str]:
     return [Path(folder).relative_to(top).as_posix() for folder, _, _ in os.walk(top)]
 
 
-def _refuse_symbolic_links(top: Path) -> None:
-    """In a stranger's store, one could lead a write or a deletion to any file."""
+def _refuse_symbolic_links(top: Path, documents: Mapping[str, Json]) -> None:
+    """Those among an array's shards are looked for as each is written, since there are so many."""
+    shards = {top / key / "c" for key, document in documents.items() if "shape" in document}
     for folder, folders, files in os.walk(top):
-        for path in (Path(folder, name) for name in (*folders, *files)):
-            if path.is_symlink():
-                raise TargetError(
-                    f"{path} is a symbolic link, so nothing is written to this store. Replace the "
-                    "link by what it leads to, or convert the store to a new one."
-                )
+        names = [*folders, *(name for name in files if not _SHARD_KEY.fullmatch(name))]
+        guards.refuse_symbolic_links(Path(folder, name) for name in names)
+        folders[:] = [name for name in folders if Path(folder, name) not in shards]

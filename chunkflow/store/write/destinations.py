@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from chunkflow.base.errors import TargetError
+from chunkflow.base.patterns import lineage
 from chunkflow.io.durability import flush
 from chunkflow.io.paths import AnyPath, delete_files, end_of, files_below, remove_folder
 from chunkflow.io.remote.loops import run
@@ -17,8 +18,16 @@ from chunkflow.model.forms import Json
 from chunkflow.plans.regions import Shape
 from chunkflow.store.spec.codecs import DamagedChunkError
 from chunkflow.store.spec.format import read_root_mark
-from chunkflow.store.spec.shards import WholeFile, Writable, checked_tail, chunks_in, tail_nbytes
+from chunkflow.store.spec.shards import (
+    PARTIAL_SUFFIX,
+    WholeFile,
+    Writable,
+    checked_tail,
+    chunks_in,
+    tail_nbytes,
+)
 from chunkflow.store.spec.stamps import StampCheck
+from chunkflow.store.write.guards import refuse_symbolic_links
 
 
 class Destination(Protocol):
@@ -58,6 +67,9 @@ class LocalDestination(NamedTuple):
 
     def create(self, key: str) -> WholeFile:
         if self.created is not None:
+            refuse_symbolic_links(
+                self.folder / own for own in (*lineage(key)[1:], key + PARTIAL_SUFFIX)
+            )
             self.created.add(key)
         return WholeFile(self.folder / key, flush=self.created is not None, drafts=self.drafts)
 

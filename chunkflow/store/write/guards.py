@@ -160,3 +160,12 @@ def _is_another_store(folder: Path, *, in_array: bool) -> bool:
         return False
     is_member = in_array or is_zarr_node(folder.parent)
     return not is_member or mark_of(folder) is not None
+
+
+def refuse_symbolic_links(paths: Iterable[Path]) -> None:
+    """In a stranger's store, one could lead a write or a deletion to any file."""
+    for path in filter(Path.is_symlink, paths):
+        raise TargetError(
+            f"{path} is a symbolic link, so nothing is written to this store. Replace the link by "
+            "what it leads to, or convert the store to a new one."
+        )
