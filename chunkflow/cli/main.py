@@ -170,9 +170,12 @@ def add_columns(
     budget = options["memory_budget"] = chunkflow.MemoryBudget(options["memory_budget"])
     access = {"storage_options": options["storage_options"]}
     with chunkflow.open_dataset(source, None, columns, budget, **access) as ds:
-        if name and len(ds.columns) > 1:
+        view = ds.to_xarray()
+        # A coordinate that was not asked for only says where the others' rows belong.
+        wanted = [own for own in ds.columns if own in view.data_vars or own in (columns or ())]
+        if name and len(wanted) > 1:
             raise UsageError(f"{source} has several columns. Choose one for --name with --columns.")
-        arrays = {name or column: ds[column] for column in ds.columns}
+        arrays = {name or column: view[column] for column in wanted}
         chunkflow.add_columns(store, arrays, **options)
     click.echo(f"Added {listing(arrays)} to {store}.")
 

@@ -6,13 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from chunkflow.base.patterns import free_name
+from chunkflow.dataset.dividing import groups_of
 from chunkflow.dataset.origins import Origin
+from chunkflow.dataset.row_values import episodes_of
 from chunkflow.dataset.views import to_dask
 from chunkflow.dataset.xarray_views import ViewMetadata, variables_of
 from chunkflow.formats import anndata, netcdf
 from chunkflow.memory.ledger import Ledger
 from chunkflow.model.arrays import Array
-from chunkflow.model.assigned import ComputedArray
+from chunkflow.model.assigned import ComputedArray, PartNumbers
 from chunkflow.model.attributes import Attribute
 from chunkflow.model.forms import (
     Bytes,
@@ -28,11 +31,12 @@ from chunkflow.model.forms import (
 from chunkflow.model.stacked import StackedArray
 from chunkflow.model.tree import Group, Handle, Leaf, Node, Source, Unreadable
 from chunkflow.plans.rows import Rows, is_ascending
+from chunkflow.plans.sequences import stretches
 from chunkflow.reading.boxes import block_nbytes
 from chunkflow.reading.table import Table
 from chunkflow.transforms.decoding.cells import with_cells_decoded
 from chunkflow.transforms.decoding.frames import FrameColumn
-from chunkflow.transforms.episodes import EPISODE_NAMES
+from chunkflow.transforms.episodes import EPISODE_NAMES, is_episode_column
 from chunkflow.writing.given import (
     array_in_memory,
     described,
@@ -106,6 +110,20 @@ def _is_missing(items: Values) -> Values:
 
 def _blanked(items: Values) -> Values:
     return objects((b"" if item == MaybeText.missing else item for item in items.flat), items.shape)
+
+
+def with_breaks(source: Source, table: Table, rows: Rows, episodes: Sequence[Array]) -> Source:
+    """Add a column of stretches, where the numbers of episodes no longer show each end."""
+    columns = [name for name, node in source.nodes.items() if is_episode_column(node)]
+    if not columns or table.span or table.has_samples:
+        return source
+    starts, _ = stretches(rows, groups_of(table, rows, episodes, None))
+    shown = [episodes_of(table.columns[name].array, rows) for name in columns]
+    if len(starts) == len(stretches(range(len(rows)), shown)[0]):
+        return source
+    name = free_name("stretch", source.nodes)
+    numbers = PartNumbers.of(name, [*starts.tolist(), len(rows)])
+    return replace(source, nodes=source.nodes | {name: Leaf(array=numbers, is_episodes=True)})
 
 
 def with_genes(source: Source, origin: Origin, count: int) -> Source:

@@ -836,11 +836,12 @@ class Dataset:
 
     def _as_source(self, ledger: Ledger) -> Source:
         """`convert` asks for this."""
-        from chunkflow.dataset.as_source import as_source, with_genes
+        from chunkflow.dataset.as_source import as_source, with_breaks, with_genes
 
         with self._lifetime.in_use():
             parts = self._table, self._rows, self._labels, self._lifetime.handles, ledger
             source = as_source(*parts, attributes=self.attrs, is_shuffled=self._is_shuffled)
+            source = with_breaks(source, self._table, self._rows, self._episodes)
             return with_genes(source, self._origins[0], len(self))
 
     def _with_rows(self, rows: Rows, table: Table | None = None) -> "Dataset":

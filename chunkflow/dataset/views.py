@@ -181,7 +181,9 @@ def _sliceable() -> "type[dask.array.Array]":
             name, view = vars(self).get("origin", ("", None))
             keys = index if isinstance(index, tuple) else (index,)
             is_basic = all(isinstance(k, int | np.integer | slice) or k is ... for k in keys)
-            has_rows = bool(keys) and isinstance(keys[0], list | np.ndarray)
+            has_rows = (
+                bool(keys) and isinstance(keys[0], list | np.ndarray) and np.ndim(keys[0]) == 1
+            )
             is_plain = is_basic or (has_rows and all(type(k) is slice for k in keys[1:]))
             if plain is self or name != self.name or not is_plain:
                 return plain

@@ -17,7 +17,7 @@ from chunkflow.io.durability import explaining_errors
 from chunkflow.io.paths import AnyPath, is_remote
 from chunkflow.memory.ledger import Ledger
 from chunkflow.model.forms import Json
-from chunkflow.model.tree import Group, Node, Source, child, name_of, parent_of
+from chunkflow.model.tree import Group, Leaf, Node, Source, child, name_of, parent_of
 from chunkflow.plans.dimensions import ROW_DIMENSION, is_given_name, name_dimensions
 from chunkflow.plans.layout import Wish
 from chunkflow.plans.regions import Shape
@@ -166,7 +166,9 @@ class Editor:
     ) -> None:
         before = len(self._uncommitted)
         try:
-            settled = {path: self.replace(path) for path in replaced}
+            settled = {
+                path: self.replace(path) for path in replaced if isinstance(nodes[path], Leaf)
+            }
             for path in (path for path in nodes if path not in replaced):
                 self.claim(path)
             _, storage = self.copy(self._as_source(nodes), settings, chunks, settled)

@@ -32,6 +32,7 @@ from chunkflow.sources import expand, joined_as, open_source, read_as
 from chunkflow.store.read.direct import DirectArray
 from chunkflow.store.spec.names import quoted
 from chunkflow.store.write.guards import check_apart
+from chunkflow.transforms.folders import is_plain_folder
 from chunkflow.transforms.joining.join import Unjoined
 from chunkflow.transforms.joining.options import JoinOptions, Reading
 from chunkflow.transforms.joining.order import sorted_by
@@ -44,6 +45,10 @@ from chunkflow.writing.growing_join import Sources, redescribe
 
 _AS_A_LIST = "Convert the new data to a store of its own, and open the two as a list."
 _ANEW = "Mend the source, or convert all sources anew with exclude=."
+_WITH_ADDED = (
+    "The store has columns from add_columns. Give the new rows those too, and append "
+    "open_dataset(...).assign(...)."
+)
 _NOT_OF_CELLS = {*anndata.OF_GENES, "uns"}
 
 
@@ -154,6 +159,8 @@ def _opened(addition: Addition, stored: Source, held: ExitStack) -> list[tuple[s
     else:
         sources = []
         for path in expand(given, addition.access, sort):
+            if is_plain_folder(path):
+                raise UsageError(f"A folder has no rows to append. For its files, give '{path}/*'.")
             source = held.enter_context(closing(open_source(path, addition.access)))
             check_apart(stored.files[0], source.files, ())
             own = readings[len(source.record.get("readings", ())) :]
@@ -204,9 +211,10 @@ def _as_stored(joined: Source, stored: Source, settings: Settings) -> Source:
         faults = dict(_changes_of_kind(whole, stored))
     if faults:
         lines = as_lines(f"  {label}: {reason}" for label, reason in faults.items())
+        is_added = not set(stored.record.get("added", ())).isdisjoint(at[1:] for at in faults)
         raise SourceError(
             f"Nothing was appended to {stored.location}, as these do not go on from it:\n{lines}\n"
-            f"{_ANEW}"
+            f"{_WITH_ADDED if is_added else _ANEW}"
         )
     return whole
 

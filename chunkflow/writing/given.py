@@ -4,6 +4,8 @@ import math
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
+from numbers import Number
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -16,7 +18,7 @@ from chunkflow.memory.ledger import Ledger
 from chunkflow.model.arrays import Array
 from chunkflow.model.assigned import ComputedArray
 from chunkflow.model.attributes import Attribute
-from chunkflow.model.forms import Bytes, Dates, Form, Sparse, form_of, is_sparse_matrix
+from chunkflow.model.forms import Bytes, Dates, Form, Sparse, Values, form_of, is_sparse_matrix
 from chunkflow.model.in_memory import MemoryArray, as_array, is_tensor
 from chunkflow.model.sparse import SparseArray
 from chunkflow.model.tree import Group, Leaf, Node, Source
@@ -108,8 +110,22 @@ def _array(path: str, given: Any) -> Array:
         if isinstance(given, np.ndarray | np.generic):
             return MemoryArray.of(path, as_array(given))
         # It may lie in a file, as those of h5py and xarray do.
-        return MemoryArray(path=path, shape=given.shape, form=form_of(given.dtype), content=given)
+        form = form_of(given.dtype)
+        checked = partial(_as_promised, path, form)
+        return MemoryArray(
+            path=path, shape=given.shape, form=form, content=given, as_values=checked
+        )
     return array_in_memory(path, given.values if _is_of_xarray(given) else given)
+
+
+def _as_promised(path: str, form: Form, part: Any) -> Values:
+    """netCDF4 masks and scales each slice, whatever the type of its variable."""
+    if np.ma.is_masked(part) or form_of((values := np.asarray(part)).dtype) != form:
+        raise UsageError(
+            f"{path!r} gives values that are masked, or not of its type {form.name}. Convert its "
+            "file instead, with decode=True."
+        )
+    return values.astype(form.shown_dtype, copy=False).view(form.dtype)
 
 
 def lazy_array(path: str, lazy: Any, form: Form) -> ComputedArray:
@@ -142,6 +158,8 @@ def array_in_memory(path: str, given: Any) -> Array:
     if isinstance(given, np.ndarray) and given.size and hasattr(first := given.flat[0], "calendar"):
         dates = Dates(np.dtype(np.int64), first.calendar)
         return MemoryArray.of(path, dates.count(given), dates)
+    if isinstance(given, np.ndarray) and given.dtype.hasobject and given.ndim and given.size:
+        given = given.tolist() if isinstance(given.flat[0], Number | np.bool_) else given
     is_scalar = isinstance(given, np.ndarray) and not given.shape
     values, form = stored_column(given[None] if is_scalar else given)
     return MemoryArray.of(path, values[0, ...] if is_scalar else values, form)

@@ -2,11 +2,15 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import PurePath
 from typing import NamedTuple, Self
 
+from chunkflow.base.errors import SourceError
+from chunkflow.base.patterns import lineage
 from chunkflow.formats.meaning.relations import are_equal
 from chunkflow.io.paths import AnyPath
+from chunkflow.model.arrays import Array
 from chunkflow.model.forms import Json
 from chunkflow.model.mapped import RunOfRows
 from chunkflow.model.stacked import StackedArray
@@ -55,18 +59,31 @@ class Sources(NamedTuple):
         numbers = [n for n, own in enumerate(self.records) if PurePath(own["name"]).name == name]
         if not name or not (numbers := numbers or [0] * self.is_first_unknown):
             return False
-        pairs = sorted((array.parts for array in _joined_arrays(join())), key=lambda p: p[1].nbytes)
-        return bool(pairs) and any(
-            all(
-                are_equal(new, RunOfRows.of(old, range(*self._starts_of(old.shape[0])[n : n + 2])))
-                for old, new in pairs
+        arrays = _joined_arrays(joined := join())
+        added = set(joined.record.get("added", ()))  # these are no longer as the file had them
+        sure = [own.parts for path, own in arrays.items() if added.isdisjoint(lineage(path))]
+        sure.sort(key=lambda parts: parts[1].nbytes)
+        has_grown = False
+        for number in numbers if arrays else ():
+            rows_in = partial(self._rows_of, number)
+            if all(_begins_with(new, RunOfRows.of(old, rows_in(old))) for old, new in sure):
+                lengths = [(len(rows_in(a.parts[0])), a.parts[1].shape[0]) for a in arrays.values()]
+                if all(old == new for old, new in lengths):
+                    return True
+                has_grown, known = bool(sure) and lengths[0][0] > 0, lengths[0][0]
+        if has_grown:
+            raise SourceError(
+                f"{name} has grown since it was added, so its first {known:,} rows would come "
+                f"twice. Append open_dataset(...).subset(slice({known}, None)) instead."
             )
-            for n in numbers
-        )
+        return False
+
+    def _rows_of(self, number: int, stored: Array) -> range:
+        return range(*self._starts_of(stored.shape[0])[number : number + 2])
 
     def with_more(self, joined: Source, whole: Source, new: Mapping[Source, str]) -> Json:
         """Return what changes in the root's record, given the store's join with some sources."""
-        arrays = _joined_arrays(joined)
+        arrays = _joined_arrays(joined).values()
         starts = {(*self._starts_of(own.starts[1]), *own.starts[2:]): None for own in arrays}
         old = joined.joined[0].record.get("join", {})
         return {key: whole.record[key] for key in ("skipped", "added") if whole.record.get(key)} | {
@@ -77,8 +94,13 @@ class Sources(NamedTuple):
         }
 
 
-def _joined_arrays(joined: Source) -> list[StackedArray]:
-    return [a for a in joined.arrays.values() if isinstance(a, StackedArray) and a.origins]
+def _joined_arrays(joined: Source) -> dict[str, StackedArray]:
+    return {p: a for p, a in joined.arrays.items() if isinstance(a, StackedArray) and a.origins}
+
+
+def _begins_with(array: Array, start: Array) -> bool:
+    rows = start.shape[0]
+    return rows <= array.shape[0] and are_equal(RunOfRows.of(array, range(rows)), start)
 
 
 def redescribe(

@@ -129,7 +129,7 @@ def test_a_frame_has_known_divisions_and_reads_only_what_a_query_uses(store, dat
     assert frame.npartitions > 2
     assert frame.divisions[-1] == 999
     assert frame[frame["id"] > 1000]["id"].compute().to_dict() == {998: 1001, 999: 1002}
-    assert ds.stats.bytes_read < data["id"].nbytes
+    assert ds.stats.misses == 101
     assert_same(np.stack(frame.loc[10:500, "x"].compute()), data["x"][13:504])
     assert ds.subset([]).to_dask_dataframe().compute().shape == (0, 3)
 

@@ -4,6 +4,7 @@ import anndata
 import dask.array as da
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 import xarray
 import zarr
@@ -178,3 +179,66 @@ def test_the_command_adds_columns(own, tmp_path):
     assert chunkflow.open_dataset(own).take([2])["w"] == 6
     assert run_command("add-columns", own, other, "--overwrite").exit_code == 0
     assert chunkflow.open_dataset(own).take([2])["w"] == 1
+
+
+def test_labels_in_another_order_are_refused(tmp_path, own):
+    chunkflow.convert(write_month(tmp_path / "a.nc", 1), grid := tmp_path / "grid.zarr")
+    field = xarray.load_dataset(tmp_path / "a.nc")["t2m"].drop_encoding()
+    for wrong in (field.sortby("lat", False), field.isel(lat=slice(2))):
+        with pytest.raises(UsageError, match=r"another lat .* reindex_like"):
+            chunkflow.add_columns(grid, {"w": wrong})
+    chunkflow.add_columns(grid, {"w": field.sortby("lat", False).reindex_like(field)})
+    xarray.testing.assert_equal(xarray.open_zarr(grid)["w"].compute(), field)
+    scores = pd.Series(-np.arange(1003)).sort_values()
+    with pytest.raises(UsageError, match="sort_index"):
+        chunkflow.add_columns(own, {"w": scores})
+    chunkflow.add_columns(own, {"w": scores.sort_index()})
+    assert chunkflow.open_dataset(own).take([2])["w"] == -2
+
+
+def test_a_replacement_has_the_old_rows_and_if_alike_the_old_attributes(tmp_path, target):
+    chunkflow.convert(path := write_month(tmp_path / "a.nc", 1), target)
+    with pytest.raises(UsageError, match="has 6 rows"):
+        chunkflow.add_columns(target, {"t2m": np.ones((9, 12))}, overwrite=True)
+    ds, expected = chunkflow.open_dataset(target), xarray.load_dataset(path)
+    chunkflow.add_columns(target, {"time": ds["time"], "t2m": expected["t2m"].data}, overwrite=True)
+    xarray.testing.assert_equal(xarray.open_zarr(target).compute(), expected)
+
+
+def test_the_command_carries_attributes_and_passes_over_coordinates(tmp_path, target):
+    chunkflow.convert(path := write_month(tmp_path / "a.nc", 1), target)
+    grid = xarray.load_dataset(path)[["t2m"]].rename(t2m="w")
+    grid.to_netcdf(tmp_path / "w.nc")
+    assert run_command("add-columns", target, tmp_path / "w.nc").exit_code == 0
+    xarray.testing.assert_allclose(xarray.open_zarr(target)[["w"]].compute(), grid)
+
+
+@pytest.mark.parametrize("group", ["", "a/"])
+def test_an_anndata_stays_one(tmp_path, target, group):
+    (tmp_path / "in").mkdir()
+    write_cells(tmp_path / "in/a.h5ad", cells := make_cells())
+    chunkflow.convert(tmp_path / ("in" if group else "in/a.h5ad"), target, decode=True)
+    labels = pd.Series(pd.Categorical([None, "x", "y"] * 20), cells.obs_names)
+    wrong = {"obs/n": np.ones((60, 1)), "layers/n": np.ones((60, 3)), "obsm/n": np.ones(60)}
+    for name, values in [*wrong.items(), ("obs/n", labels[::-1])]:
+        with pytest.raises(UsageError, match=r"AnnData needs|not in the order"):
+            chunkflow.add_columns(target, {group + name: values})
+    with pytest.raises(TargetError, match="one of its kind"):
+        chunkflow.add_columns(target, {group + "obs/type": np.ones(60)}, overwrite=True)
+    new = {"obs/new": labels, "obs/type": labels, "X": cells.X * 3}
+    chunkflow.add_columns(target, {group + name: own for name, own in new.items()}, overwrite=True)
+    found = anndata.io.read_elem(zarr.open_group(target, path=group, mode="r"))
+    for name in ("new", "type"):
+        pd.testing.assert_series_equal(
+            found.obs[name], labels, check_names=False, check_index=False
+        )
+    assert_same(found.X.toarray(), cells.X.toarray() * 3)
+    assert chunkflow.verify(target, tmp_path / ("in" if group else "in/a.h5ad"))
+
+
+@pytest.mark.filterwarnings("ignore:Dask currently has limited support")
+def test_a_series_of_a_dask_frame_is_added(own):
+    ids = chunkflow.open_dataset(own).to_dask_dataframe()["id"]
+    chunkflow.add_columns(own, {"twice": ids * 2, "late": ids.astype("Int64") > 3})
+    found = chunkflow.open_dataset(own).take([3, 4])
+    assert (found["twice"].tolist(), found["late"].tolist()) == ([6, 8], [False, True])

@@ -163,3 +163,28 @@ def test_a_shuffled_store_is_joined_as_a_list_instead(files, target, tmp_path):
         chunkflow.convert(files[1], target, append=True)
     chunkflow.convert(files[1], tmp_path / "second.zarr")
     assert len(chunkflow.open_dataset([target, tmp_path / "second.zarr"])) == 24
+
+
+def test_added_columns_hide_no_earlier_file_and_are_asked_of_the_next(files, target):
+    chunkflow.convert(files[:2], target)
+    chunkflow.add_columns(target, {"x": np.zeros((24, 3)), "w": np.ones(24)}, overwrite=True)
+    assert chunkflow.convert(files[1], target, append=True).passed_over == ["1.h5"]
+    with pytest.raises(SourceError, match=r"/w: (.|\n)*assign"):
+        chunkflow.convert(files[3], target, append=True)
+    chunkflow.convert(chunkflow.open_dataset(files[3]).assign(w=np.zeros(36)), target, append=True)
+    assert read_with_zarr(target, "w").tolist() == [1] * 24 + [0] * 36
+
+
+def test_a_file_that_has_grown_is_not_added_whole(files, target):
+    chunkflow.convert(files[0], target)
+    with pytest.raises(SourceError, match=r"subset\(slice\(23, None"):
+        chunkflow.convert(write_rows(files[0], 0, 30), target, append=True)
+    chunkflow.convert(chunkflow.open_dataset(files[0]).subset(slice(23, None)), target, append=True)
+    assert read_with_zarr(target, "id").tolist() == list(range(30))
+
+
+def test_the_files_of_a_folder_are_appended_by_a_glob(files, tmp_path_factory):
+    chunkflow.convert(files[0], store := tmp_path_factory.mktemp("own") / "a.zarr")
+    with pytest.raises(UsageError, match=r"give '.*/\*'"):
+        chunkflow.convert(files[0].parent, store, append=True)
+    assert len(chunkflow.convert(f"{files[0].parent}/*", store, append=True).appended) == 4

@@ -3,6 +3,7 @@
 import anndata
 import dask.array as da
 import h5py
+import netCDF4
 import numpy as np
 import pandas as pd
 import pytest
@@ -221,3 +222,19 @@ def test_a_dry_run_computes_nothing(target):
     lazy = LAZY.map_blocks(fail_in_a_block, meta=LAZY._meta)
     assert chunkflow.convert({"x": lazy}, target, dry_run=True).arrays["x"].shape == (60,)
     assert not target.exists()
+
+
+def test_episodes_of_one_number_and_gaps_in_one_stay_apart(tmp_path, target):
+    ds = chunkflow.open_dataset(write_episodes(tmp_path / "a.h5"), "data/demo_*")
+    both = chunkflow.concat([ds.subset(slice(5)), ds.subset([0, 1, 2, 4])])
+    chunkflow.convert(both, target)
+    found = chunkflow.open_dataset(target).sequences(3).take(slice(None))
+    assert_same(found["step"], both.sequences(3).take(slice(None))["step"])
+
+
+def test_a_variable_that_netcdf_decodes_as_it_is_sliced_is_refused(tmp_path, target):
+    with netCDF4.Dataset(write_month(tmp_path / "a.nc", 1)) as file:
+        with pytest.raises(UsageError, match="Convert its file instead"):
+            chunkflow.convert({"t": file["t2m"]}, target)
+        chunkflow.convert({"lat": file["lat"]}, target)
+        assert_same(read_with_zarr(target, "lat"), file["lat"][:])
