@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
+from itertools import repeat
 
 import numpy as np
 
@@ -38,12 +39,12 @@ class PatchAxis:
     def count(self) -> int:
         return int(self._totals[-1])
 
-    def starts(self, positions: Integers, draws: Keys | None = None) -> Integers:
-        stretches = np.searchsorted(self._totals, positions, "right") - 1
+    def starts(self, positions: Integers, moves: Integers | None = None) -> Integers:
+        """A patch that is moved stays within its stretch."""
+        stretches = self._totals[1:].searchsorted(positions, "right")
         last = self.lengths[stretches] - self.size
         starts = np.minimum((positions - self._totals[stretches]) * self.step, last)
-        if draws is not None and self.reach:
-            moves = (draws % np.uint64(2 * self.reach + 1)).view(np.int64) - self.reach
+        if moves is not None and self.reach:
             starts = np.minimum(np.maximum(starts + moves, 0), last)
         return np.asarray(self.firsts[stretches] + starts)
 
@@ -65,14 +66,21 @@ class PatchGrid:
     def __len__(self) -> int:
         return math.prod(self.counts)
 
+    @cached_property
+    def jitters(self) -> bool:
+        return any(axis.reach for axis in self.axes)
+
     def corners(self, numbers: Integers, draws: Keys | None) -> Integers:
         """Return a row for each patch, and a column for each axis."""
         positions = np.unravel_index(numbers, self.counts)
-        starts = [
-            axis.starts(own, None if draws is None else keys_of(draws, number))
-            for number, (axis, own) in enumerate(zip(self.axes, positions, strict=True))
-        ]
-        return np.column_stack(starts)
+        moves = self._moves(draws) if draws is not None and self.jitters else repeat(None)
+        return np.array(list(map(PatchAxis.starts, self.axes, positions, moves))).T
+
+    def _moves(self, draws: Keys) -> Integers:
+        """Return a row for each axis. With a few patches, each call of NumPy counts."""
+        reaches = np.array([[axis.reach] for axis in self.axes])
+        bits = keys_of(draws, np.arange(len(reaches), dtype=np.uint64)[:, None])
+        return np.asarray((bits % (2 * reaches + 1).astype(np.uint64)).view(np.int64) - reaches)
 
     def blocks_of(self, numbers: Integers) -> Integers:
         positions = np.unravel_index(numbers, self.counts)
@@ -118,7 +126,7 @@ class Patching:
 
     @cached_property
     def jitters(self) -> bool:
-        return any(axis.reach for grid in self.grids for axis in grid.axes)
+        return any(grid.jitters for grid in self.grids)
 
     def parts(self, numbers: Integers) -> Iterator[tuple[PatchGrid, int, Integers, Integers]]:
         """Yield each grid with its start, where its patches are among some, and their numbers."""
@@ -127,8 +135,10 @@ class Patching:
 
     def corners(self, numbers: Integers, key: int | None) -> Integers:
         corners = np.empty((len(numbers), len(self.grids[0].shown)), np.int64)
-        for grid, start, places, own in self.parts(numbers):
-            corners[places] = grid.corners(own, draws_for(own + start, key))[:, grid.shown]
+        draws = draws_for(numbers, key if self.jitters else None)
+        for grid, _, places, own in self.parts(numbers):
+            own_draws = None if draws is None else draws[places]
+            corners[places] = grid.corners(own, own_draws)[:, grid.shown]
         return corners
 
     def blocks_of(self, numbers: Integers) -> Integers:

@@ -86,9 +86,9 @@ def permute(positions: Integers, count: int, keys: Keys) -> Integers:
     return ((items + keys % np.uint64(max(count, 1))) % np.uint64(max(count, 1))).view(np.int64)
 
 
-def keys_of(numbers: Keys, key: int) -> Keys:
+def keys_of(numbers: Keys, key: int | Keys) -> Keys:
     """Return random bits for each of some numbers, whichever others are asked for."""
-    return _mix(_mix(numbers) ^ np.uint64(key))
+    return _mix(_mix(numbers) ^ np.asarray(key, np.uint64))
 
 
 def _mix(bits: Keys) -> Keys:
