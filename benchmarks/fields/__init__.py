@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator
+from functools import partial
 from importlib import import_module
 from itertools import islice
 from pathlib import Path
@@ -29,15 +30,18 @@ def time_samples(field: str, contender: str, folder: Path, count: int) -> Trial:
     epoch, sizes = module(field).CONTENDERS[contender], []
     next(iter(epoch(folder)))  # for its imports
 
-    def run() -> None:
-        deadline = time.perf_counter() + _MOST_SECONDS
+    def run(seconds: float) -> None:
+        sizes.clear()
+        deadline = time.perf_counter() + seconds
         for batch in epoch(folder):
             sizes.append(len(batch["at"]))
             if time.perf_counter() > deadline and not contender.startswith("chunkflow"):
                 break
 
-    trial = measure(run)
-    return Trial(trial.seconds * count / sum(sizes), trial.growth)
+    # The system may have dropped its files from the page cache while the others had their turns.
+    first = measure(partial(run, 2 * _MOST_SECONDS))
+    second = measure(partial(run, _MOST_SECONDS))
+    return Trial(second.seconds * count / sum(sizes), first.growth)
 
 
 def check(field: str, contender: str, folder: Path) -> str:
