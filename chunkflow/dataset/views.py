@@ -173,7 +173,16 @@ def _sliceable() -> "type[dask.array.Array]":
     from dask.array import Array as DaskArray
     from dask.array.slicing import normalize_index
 
-    class Array(DaskArray):
+    class CountsAsDasks(type):
+        """xarray 2026.9 refuses to compute arrays together unless their types are equal."""
+
+        def __eq__(cls, other: object) -> bool:
+            return other is cls or other is DaskArray
+
+        def __hash__(cls) -> int:
+            return hash(DaskArray)
+
+    class Array(DaskArray, metaclass=CountsAsDasks):
         """Dask would read whole blocks to slice them. This passes the slice on to the view."""
 
         def __getitem__(self, index: Any) -> Any:

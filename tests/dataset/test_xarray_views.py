@@ -9,6 +9,7 @@ import chunkflow
 from tests.formats.test_netcdf import ENCODING, dataset, weather
 
 pytestmark = [
+    pytest.mark.stores,  # Python 3.11 has an older xarray too
     pytest.mark.filterwarnings("ignore:variable .* has data in the form of a dask array"),
     pytest.mark.filterwarnings("ignore:numpy.ndarray size changed"),
     pytest.mark.filterwarnings("ignore:Consolidated metadata"),
@@ -101,3 +102,12 @@ def test_the_attributes_of_plain_hdf5_can_be_saved(tmp_path):
     for found in map(xarray.load_dataset, (tmp_path / "out.nc", tmp_path / "out.zarr")):
         np.testing.assert_equal(found.x.values, [1, np.nan])
         assert found.attrs == found.x.attrs == {"text": "a", "names": ["a", "bc"], "none": ""}
+
+
+def test_a_view_is_computed_together_with_other_dask_arrays(tmp_path):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file["x"] = np.arange(5)
+    view = chunkflow.open_dataset(path)["x"]
+    both = xarray.Dataset({"x": ("row", view), "twice": ("row", view * 2)}).compute()
+    assert both["x"].values.tolist() == [0, 1, 2, 3, 4]
+    assert both["twice"].values.tolist() == [0, 2, 4, 6, 8]

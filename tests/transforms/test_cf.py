@@ -194,4 +194,5 @@ def test_an_export_names_the_times_that_netcdf_cannot_read(tmp_path, target):
     chunkflow.convert(tmp_path / "a.nc", target, decode=True)
     assert "/time hold NumPy's times" in str(chunkflow.export(target, tmp_path / "b.h5"))
     xarray.open_zarr(target).drop_encoding().to_netcdf(tmp_path / "b.nc")
-    xarray.testing.assert_equal(xarray.load_dataset(tmp_path / "b.nc"), grid)
+    in_nanoseconds = grid.assign_coords(time=grid["time"].astype("M8[ns]"))  # as xarray loads it
+    xarray.testing.assert_equal(xarray.load_dataset(tmp_path / "b.nc"), in_nanoseconds)
