@@ -27,7 +27,7 @@ class BatchSource:
     def __init__(
         self, schedule: Schedule, seed: int | None, rank: Rank | None, shows_bar: bool | None
     ) -> None:
-        self._schedule, self._shows_bar = schedule, shows_bar
+        self.schedule, self._shows_bar = schedule, shows_bar
         self.given_rank = rank
         """The user's choice. Without one, the rank is detected as each pass begins."""
         self.progress = PositionTracker(Position(seed))
@@ -44,18 +44,18 @@ class BatchSource:
 
     @property
     def row_count(self) -> int:
-        return self._schedule.row_count
+        return self.schedule.row_count
 
     @property
     def pads(self) -> bool:
-        return bool(self._schedule.options.paddings)
+        return bool(self.schedule.options.paddings)
 
     @property
     def rows_in_every_batch(self) -> int | None:
-        return self._schedule.batch_rows if self._schedule.drop_last else None
+        return self.schedule.batch_rows if self.schedule.drop_last else None
 
     def __len__(self) -> int:
-        return self._schedule.step_count(self.rank.world_size)
+        return self.schedule.step_count(self.rank.world_size)
 
     def __repr__(self) -> str:
         position, (rank, world_size) = self._upcoming(), self.rank
@@ -71,7 +71,7 @@ class BatchSource:
 
     def forecast(self) -> Forecast:
         position = self.laid_out(self.progress.upcoming.at_epoch(self.epoch), self.rank.world_size)
-        return self._schedule.forecast(self._plan(position), position)
+        return self.schedule.forecast(self._plan(position), position)
 
     def set_epoch(self, epoch: int) -> None:
         position = self.progress.upcoming
@@ -80,17 +80,17 @@ class BatchSource:
         self.progress.move_to(Bookmark(position))
 
     def state(self) -> State:
-        return save_state(self.progress.reached, self._schedule)
+        return save_state(self.progress.reached, self.schedule)
 
     def load_state(self, state: Mapping[str, Any]) -> None:
-        self.progress.move_to(bookmark := load_state(state, self._schedule))
+        self.progress.move_to(bookmark := load_state(state, self.schedule))
         position = bookmark.position
         _log.info("A loader resumes at epoch %d, step %d.", position.epoch, position.steps)
 
     def next_pass(self, delivery: Delivery = AS_IT_IS) -> Batches:
         """Yield the rest of the epoch, and keep track of how far the caller has come."""
         return self.follow(
-            lambda start: self._schedule.batches(start, self.rank.number, 0, delivery)
+            lambda start: self.schedule.batches(start, self.rank.number, 0, delivery)
         )
 
     def follow(self, run: Callable[[Position], Batches], workers: int = 1) -> Batches:
@@ -121,7 +121,7 @@ class BatchSource:
 
     def steps_left(self, position: Position) -> int:
         """Count those of the epoch, after a position that is laid out."""
-        return self._schedule.steps_left(position)
+        return self.schedule.steps_left(position)
 
     def rows_in_next_batch(self) -> int:
         """Return 0 if the next pass has no batch."""
@@ -135,18 +135,18 @@ class BatchSource:
 
     def laid_out(self, position: Position, ranks: int, workers: int = 1) -> Position:
         """Divide what is left of a position's epoch among ranks, and each rank's workers."""
-        return self._schedule.laid_out(position, ranks, workers)
+        return self.schedule.laid_out(position, ranks, workers)
 
     def batches_from(self, position: Position, rank: int, turn: int, delivery: Delivery) -> Batches:
         """Yield one worker's batches, by its turn after a position that is laid out."""
-        return self._schedule.batches(position, rank, turn, delivery)
+        return self.schedule.batches(position, rank, turn, delivery)
 
     def share_budget(self, workers: int) -> None:
         """Take only one worker's part of the budget, in the process of that worker."""
-        self._schedule.table.ledger.divide_among(workers)
+        self.schedule.table.ledger.divide_among(workers)
 
     def _upcoming(self) -> Position:
         return self.laid_out(self.progress.upcoming, self.rank.world_size)
 
     def _plan(self, position: Position) -> PassPlan:
-        return self._schedule.plan(position, self.rank.number, turn=0)
+        return self.schedule.plan(position, self.rank.number, turn=0)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -40,7 +39,9 @@ class TorchBatches(Resumable, IterableDataset):
     def __init__(self, source: BatchSource, device: Any, pin_memory: bool) -> None:
         self._placement = Placement.checked(device, pin_memory)
         if not isinstance(source.progress, SharedPositionTracker):
-            source.progress = SharedPositionTracker(source.progress)
+            source.progress = SharedPositionTracker(
+                source.progress, source.schedule, source.given_rank
+            )
         self._source, self._progress = source, source.progress
 
     def __len__(self) -> int:
@@ -97,7 +98,7 @@ class TorchBatches(Resumable, IterableDataset):
         >>> [batch["id"] for batch in loader]
         [tensor([0, 1, 2, 3]), tensor([4, 5])]
         """
-        if (worker := get_worker_info()) is None:
+        if get_worker_info() is None:
             self._progress.reach(Bookmark(self._progress.upcoming))
             return self._own_batches()
         if self._placement != Placement():
@@ -105,11 +106,9 @@ class TorchBatches(Resumable, IterableDataset):
                 "A DataLoader's workers cannot use device or pin_memory of to_torch(). Use "
                 "to_dataloader(num_workers, pin_memory=True), and move each batch in the loop."
             )
-        self._source.share_budget(worker.num_workers)
-        rank = self._source.given_rank or self._progress.rank
+        rank = self._progress.rank
         self._progress.caller.require_whole_batches(rank)
-        lay_out = partial(self._source.laid_out, ranks=rank.world_size, workers=worker.num_workers)
-        return self._worker_batches(self._progress.join_pass(lay_out), lay_out, rank.number)
+        return self._worker_batches(self._progress.join_pass(), rank.number)
 
     def _own_batches(self) -> Iterator[Any]:
         (caller := find_caller()).require_whole_batches(self._source.rank)
@@ -121,14 +120,10 @@ class TorchBatches(Resumable, IterableDataset):
         batches = self._source.batches_from(position, self._source.rank.number, 0, delivery)
         return self._placement.deliver(batches)
 
-    def _worker_batches(
-        self, entry: PassEntry, lay_out: Callable[[Position], Position], rank: int
-    ) -> Iterator[Any]:
+    def _worker_batches(self, entry: PassEntry, rank: int) -> Iterator[Any]:
         worker = get_worker_info()
-        start, count = self._progress.start_of(entry, lay_out), worker.num_workers
-        position, turn = lay_out(start.position), (worker.id - start.next_worker) % count
-        if position.anchor != start.position.anchor:
-            self._progress.restate(entry, start._replace(position=position))
+        (position, next_worker), count = self._progress.start_of(entry), worker.num_workers
+        turn = (worker.id - next_worker) % count
         try:
             with closing(self._source.batches_from(position, rank, turn, AS_TENSORS)) as batches:
                 for number, batch in enumerate(batches):

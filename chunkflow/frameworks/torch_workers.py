@@ -1,7 +1,6 @@
 """A loader's progress, as a process and the workers of its DataLoader share it."""
 
 import os
-from collections.abc import Callable
 from typing import Any
 from weakref import WeakSet
 
@@ -9,6 +8,7 @@ from torch.utils.data import get_worker_info
 
 from chunkflow.base.errors import ChunkflowError
 from chunkflow.batches.ranks import Rank, detect_rank
+from chunkflow.batches.schedule import Schedule
 from chunkflow.batches.state import Bookmark, PositionTracker, furthest
 from chunkflow.frameworks.callers import Caller, find_caller
 from chunkflow.frameworks.pass_registry import PassEntry, PassRegistry
@@ -24,8 +24,9 @@ _WORKERS_KNOW = (
 class SharedPositionTracker(PositionTracker):
     """It has no registry until it is copied into another process."""
 
-    def __init__(self, progress: PositionTracker) -> None:
+    def __init__(self, progress: PositionTracker, schedule: Schedule, rank: Rank | None) -> None:
         vars(self).update(vars(progress))
+        self._schedule, self._given_rank = schedule, rank
         self._registry: PassRegistry | None = None
         self._owner: int | None = None
         self._entry_seen = 0
@@ -61,7 +62,7 @@ class SharedPositionTracker(PositionTracker):
 
     @property
     def rank(self) -> Rank:
-        return self._parent_rank or detect_rank()
+        return self._given_rank or self._parent_rank or detect_rank()
 
     @property
     def upcoming(self) -> Position:
@@ -80,7 +81,7 @@ class SharedPositionTracker(PositionTracker):
         super().move_to(bookmark)
         if get_worker_info():
             # A StatefulDataLoader has all workers load before it asks any for a batch.
-            self._joined = self._join((self._joined or self._find_pass())._replace(start=bookmark))
+            self._joined = self._join(self._joined or self._find_pass(), bookmark)
 
     def _set_upcoming(self, position: Position) -> None:
         super()._set_upcoming(position)
@@ -94,28 +95,26 @@ class SharedPositionTracker(PositionTracker):
             self._entry_seen, self._upcoming = entry.number, entry.following
             self.lose_track(_WORKERS_KNOW)
 
-    def join_pass(self, lay_out: Callable[[Position], Position]) -> PassEntry:
+    def join_pass(self) -> PassEntry:
         """In a worker: begin the pass that it has loaded a state for, or else the next."""
         entry, self._joined = self._joined, None
         if entry is None:
             found = self._find_pass()
-            start = lay_out(self.caller.start_of_pass(found.start.position))
-            entry = self._join(found._replace(start=Bookmark(start)))
+            start = self._lay_out(self.caller.start_of_pass(found.start.position))
+            entry = self._join(found, Bookmark(start))
         self._upcoming, self._running = entry.following, entry
         self.reach(entry.start)
         return entry
 
-    def start_of(self, entry: PassEntry, lay_out: Callable[[Position], Position]) -> Bookmark:
-        """Say where a worker goes on. Each has loaded the state after its own last batch."""
-        starts = self._shared_board().starts_of(entry)
-        layout = lay_out(entry.start.position).at_start_of_stage
-        if all(start.position.at_start_of_stage == layout for start in starts):
-            return entry.start
-        return furthest(starts)
-
-    def restate(self, entry: PassEntry, start: Bookmark) -> None:
-        """Note the layout that a pass has taken, where the next one's start depends on it."""
-        self._upcoming = self._join(entry._replace(start=start)).following
+    def start_of(self, entry: PassEntry) -> Bookmark:
+        """Say where a worker goes on, laid out. Each has the state after its own last batch."""
+        start, starts = entry.start, self._shared_registry().starts_of(entry)
+        layout = self._lay_out(start.position).at_start_of_stage
+        if any(each.position.at_start_of_stage != layout for each in starts):
+            start = furthest(starts)
+        position = self._lay_out(start.position)
+        self._upcoming = position.at_epoch(position.epoch + 1)
+        return start._replace(position=position)
 
     def leave_pass(self, entry: PassEntry) -> None:
         if self._running is entry:  # an abandoned pass may end after the next has begun
@@ -124,13 +123,20 @@ class SharedPositionTracker(PositionTracker):
     def _find_pass(self) -> PassEntry:
         worker = get_worker_info()
         crew = f"{worker.seed - worker.id}/{worker.num_workers}"
-        return self._shared_board().find_pass(worker.id, crew)
+        return self._shared_registry().find_pass(worker.id, crew)
 
-    def _join(self, entry: PassEntry) -> PassEntry:
-        self._shared_board().join(get_worker_info().id, entry)
+    def _lay_out(self, position: Position) -> Position:
+        workers = get_worker_info().num_workers
+        self._schedule.table.ledger.divide_among(workers)  # which decides the window
+        return self._schedule.laid_out(position, self.rank.world_size, workers)
+
+    def _join(self, found: PassEntry, start: Bookmark) -> PassEntry:
+        following = self._lay_out(start.position).at_epoch(start.position.epoch + 1)
+        entry = found._replace(start=start, following=following)
+        self._shared_registry().join(get_worker_info().id, entry)
         return entry
 
-    def _shared_board(self) -> PassRegistry:
+    def _shared_registry(self) -> PassRegistry:
         if not self._registry:
             raise ChunkflowError(
                 "This loader was not handed to its workers by their parent. Call to_torch() before "

@@ -213,12 +213,12 @@ def test_a_stateful_dataloader_s_state_serves_other_layouts(ds, shuffle):
 class Wrapper(torch.utils.data.IterableDataset):
     """A user's own dataset, which begins its pass only when it is asked for a batch."""
 
-    def __init__(self, batches):
-        self.batches = batches
+    def __init__(self, batches, late_worker=0):
+        self.batches, self.late_worker = batches, late_worker
         self.state_dict, self.load_state_dict = batches.state_dict, batches.load_state_dict
 
     def __iter__(self):
-        time.sleep(0.1 * (torch.utils.data.get_worker_info().id == 0))  # the other is far ahead
+        time.sleep(0.1 * (torch.utils.data.get_worker_info().id == self.late_worker))
         yield from self.batches
 
 
@@ -235,6 +235,28 @@ def test_a_wrapper_resumes_in_a_later_epoch(ds, persistent, steps, size):
     second.load_state_dict(first.state_dict())
     assert sorted(flat(seen + ids(second))) == EVERY_ROW
     assert second.dataset.batches.epoch == 2
+
+
+@pytest.mark.parametrize("late_worker", [0, 1])
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("runs", [[(64, 3)], [(64, 4)], [(64, 2), (50, 1)], [(64, 3), (50, 1)]])
+def test_fixed_epochs_lose_no_row_after_a_resume_whichever_worker_is_late(
+    ds, runs, persistent, late_worker
+):
+    def resumed(size, state):
+        batches = Wrapper(ds.batches(size, steps=7).to_torch(), late_worker)
+        loader = StatefulDataLoader(batches, None, num_workers=2, persistent_workers=persistent)
+        loader.load_state_dict(state)
+        return loader
+
+    seen, state = [], {}
+    for size, steps in runs:
+        seen += ids(islice(loader := resumed(size, state), steps))
+        state = loader.state_dict()
+    loader = resumed(50, state)
+    seen += ids(loader) + ids(loader)
+    assert len(seen) == 14
+    assert flat(seen) == EVERY_ROW[: len(flat(seen))]
 
 
 def test_a_loader_in_place_of_its_adapter_names_that(ds):
