@@ -105,7 +105,7 @@ def _picked(
     values: NDArray[Any], rows: Integers | None, origin: int, start: int, stop: int
 ) -> NDArray[Any]:
     if rows is not None:
-        return values.take(_checked(_part(rows, start, stop) - origin, len(values)), 0)
+        return np.asarray(values.take(_checked(_part(rows, start, stop) - origin, len(values)), 0))
     if not 0 <= start - origin <= stop - origin <= len(values) or start < 0:
         raise ValueError(_NO_SUCH_ROW)
     return values[start - origin : stop - origin]
@@ -239,7 +239,7 @@ def number_keys(keys: NDArray[np.uint64], strip: slice, count: int) -> NDArray[n
 
 
 def _low_bits(count: int) -> np.uint64:
-    return np.uint64(2 ** count.bit_length() - 1)
+    return np.uint64((1 << count.bit_length()) - 1)
 
 
 def find_items(heap: Memory, spans: Integers) -> None:

@@ -147,7 +147,8 @@ class RowRuns(Selection):
     def _count_before(self, positions: Integers) -> Integers:
         runs = np.maximum(np.searchsorted(self.firsts, positions, "right") - 1, 0)
         reached = -((self.firsts[runs] - positions) // self.step)
-        return self._totals[runs] + np.clip(reached, 0, self.counts[runs])
+        in_run: Integers = np.clip(reached, 0, self.counts[runs])
+        return self._totals[runs] + in_run
 
 
 @dataclass(frozen=True, eq=False)

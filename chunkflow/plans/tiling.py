@@ -135,7 +135,7 @@ def tile_for_boxes(shape: Shape, item_nbytes: int, grain: Shape, *, is_contiguou
 def overlapping_tiles(corners: Integers, box: Shape, tile: Shape, shape: Shape) -> Moves:
     """Return the tiles of some patches, numbered in C order, with the pairs of `kernel.paste`."""
     firsts, lasts = corners // tile, (corners + box - 1) // tile
-    steps = np.indices((lasts - firsts).max(axis=0) + 1).reshape(len(tile), -1).T
+    steps = np.indices(tuple((lasts - firsts).max(axis=0) + 1)).reshape(len(tile), -1).T
     cells = firsts[:, None] + steps
     patches, picks = np.nonzero((cells <= lasts[:, None]).all(axis=-1))
     cells = cells[patches, picks]

@@ -142,7 +142,8 @@ class UnfilteredArray(IndexedArray, RawArray):
     def offsets_of(self, rows: Integers) -> Integers:
         numbers, in_chunk = np.divmod(rows, self.chunks[0])
         offsets, sizes = self._places.reshape(-1, 2)[numbers].T
-        return np.where(sizes, offsets + in_chunk * self.sizes.row_nbytes, -1)
+        starts: Integers = offsets + in_chunk * self.sizes.row_nbytes
+        return np.where(sizes, starts, -1)
 
     def _read_unlisted(self, first: int, out: Values) -> int:
         self._read_with_library((slice(first, first + len(out)), *whole(self.shape[1:])), out)

@@ -91,7 +91,9 @@ class _Coder:
         return values
 
     def by_table(self, stored: Values) -> Values:
-        return _table(self, stored.dtype).take(stored.view(f"u{stored.itemsize}"), mode="wrap")
+        codes = stored.view(f"u{stored.itemsize}")
+        decoded: Values = _table(self, stored.dtype).take(codes, mode="wrap")
+        return decoded
 
     def as_dates(self, form: Dates, stored: Values) -> Values:
         import xarray
