@@ -5,6 +5,7 @@ format knows better than the function beside it, which is how other code asks an
 """
 
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -15,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from chunkflow.base.workers import core_count
 from chunkflow.kernel.arguments import Chunk
 from chunkflow.model.forms import Form, Values
 from chunkflow.plans.coverage import Boxes, blocks
@@ -37,6 +39,8 @@ Buffer = bytes | bytearray | memoryview
 MEASURED_ITEMS = 2**16
 # Items of unknown size are read only a few at a time.
 _UNMEASURED_ITEMS = 256
+# For all threads together. On macOS, a process may have 256.
+_MOST_OPEN_FILES = 128
 
 
 @dataclass(eq=False, kw_only=True)
@@ -196,6 +200,12 @@ class AddressedArray(Array):
     @property
     def file_count(self) -> int:
         return 1
+
+    @property
+    def most_blocks_held(self) -> int:
+        """How many a thread may ask `chunks_at` for, as each may lie in a file of its own."""
+        files = max(2, _MOST_OPEN_FILES // core_count())
+        return files if self.file_count > files else sys.maxsize
 
 
 class KnowsItemSizes(Array):

@@ -1,6 +1,5 @@
 """Bringing the rows of one column into a tray. The kernel does all that it can in one call."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
@@ -28,7 +27,6 @@ ReadTask = Callable[[], None]
 _COPIES_OF_A_REGION = 3  # as it arrives, as values, and cut into blocks
 # Python is many times slower after decoding has driven it out of the CPU's cache, so tasks are few.
 _LEAST_TASK_NBYTES, _MOST_TASK_NBYTES = MiB, 32 * MiB
-_MOST_OPEN_FILES = 128
 # A row that is read alone costs a system call, and is not cached, so it has to save most reading.
 _PICK_NBYTES, _LEAST_SAVING = KiB, 4
 
@@ -58,8 +56,9 @@ class ColumnReader:
         each = max(1, copies * column.block_nbytes)
         self._blocks_at_once = max(1, (reads.fetch_ahead + spare // _COPIES_OF_A_REGION) // each)
         if self._addressed:  # it holds only their files
-            files = max(2, _MOST_OPEN_FILES // self._cores)
-            self._blocks_at_once = files if self._addressed.file_count > files else sys.maxsize
+            self._blocks_at_once = self._addressed.most_blocks_held
+        elif source.addressable:
+            self._blocks_at_once = min(self._blocks_at_once, source.addressable.most_blocks_held)
 
     def tasks(self, line: Line, moves: Moves, tray: Tray) -> Iterator[ReadTask]:
         if isinstance(array := self.column.array, RawArray) and self._picks(array, line, moves):

@@ -16,15 +16,19 @@ import threading
 from pathlib import Path
 from random import Random
 
+import anndata
 import h5py
 import numpy as np
 import psutil
 import pytest
+import scipy.sparse
 import zarr
 
 import chunkflow
 from chunkflow import ChunkflowError
+from chunkflow.io.files import open_for_reading
 from tests.helpers import run_python, snapshot, spelled, write_hdf5
+from tests.science import dense, write_cells
 
 pytestmark = [
     pytest.mark.slow,
@@ -210,6 +214,34 @@ def test_more_sources_and_shards_than_may_be_open(tmp_path, target, suffix, coun
             zarr.create_array(path, data=np.array([number]))
     result = run_python("-c", FEW_FILES, tmp_path / "in" / "*", target)
     assert (result.stderr, result.stdout.split()) == ("", [str(count)] * 2)
+
+
+@pytest.mark.parametrize("budget", ["8MiB", "256MiB"])
+@pytest.mark.parametrize("kind", ["rows", "box", "patches", "sparse rows"])
+def test_a_read_holds_few_files_open(tmp_path, target, monkeypatch, kind, budget):
+    values = np.arange(1, 1201, dtype="f4").reshape(600, 2)
+    if kind == "sparse rows":
+        cells = anndata.AnnData(scipy.sparse.csr_matrix(values))
+        source, layout = write_cells(tmp_path / "in.h5ad", cells), {"chunks": 2, "shards": 2}
+    else:
+        source = write_hdf5(tmp_path / "in.h5", {"X": values})
+        layout = dict.fromkeys(("chunks", "shards"), (1, 2 if kind == "rows" else 1))
+    chunkflow.convert(source, target, **layout)
+    numbers = []
+
+    def noting(*arguments):
+        numbers.append(number := open_for_reading(*arguments))  # the lowest that is free
+        return number
+
+    monkeypatch.setattr("chunkflow.store.read.folder.open_for_reading", noting)
+    ds = chunkflow.open_dataset(target, columns="X", memory_budget=budget, decode=True)
+    if kind == "box":
+        assert np.array_equal(ds["X"][:, 1].compute(), values[:, 1])
+    else:
+        ds = ds.patches((1, 1)) if kind == "patches" else ds
+        found = np.concatenate([dense(batch["X"]) for batch in ds.batches(600)])
+        assert np.array_equal(found.reshape(values.shape), values)
+    assert max(numbers) - psutil.Process().num_fds() < 150
 
 
 @pytest.mark.parametrize("source", ["store", "hdf5"])

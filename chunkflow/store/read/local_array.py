@@ -29,7 +29,6 @@ from chunkflow.store.spec.format import read_document
 
 # For smaller chunks, the calls cost more than the disk makes the threads wait.
 _WORTH_READING_AHEAD_NBYTES = 16 * KiB
-_MOST_OPEN_FILES = 2
 
 
 @dataclass(eq=False, kw_only=True)
@@ -63,8 +62,8 @@ class LocalArray(DirectArray, AddressedArray):
             return 0
         if self.decoded_nbytes is None or not kernel.takes_chunks():
             return 0
-        nbytes, at_once = 0, _MOST_OPEN_FILES * self._shard_grid[0]
-        for moves in Line(list(runs)).moves(self.chunks[0]).split(at_once):
+        nbytes = 0
+        for moves in Line(list(runs)).moves(self.chunks[0]).split(self.most_blocks_held):
             with self.chunks_at(moves.blocks, self.chunks[0]) as found:
                 chunks = tuple(found.values())
                 if len(chunks) < len(moves.blocks):
