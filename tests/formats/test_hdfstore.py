@@ -76,9 +76,11 @@ TABLE = {
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
     path = tmp_path_factory.mktemp("pandas") / "all.h5"
+    for name, value in (BOTH | FIXED).items():
+        # With PyTables 3.12, pandas cannot compress dates in this format.
+        level = 0 if any(dtype.kind == "M" for dtype in pd.DataFrame(value).dtypes) else 1
+        value.to_hdf(path, key=f"fixed/{name}", complib="blosc", complevel=level)
     with pd.HDFStore(path, complib="blosc", complevel=1) as store:
-        for name, value in (BOTH | FIXED).items():
-            store.put(f"fixed/{name}", value)
         for name, value in (BOTH | TABLE).items():
             store.put(
                 f"table/{name}",
