@@ -2,6 +2,8 @@
 #include "kernel.h"
 
 #define LENGTH_NBYTES 4
+/* A dense row of up to this size is put together in the CPU's cache, and then streamed. */
+#define CACHED_NBYTES (512 * 1024)
 
 typedef struct {
     int64_t heap, start, nbytes;
@@ -79,7 +81,6 @@ PyObject *join_items(PyObject *module, PyObject *args) {
 static inline __attribute__((always_inline)) bool spread(
     char *row, int64_t width, const char *data, const int32_t *indices, int64_t count, int size) {
     static const char zero[16];
-    memset(row, 0, width * size);
     for (int64_t n = 0; n < count; n++) {
         if (!lies_within(indices[n], 1, width)) return false;
         char *to = row + (int64_t)indices[n] * size;
@@ -95,16 +96,22 @@ static bool spread_rows(const Py_buffer *data, const Py_buffer *indices, const I
     if (out->ndim != 2 || offsets->count != out->shape[0] + 1 || size > 16 ||
         data->len != count * size || (uintptr_t)indices->buf % 4)
         return false;
+    const int64_t width = out->shape[1], nbytes = width * size;
+    char *scratch = WIDE_NBYTES <= nbytes && nbytes <= CACHED_NBYTES ? malloc(nbytes) : NULL;
     bool is_done = true;
-    for (int64_t n = 0, width = out->shape[1]; n < out->shape[0] && is_done; n++) {
+    for (int64_t n = 0; n < out->shape[0] && is_done; n++) {
         const int64_t start = offsets->at[n], stop = offsets->at[n + 1];
-        if (start < 0 || stop < start || stop > count) return false;
-        char *row = (char *)out->buf + n * width * size, *values = (char *)data->buf + start * size;
+        if (!(is_done = 0 <= start && start <= stop && stop <= count)) break;
+        char *to = (char *)out->buf + n * nbytes, *values = (char *)data->buf + start * size;
+        char *row = memset(scratch ? scratch : to, 0, nbytes);
         const int32_t *places = (const int32_t *)indices->buf + start;
         is_done = size == 4   ? spread(row, width, values, places, stop - start, 4)
                   : size == 8 ? spread(row, width, values, places, stop - start, 8)
                               : spread(row, width, values, places, stop - start, size);
+        if (scratch) stream(to, scratch, nbytes);
     }
+    finish_streaming();
+    free(scratch);
     return is_done;
 }
 

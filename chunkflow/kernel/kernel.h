@@ -11,6 +11,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 /* Later headers take None for immortal, which it is not when Python 3.11 loads what they built. */
 #undef Py_RETURN_NONE
 #define Py_RETURN_NONE return Py_NewRef(Py_None)
@@ -18,6 +22,8 @@
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define LINE_NBYTES 64
 #define MOST_AXES 64
+/* From this size on, a row is streamed; and the processor sees by itself how it goes on. */
+#define WIDE_NBYTES 256
 /* Into the second cache, which can wait for more than twice as many lines as the first. */
 #define PREFETCH(at) __builtin_prefetch(at, 0, 2)
 
@@ -42,6 +48,26 @@ static inline bool lies_within(int64_t start, int64_t size, int64_t count) {
     return start >= 0 && size >= 0 && size <= count && start <= count - size;
 }
 
+/* Copy past the cache. A plain store first reads its line from memory, and is a third as fast. */
+static inline void stream(char *to, const char *from, int64_t nbytes) {
+#ifdef __SSE2__
+    int64_t at = MIN(nbytes, (int64_t)(-(uintptr_t)to % LINE_NBYTES));
+    memcpy(to, from, at);
+    for (; at + LINE_NBYTES <= nbytes; at += LINE_NBYTES)
+        for (int part = 0; part < LINE_NBYTES; part += sizeof(__m128i))
+            _mm_stream_si128((void *)(to + at + part), _mm_loadu_si128((void *)(from + at + part)));
+    to += at, from += at, nbytes -= at;
+#endif
+    memcpy(to, from, nbytes);
+}
+
+/* Call it before another thread may look at what has been streamed. */
+static inline void finish_streaming(void) {
+#ifdef __SSE2__
+    _mm_sfence();
+#endif
+}
+
 /* The arrays that rows go to, as one line of places. */
 typedef struct {
     char **pieces;
@@ -53,10 +79,9 @@ typedef struct {
     int64_t block, origin, start, stop;
 } Run;
 
+/* It streams. */
 const char *scatter_run(const Target *target, const char *block, int64_t nbytes, const Run *run,
                         const Integers *rows, const Integers *places);
-/* Call it before another thread may look at what scatter_run has written. */
-void finish_streaming(void);
 /* Copy the part of a contiguous chunk that lies in `out`, where its first item is at `corner`. */
 void place_box(const char *chunk, const int64_t *shape, const int64_t *corner,
                const Py_buffer *out);

@@ -1,13 +1,7 @@
 /* Copying rows to and from scattered places. */
 #include "kernel.h"
 
-#ifdef __SSE2__
-#include <emmintrin.h>
-#endif
-
 #define AHEAD 32
-/* From this size on, a row is streamed; and the processor sees by itself how it goes on. */
-#define WIDE_NBYTES 256
 #define INLINED static inline __attribute__((always_inline))
 
 static const char NO_SUCH_ROW[] = "a row lies outside its block";
@@ -23,25 +17,6 @@ INLINED void expect(const char *row, int64_t nbytes) {
     for (int64_t offset = 0; offset < MIN(nbytes, WIDE_NBYTES) - 1; offset += LINE_NBYTES)
         PREFETCH(row + offset);
     PREFETCH(row + nbytes - 1);
-}
-
-/* Copy past the cache. A plain store first reads its line from memory, and is a third as fast. */
-static inline void stream(char *to, const char *from, int64_t nbytes) {
-#ifdef __SSE2__
-    int64_t at = MIN(nbytes, (int64_t)(-(uintptr_t)to % LINE_NBYTES));
-    memcpy(to, from, at);
-    for (; at + LINE_NBYTES <= nbytes; at += LINE_NBYTES)
-        for (int part = 0; part < LINE_NBYTES; part += sizeof(__m128i))
-            _mm_stream_si128((void *)(to + at + part), _mm_loadu_si128((void *)(from + at + part)));
-    to += at, from += at, nbytes -= at;
-#endif
-    memcpy(to, from, nbytes);
-}
-
-void finish_streaming(void) {
-#ifdef __SSE2__
-    _mm_sfence();
-#endif
 }
 
 INLINED void copy(Queue *queue, uint64_t n, int64_t nbytes, bool streams) {

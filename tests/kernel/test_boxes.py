@@ -69,6 +69,19 @@ def test_sparse_rows_are_filled_in_unless_two_entries_share_a_place(dtype):
     assert outcomes == {False, kernel.is_compiled}
 
 
+@pytest.mark.parametrize("dtype", ["u1", "f4", "f8"])
+@pytest.mark.parametrize("width", [31, 64, 257, 20_001, 600_000])
+def test_dense_rows_are_whole_whether_or_not_they_are_streamed(dtype, width):
+    random = np.random.default_rng(0)
+    expected = random.integers(-20, 9, (5, width)).clip(0).astype(dtype)
+    expected[2] = 0
+    out = np.ones((7, width), dtype)
+    is_done = kernel.fill_in(scipy.sparse.csr_array(expected), out[1:-1])
+    assert is_done == kernel.is_compiled
+    assert not is_done or (out[1:-1] == expected).all()
+    assert out[[0, -1]].all()
+
+
 @pytest.mark.parametrize(("name", "wrong"), [("indices", 2), ("indices", -1), ("indptr", 9)])
 def test_sparse_rows_that_point_outside_are_not_filled_in(name, wrong):
     matrix = scipy.sparse.csr_array(np.eye(2))
