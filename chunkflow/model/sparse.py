@@ -102,7 +102,18 @@ class SparseArray(Composite, KnowsRowSizes, KnowsStoredSize):
 
     def read_indices(self, runs: Sequence[range], out: Values) -> int:
         """Read the rows of some entries if it `is_by_column`, and else their columns."""
-        stored = out if out.dtype == self.indices.dtype else np.empty(len(out), self.indices.dtype)
+        places = None if self.is_by_column else self.column_places
+        if places is None and out.dtype == self.indices.dtype:
+            return self._read_sound_indices(runs, out)
+        # All runs at once would take several times the memory of `out`.
+        nbytes, ends = 0, accumulate(map(len, runs))
+        for run, end in zip(runs, ends, strict=True):
+            stored = np.empty(len(run), self.indices.dtype)
+            nbytes += self._read_sound_indices([run], stored)
+            out[end - len(run) : end] = stored if places is None else places[stored]
+        return nbytes
+
+    def _read_sound_indices(self, runs: Sequence[range], stored: Values) -> int:
         nbytes = self.indices.read_runs(runs, stored)
         limit = self.shape[0] if self.is_by_column else self.form.width
         # Without its sign, a negative number is larger than any other.
@@ -111,10 +122,6 @@ class SparseArray(Composite, KnowsRowSizes, KnowsStoredSize):
             wrong = int(((stored < 0) | (stored > most)).argmax())
             place = next(islice(chain.from_iterable(runs), wrong, None))
             raise self._damaged(f"indices[{place}] is {stored[wrong]}, in an axis of {limit:,}")
-        if self.column_places is not None and not self.is_by_column:
-            out[...] = self.column_places[stored]
-        elif stored is not out:
-            out[...] = stored
         return nbytes
 
     def items(self, rows: Sequence[range], heaps: Heaps | None = None) -> tuple[Items, int]:

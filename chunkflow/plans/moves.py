@@ -53,6 +53,10 @@ class Moves(NamedTuple):
     def runs(self) -> Integers:
         return self.all_runs[self.bounds[0] : self.bounds[-1]]
 
+    def takes_all(self, block_rows: int) -> bool:
+        """Whether each run is a whole block."""
+        return self.rows is None and bool((self.runs[:, 3] - self.runs[:, 2] == block_rows).all())
+
     def part(self, start: int, stop: int) -> "Moves":
         """Return those of some of its blocks."""
         bounds = self.bounds[start : stop + 1]

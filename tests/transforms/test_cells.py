@@ -99,6 +99,19 @@ def test_a_sparse_column_has_sparse_blocks_casts_and_a_shape(tmp_path):
             call()
 
 
+@pytest.mark.parametrize("dtype", ["i4", "i8", "u2"])
+def test_many_blocks_are_read_at_once_whatever_the_type_of_the_indices(tmp_path, target, dtype):
+    cells = make_cells(6000, 400)
+    with h5py.File(path := write_cells(tmp_path / "c.h5ad", cells), "a") as file:
+        file["X/indices"] = file["X"].pop("indices")[:].astype(dtype)
+    for source in (path, chunkflow.convert(path, target).target):
+        ds = chunkflow.open_dataset(source, columns="X", decode=True, memory_budget="16MiB")
+        batches = list(ds.batches(500, shuffle=True, row_index="at"))
+        rows = np.concatenate([batch["at"] for batch in batches])
+        assert sorted(rows) == list(range(6000))
+        assert_same(np.vstack([dense(batch["X"]) for batch in batches]), dense(cells.X)[rows])
+
+
 def several(tmp_path, **second):
     one = make_cells(50, seed=1, types=("T10", "T2", "B"))
     other = make_cells(41, seed=2, types=("NK", "T2"), **second)[
