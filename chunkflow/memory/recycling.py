@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from chunkflow.base.sizes import KiB, MiB
-from chunkflow.memory.pages import LINE_NBYTES, Arena, Memory, mapped
+from chunkflow.memory.pages import LINE_NBYTES, Arena, Memory, mapped, own_pages
 from chunkflow.plans.regions import Shape, round_up
 
 Allocate = Callable[[int], Memory]
@@ -18,6 +18,8 @@ Allocate = Callable[[int], Memory]
 _SMALLEST_NBYTES = 64 * KiB
 _SLAB_NBYTES = 64 * MiB
 _MOST_SLACK = 1 / 8
+# The allocator reuses small heaps of odd sizes well, but keeps large ones after they are freed.
+_MOST_ALLOCATED_NBYTES = 8 * MiB
 
 
 def is_worth_recycling(shape: Shape, dtype: np.dtype[Any]) -> bool:
@@ -105,4 +107,5 @@ class Heaps:
             self._loans.pop(id(unfit), None)
         while len(self._loans) >= self._most:  # the caller means to keep the oldest
             del self._loans[next(iter(self._loans))]
-        return np.empty(nbytes + int(nbytes * _MOST_SLACK / 4), np.uint8)
+        room = nbytes + int(nbytes * _MOST_SLACK / 4)
+        return own_pages(room) if room > _MOST_ALLOCATED_NBYTES else np.empty(room, np.uint8)
