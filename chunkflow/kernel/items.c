@@ -101,7 +101,8 @@ static bool spread_rows(const Py_buffer *data, const Py_buffer *indices, const I
     bool is_done = true;
     for (int64_t n = 0; n < out->shape[0] && is_done; n++) {
         const int64_t start = offsets->at[n], stop = offsets->at[n + 1];
-        if (!(is_done = 0 <= start && start <= stop && stop <= count)) break;
+        is_done = 0 <= start && start <= stop && stop <= count;
+        if (!is_done) break;
         char *to = (char *)out->buf + n * nbytes, *values = (char *)data->buf + start * size;
         char *row = memset(scratch ? scratch : to, 0, nbytes);
         const int32_t *places = (const int32_t *)indices->buf + start;

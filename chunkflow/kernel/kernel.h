@@ -79,7 +79,7 @@ typedef struct {
     int64_t block, origin, start, stop;
 } Run;
 
-/* It streams. */
+/* It streams wide rows, so the caller has to `finish_streaming`. */
 const char *scatter_run(const Target *target, const char *block, int64_t nbytes, const Run *run,
                         const Integers *rows, const Integers *places);
 /* Copy the part of a contiguous chunk that lies in `out`, where its first item is at `corner`. */

@@ -52,7 +52,7 @@ class ColumnReader:
         self._decoded_nbytes = source.decoded_nbytes
         self._addressed = None if source.reads_for_the_cache else source.addressable
         copies = _COPIES_OF_A_REGION if array.is_remote and not source.chunked else 1
-        self._is_sparse = isinstance(array, SparseArray) and not array.is_remote
+        self._is_local_sparse = isinstance(array, SparseArray) and not array.is_remote
         self._table_row_nbytes = table.row_nbytes
         # Beside a wide column, a narrow one leaves most of a thread's memory unused.
         spare = 0 if table.costs.is_remote else table.costs.thread - column.thread_nbytes
@@ -114,7 +114,7 @@ class ColumnReader:
     def copy(self, moves: Moves, tray: Tray) -> None:
         counts, source, array = self._counter.mine(), self._source, self._addressed
         # Whole blocks of sparse rows stay in the tray as they are read, so they take no more room.
-        is_free = self._is_sparse and moves.takes_all(self.column.block_rows)
+        is_free = self._is_local_sparse and moves.takes_all(self.column.block_rows)
         for group in moves.split(sys.maxsize if is_free else self._blocks_at_once):
             found = source.find(group.blocks, counts, leaves_chunks=bool(array))
             unread = [n for n, held in zip(group.blocks, found, strict=True) if held is None]
